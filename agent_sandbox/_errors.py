@@ -1,0 +1,97 @@
+"""Every exception that the library raises. What a guest's code does is a Result instead.
+
+SandboxError
+├── InvalidArgumentError      ValueError
+├── BackendUnavailableError   RuntimeError
+├── ImageError                RuntimeError
+├── SandboxClosedError        RuntimeError
+├── SandboxLostError          ConnectionError
+├── CapacityError             TimeoutError
+├── DeniedError               PermissionError
+└── FileError                 OSError, or the subclass that fits its errno
+"""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class SandboxError(Exception):
+    """The root of this library's exceptions."""
+
+
+class InvalidArgumentError(SandboxError, ValueError):
+    """The application passed something that cannot work."""
+
+
+class BackendUnavailableError(SandboxError, RuntimeError):
+    """This host cannot run the backend, or any backend that `auto` may choose."""
+
+
+class ImageError(SandboxError, RuntimeError):
+    """The image cannot be built, or does not start."""
+
+
+class SandboxClosedError(SandboxError, RuntimeError):
+    """The sandbox, or the pool, was used after it was closed."""
+
+
+class SandboxLostError(SandboxError, ConnectionError):
+    """The guest died or misbehaved during an operation that returns no Result."""
+
+
+class CapacityError(SandboxError, TimeoutError):
+    """No room for another sandbox came free in time."""
+
+
+class DeniedError(SandboxError, PermissionError):
+    """The gate refused an operation that returns no Result."""
+
+
+class FileError(SandboxError, OSError):
+    """A file could not be read or written, in the guest or on the host."""
+
+
+class _NotFoundError(FileError, FileNotFoundError): ...
+
+
+class _ExistsError(FileError, FileExistsError): ...
+
+
+class _IsAFolderError(FileError, IsADirectoryError): ...
+
+
+class _NotAFolderError(FileError, NotADirectoryError): ...
+
+
+class _ForbiddenError(FileError, PermissionError): ...
+
+
+_FILE_ERRORS: dict[int | None, type[FileError]] = {
+    errno.ENOENT: _NotFoundError,
+    errno.EEXIST: _ExistsError,
+    errno.EISDIR: _IsAFolderError,
+    errno.ENOTDIR: _NotAFolderError,
+    errno.EACCES: _ForbiddenError,
+    errno.EPERM: _ForbiddenError,
+    errno.EROFS: _ForbiddenError,
+}
+
+
+def file_error(code: int | None, message: str) -> FileError:
+    return _FILE_ERRORS.get(code, FileError)(code or errno.EIO, message)
+
+
+@contextmanager
+def host_files(doing: str, remedy: str = "Check the path and its permissions.") -> Iterator[None]:
+    """Turn a bare OSError from the host's file system into one that says what was going on."""
+    try:
+        yield
+    except SandboxError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = "Free some space on that disk."
+        where = f" ({error.filename})" if error.filename else ""
+        message = f"Cannot {doing}: {error.strerror or error}{where}. {remedy}"
+        raise file_error(error.errno, message) from error
