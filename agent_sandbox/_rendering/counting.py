@@ -1,0 +1,100 @@
+"""Turns the `model` argument into a function that counts tokens, and checks the arguments."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._rendering import vocabulary
+
+Count = Callable[[str], int]
+Model = str | Count | None
+
+DEFAULT_ENCODING = "o200k_base"
+MIN_BUDGET = 16
+UNKNOWN_MODEL_MARGIN = 1.3
+
+# tiktoken's pattern matcher panics, with a BaseException, on a run of a million characters.
+_SLICE = 1 << 19
+# No encoding's token spans these places, so the counts on their two sides add up exactly.
+_SEAM = re.compile(r"(?<=\S) |(?<=[0-9A-Za-z])\n|(?<=[0-9])[A-Za-z]")
+_SEAM_SEARCH = 1 << 12
+
+
+def count_tokens(text: str, *, model: Model = None) -> int:
+    """The number of tokens in `text`. Special tokens such as `<|endoftext|>` count as text.
+
+    `model` is a model's name, a tiktoken encoding's name, or a function that counts; the default
+    is o200k_base. A name that tiktoken lacks gets that count plus 30%.
+    """
+    check_text(text)
+    return counter(model)(text)
+
+
+def counter(model: Model) -> Count:
+    if callable(model):
+        return partial(_ask, model)
+    if model is not None and not (isinstance(model, str) and model):
+        raise InvalidArgumentError(
+            "model must be a model's name, a tiktoken encoding's name, or a function from text "
+            f"to its number of tokens, not {model!r}."
+        )
+    name = vocabulary.encoding_name(model) if model else DEFAULT_ENCODING
+    encoding = vocabulary.load(name or DEFAULT_ENCODING)
+    if encoding is None:
+        return _count_bytes
+    margin = 1 if name else UNKNOWN_MODEL_MARGIN
+
+    def count(text: str) -> int:
+        return math.ceil(margin * sum(len(encoding.encode_ordinary(s)) for s in _slices(text)))
+
+    return count
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise InvalidArgumentError(
+            f"text must be a str, not {type(text).__name__}. Decode or convert it first."
+        )
+
+
+def check_budget(max_tokens: object) -> None:
+    if not isinstance(max_tokens, int) or max_tokens < MIN_BUDGET:
+        raise InvalidArgumentError(
+            f"max_tokens must be an int of at least {MIN_BUDGET}, which leaves room to mark a "
+            f"cut, not {max_tokens!r}."
+        )
+
+
+def _ask(function: Count, text: str) -> int:
+    answer = function(text)
+    try:
+        tokens = operator.index(answer)
+    except TypeError:
+        got = f"a {type(answer).__name__}"
+    else:
+        if tokens >= 0:
+            return tokens
+        got = str(tokens)
+    raise InvalidArgumentError(
+        f"The function given as model must return the number of tokens, but returned {got}. "
+        "For a tokenizer, pass `lambda text: len(tokenizer.encode(text))`."
+    )
+
+
+def _count_bytes(text: str) -> int:
+    """An upper bound: a token is never shorter than a byte."""
+    return len(text.encode(errors="surrogatepass"))
+
+
+def _slices(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > _SLICE:
+        stop = start + _SLICE
+        if seam := _SEAM.search(text, stop - _SEAM_SEARCH, stop):
+            stop = seam.start()
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

@@ -1,0 +1,83 @@
+"""Takes as much of a text's two ends as a budget could show, and looks at nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent_sandbox._rendering.counting import Count
+
+
+class Reader(Protocol):
+    """Consumes a text from both ends, until they meet."""
+
+    @property
+    def unread(self) -> int:
+        """The number of characters between the two ends."""
+
+    def head(self, more: int) -> str:
+        """Reads about `more` further characters, if it can, and returns the head so far."""
+
+    def tail(self, more: int) -> str:
+        """Likewise for the tail."""
+
+    def whole(self) -> str:
+        """The text, once nothing is unread."""
+
+
+class VerbatimReader:
+    def __init__(self, text: str) -> None:
+        self._text, self._start, self._stop = text, 0, len(text)
+
+    @property
+    def unread(self) -> int:
+        return self._stop - self._start
+
+    def head(self, more: int) -> str:
+        self._start += min(more, self.unread)
+        return self._text[: self._start]
+
+    def tail(self, more: int) -> str:
+        self._stop -= min(more, self.unread)
+        return self._text[self._stop :]
+
+    def whole(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The ends of a text with `unread` characters between them. With none, `head` is all of it."""
+
+    head: str
+    tail: str
+    unread: int
+    tokens: int
+
+    @property
+    def length(self) -> int:
+        return len(self.head) + self.unread + len(self.tail)
+
+
+def excerpt(reader: Reader, budget: int, count: Count) -> Excerpt:
+    head, head_tokens = _read_past(budget, reader, reader.head, count)
+    tail, tail_tokens = _read_past(budget, reader, reader.tail, count)
+    if reader.unread:
+        return Excerpt(head, tail, reader.unread, head_tokens + tail_tokens)
+    text = reader.whole()
+    return Excerpt(text, "", 0, count(text))
+
+
+def _read_past(
+    budget: int, reader: Reader, read: Callable[[int], str], count: Count
+) -> tuple[str, int]:
+    """One end, read until it alone is over the budget or the reader gives no more."""
+    text, tokens, more = "", 0, 2 * budget
+    while tokens <= budget:
+        unread = reader.unread
+        text = read(more)
+        if reader.unread in (0, unread):
+            break
+        tokens = count(text)
+        expected = len(text) * budget // max(tokens, 1)
+        more = max(expected + expected // 8 - len(text), len(text) // 4, budget)
+    return text, tokens

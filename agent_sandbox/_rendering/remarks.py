@@ -1,0 +1,101 @@
+"""What the sandbox itself tells the model. Each remark is a list of wordings, the fullest first."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from agent_sandbox._rendering.cleaning import label
+from agent_sandbox._rendering.hints import hint_for
+
+if TYPE_CHECKING:
+    from agent_sandbox._result import Result
+
+# An error of this name already tells the status.
+_ERROR_OF = {
+    "timeout": "Timeout",
+    "out_of_memory": "OutOfMemory",
+    "lost": "SandboxLost",
+    "denied": "Denied",
+}
+# These say only that something else failed, and that printed its reason.
+_SECOND_HAND = ("CalledProcessError", "SystemExit")
+_EVIDENCE = 1000
+_MAX_NOTES = 20
+_MAX_FILES = 10
+
+
+def status(result: "Result", *, silent: bool) -> list[str]:
+    error, code = result.error, result.exit_code
+    if result.ok:
+        return ["[The code ran and gave no output.]", "[No output.]"] if silent else []
+    if result.status != "error":
+        if error and error.name == _ERROR_OF.get(result.status):
+            return []
+        name = label(result.status, 40)
+        return [f"[Status: {name}]", f"[{name}]"]
+    if error and error.traceback:
+        return []
+    if code:
+        ending = ", and no output" if silent and not error else ""
+        return [f"[Failed with exit code {code}{ending}.]", f"[Exit code {code}]"]
+    return [] if error else ["[The call failed.]", "[Failed]"]
+
+
+def state(result: "Result") -> list[str]:
+    if not result.state_lost:
+        return []
+    return [
+        "[The interpreter was restarted: earlier variables and imports are gone. "
+        "Define again what you need.]",
+        "[Earlier variables and imports are gone.]",
+        "[Variables lost]",
+    ]
+
+
+def notes(result: "Result") -> str:
+    """One text rather than wordings, since part of a note is better than none."""
+    distinct = list(dict.fromkeys(result.notes))
+    lines = [f"[{label(note, 1000)}]" for note in distinct[:_MAX_NOTES]]
+    if len(distinct) > _MAX_NOTES:
+        lines.append(f"[And {_some(len(distinct) - _MAX_NOTES, 'more note')}.]")
+    return "\n".join(lines)
+
+
+def hint(result: "Result", output_end: str) -> list[str]:
+    # A note knows the real cause, such as which host was blocked; a hint only guesses.
+    if result.status != "error" or result.notes:
+        return []
+    evidence = output_end[-_EVIDENCE:]
+    if (error := result.error) and not error.name.endswith(_SECOND_HAND):
+        message = error.message
+        evidence = f"{error.name[-100:]}: {message[:_EVIDENCE]}\n{message[-_EVIDENCE:]}"
+    advice = hint_for(evidence)
+    return [f"[Hint: {advice}]"] if advice else []
+
+
+def files(result: "Result") -> list[str]:
+    if not result.files:
+        return []
+    total = len(result.files)
+    named = [f"{label(f.path, 200)} ({_some(f.size, 'byte')})" for f in result.files[:_MAX_FILES]]
+    wordings = []
+    for shown in (_MAX_FILES, 3, 1):
+        others = f" and {total - shown:,} more" if total > shown else ""
+        wordings.append(f"[Saved {', '.join(named[:shown])}{others}.]")
+    return [*wordings, f"[Saved {_some(total, 'file')} in /outputs.]"]
+
+
+def displays(result: "Result") -> list[str]:
+    kinds = Counter(_kind(display.mime) for display in result.displays)
+    if not kinds:
+        return []
+    return [f"[Displayed {', '.join(_some(n, kind) for kind, n in kinds.items())}.]"]
+
+
+def _kind(mime: str) -> str:
+    if mime.startswith("image/"):
+        return "image"
+    return "HTML output" if mime == "text/html" else "rich output"
+
+
+def _some(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
