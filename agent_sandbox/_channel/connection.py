@@ -1,0 +1,79 @@
+"""Moves bytes over a socket without owning it, which asyncio's transports cannot do."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+_READ_BYTES = 256 * 1024
+
+
+class Connection:
+    def __init__(
+        self,
+        peer: socket.socket,
+        on_data: Callable[[bytes], None],
+        on_room: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._peer = peer
+        self._on_data, self._on_room, self._on_end = on_data, on_room, on_end
+        self._outbox = bytearray()
+        self._waiting_for_room = self._stopped = False
+        # A small message must not cost a large allocation, so reads grow only while they fill up.
+        self._read_bytes = 4096
+        peer.setblocking(False)
+        self._loop.add_reader(peer.fileno(), self._read)
+
+    @property
+    def queued(self) -> int:
+        return len(self._outbox)
+
+    def write(self, data: bytes | bytearray) -> None:
+        # Frames written in one turn of the loop leave together: each wake-up of a guest is dear.
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox += data
+
+    def flush_and_block(self) -> None:
+        self._peer.setblocking(True)
+        self._peer.sendall(self._outbox)
+        self._outbox.clear()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._loop.remove_reader(self._peer.fileno())
+        self._wait_for_room(False)
+
+    def _read(self) -> None:
+        try:
+            data = self._peer.recv(self._read_bytes)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._on_end()
+            return
+        self._read_bytes = min(_READ_BYTES, max(4096, 16 * len(data)))
+        self._on_data(data)
+
+    def _flush(self) -> None:
+        if self._stopped:
+            return
+        try:
+            sent = self._peer.send(self._outbox)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            sent = len(self._outbox)  # the reader reports the end, after what is left to read
+        del self._outbox[:sent]
+        self._wait_for_room(bool(self._outbox))
+        self._on_room()
+
+    def _wait_for_room(self, wanted: bool) -> None:
+        if wanted and not self._waiting_for_room:
+            self._loop.add_writer(self._peer.fileno(), self._flush)
+        elif self._waiting_for_room and not wanted:
+            self._loop.remove_writer(self._peer.fileno())
+        self._waiting_for_room = wanted

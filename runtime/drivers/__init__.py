@@ -1,0 +1,1 @@
+"""One small program for each language; interpreters.py describes what they speak."""

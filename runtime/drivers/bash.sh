@@ -1,0 +1,56 @@
+# The driver for bash; interpreters.py describes the protocol.
+# `exit`, `set -e` and an interruption all end this shell, which leaves its state for the next.
+
+exec 200<"$1" 201>"$2"
+__sandbox_state=$3
+set --
+BASH_ARGV0=bash
+shopt -s expand_aliases
+
+__sandbox_save() {
+    { set +euxv; } 2>/dev/null
+    trap '' INT
+    local __sandbox_name
+    {
+        echo '# complete'
+        printf 'cd %q\n' "$PWD"
+        for __sandbox_name in $(compgen -v); do
+            case $__sandbox_name in
+                __sandbox_* | BASH* | COMP_* | DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS) ;;
+                HISTCMD | LINENO | PIPESTATUS | PPID | PWD | *RANDOM | SECONDS | SHELLOPTS) ;;
+                SHLVL | UID | _) ;;
+                *) declare -p "$__sandbox_name" ;;
+            esac
+        done
+        shopt -p
+        shopt -po pipefail
+        declare -f
+        alias -p
+        umask -p
+    } >|"$__sandbox_state" 2>/dev/null
+}
+
+__sandbox_next() {
+    local verb size LC_ALL=C IFS=' '
+    builtin read -r -u 200 verb __sandbox_out __sandbox_err size || exit
+    __sandbox_code=
+    ((size == 0)) || builtin read -r -N "$size" -u 200 __sandbox_code
+    # If the code replaces the exit trap or the shell is killed, at least the folder is kept.
+    builtin printf 'cd %q\n' "$PWD" >|"$__sandbox_state"
+    trap 'exit 130' INT
+}
+
+source "$__sandbox_state" 2>/dev/null
+trap '__sandbox_save 2>/dev/null' EXIT
+trap : INT
+echo '{}' >&201
+
+# On one line, which LINENO restarts, so that messages give line numbers within the code. The inner
+# loop absorbs a stray `break`.
+while __sandbox_next; do
+    LINENO=1; for _ in 1; do eval "$__sandbox_code"; done </dev/null >|"$__sandbox_out" 2>|"$__sandbox_err" 200<&- 201>&-
+    __sandbox_status=$?
+    builtin set +euxv
+    trap : INT
+    builtin printf '{"exit_code": %d}\n' "$__sandbox_status" >&201
+done

@@ -1,0 +1,148 @@
+"""Runs one piece of code in the lasting namespace."""
+
+import ast
+import importlib
+import inspect
+import io
+import linecache
+import os
+import signal
+import sys
+import tokenize
+import types
+from collections.abc import Coroutine
+from typing import Any
+
+from . import magics, tracebacks
+from .displays import Displays
+
+_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_LONGEST_TEXT = 2 * 1024 * 1024
+
+
+class Cells:
+    def __init__(self) -> None:
+        # A real __main__, so that pickle, dataclasses and multiprocessing find what is defined.
+        self._main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._count = 0
+        self._loop: Any = None
+        self._interruptible = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def run(self, source: str, displays: Displays) -> dict[str, Any]:
+        reply: dict[str, Any] = {"exit_code": 0}
+        try:
+            try:
+                self._interruptible = True
+                if (value := self._evaluate(source)) is not None:
+                    self._main.__dict__["_"] = value
+                    reply["value"] = _bounded(displays.present(value))
+                displays.finish()
+            finally:
+                self._interruptible = False
+        except SystemExit as request:
+            reply = _exit_reply(request)
+            self._salvage_figures(displays)
+        except BaseException as error:
+            described = {key: _bounded(text) for key, text in tracebacks.describe(error).items()}
+            reply = {"exit_code": 1, "error": described}
+            if isinstance(error, Exception) and not isinstance(error, MemoryError):
+                self._salvage_figures(displays)
+        displays.discard_figures()
+        # One call's choice to ignore interrupts must not cost the next its variables.
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        return reply
+
+    def warm_up(self, displays: Displays) -> None:
+        """Import what running and failing need, before there is a snapshot or a user's module."""
+        for source in ("1", "1 / 0", "1 +"):
+            self.run(source, displays)
+        self._count = 0
+        del self._main.__dict__["_"]
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._interruptible:
+            raise KeyboardInterrupt
+
+    def _salvage_figures(self, displays: Displays) -> None:
+        try:
+            self._interruptible = True
+            displays.finish()
+        except BaseException:
+            pass  # the code's own failure is the one to report
+        finally:
+            self._interruptible = False
+
+    def _evaluate(self, source: str) -> object:
+        self._count += 1
+        name = f"<cell {self._count}>"
+        # No modification time, so that linecache keeps the lines for tracebacks and `inspect`.
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        if "import" in source:
+            importlib.invalidate_caches()  # or a module written a moment ago could be missed
+        tree = _parse(source, name)
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr):
+            return self._execute(tree, name, "exec")
+        tree.body.pop()
+        if tree.body:
+            self._execute(tree, name, "exec")
+        value = self._execute(ast.Expression(last.value), name, "eval")
+        return None if ";" in source and _ends_in_semicolon(source) else value
+
+    def _execute(self, tree: ast.Module | ast.Expression, name: str, mode: str) -> object:
+        code = compile(tree, name, mode, _FLAGS, dont_inherit=True)
+        result = eval(code, self._main.__dict__)
+        return self._await(result) if code.co_flags & inspect.CO_COROUTINE else result
+
+    def _await(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        """The loop runs only for code that awaits, so `asyncio.run` works in all other code."""
+        import asyncio
+
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            if task.cancel():  # or it would carry on during the next call that awaits
+                self._loop.run_until_complete(asyncio.wait([task], timeout=0.2))
+            else:
+                task.exception()  # seen, so that asyncio does not log it later
+            raise
+
+
+def _parse(source: str, name: str) -> ast.Module:
+    try:
+        return ast.parse(source, name)
+    except SyntaxError:
+        if (translated := magics.translate(source)) == source:
+            raise
+    return ast.parse(translated, name)
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    ignored = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
+    try:
+        tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
+    except (tokenize.TokenError, SyntaxError):
+        return False
+    return next((t.string for t in reversed(tokens) if t.type not in ignored), "") == ";"
+
+
+def _exit_reply(request: SystemExit) -> dict[str, Any]:
+    code = request.code
+    if code is None or code == 0:
+        return {"exit_code": 0}
+    if not isinstance(code, int):
+        os.write(2, f"{code}\n".encode(errors="replace"))
+    error = {"name": "SystemExit", "message": _bounded(str(code))}
+    return {"exit_code": (code % 256 or 1) if isinstance(code, int) else 1, "error": error}
+
+
+def _bounded(text: str) -> str:
+    if (excess := len(text) - _LONGEST_TEXT) <= 0:
+        return text
+    half = _LONGEST_TEXT // 2
+    return f"{text[:half]}\n[... {excess} characters dropped ...]\n{text[-half:]}"

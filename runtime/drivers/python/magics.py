@@ -1,0 +1,153 @@
+"""The notebook syntax that models write out of habit: `!command`, `%magic` and `%%magic`."""
+
+import codeop
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+import timeit
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_HERE = f"__import__('sys').modules[{__name__!r}]"
+_LINE = re.compile(r"(\s*)(?:([A-Za-z_]\w*)\s*=\s*(?=!))?([!%])(?!=)(.*)")
+_NOTHING_TO_DO = {"matplotlib", "load_ext", "reload_ext", "autoreload", "config", "xmode"}
+_COMMANDS = {"pip", "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "pwd"}
+
+
+def translate(source: str) -> str:
+    """Plain Python with the same line numbers."""
+    first, _, body = source.lstrip("\n").partition("\n")
+    if first.startswith("%%"):
+        return _cell_magic(*_split(first[2:]), body) or source
+    lines: list[str] = []
+    for line in source.split("\n"):
+        match = _LINE.fullmatch(line)
+        if match and _starts_a_statement(lines, match[1]):
+            indent, target, sigil, rest = match.groups()
+            if target:
+                line = f"{indent}{target} = {_HERE}.shell({rest!r}, capture=True)"
+            elif sigil == "!":
+                line = f"{indent}{_HERE}.shell({rest!r})"
+            else:
+                line = indent + _line_magic(*_split(rest))
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _split(magic: str) -> tuple[str, str]:
+    name, _, argument = magic.strip().partition(" ")
+    return name, argument.strip()
+
+
+def _starts_a_statement(earlier: list[str], indent: str) -> bool:
+    """False inside a string or brackets, where `%` and `!` mean something else."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            codeop.compile_command("\n".join([*earlier, f"{indent}del _"]), symbol="exec")
+        except SyntaxError as error:
+            return (error.lineno or 0) <= len(earlier) and "await" in error.msg
+        try:  # Within a triple-quoted string even nonsense is merely incomplete.
+            codeop.compile_command("\n".join([*earlier, f"{indent}$"]), symbol="exec")
+        except SyntaxError:
+            return True
+    return False
+
+
+def _line_magic(name: str, argument: str) -> str:
+    if name in _NOTHING_TO_DO:
+        return "pass"
+    if name in _COMMANDS:
+        return f"{_HERE}.shell({f'{name} {argument}'!r})"
+    if name == "time":
+        return f"with {_HERE}.timed(): {argument}"
+    if name in ("cd", "env", "run", "timeit"):
+        return f"{_HERE}.magic_{name}({argument!r})"
+    return f"raise SyntaxError({f'%{name} is not available here: write plain Python'!r})"
+
+
+def _cell_magic(name: str, argument: str, body: str) -> str | None:
+    if name in ("bash", "sh"):
+        return f"{_HERE}.shell({body!r}, expand=False)"
+    if name == "writefile":
+        return f"{_HERE}.write_file({argument!r}, {body!r})"
+    if name == "timeit":
+        return f"{_HERE}.magic_timeit({body!r})"
+    if name == "time":
+        return f"{_HERE}.time_until_the_end()\n{translate(body)}"
+    if name == "capture":
+        return f"\n{translate(body)}"
+    return None
+
+
+def _namespace() -> dict[str, object]:
+    return sys.modules["__main__"].__dict__
+
+
+def shell(command: str, *, capture: bool = False, expand: bool = True) -> list[str] | None:
+    def variable(match: re.Match[str]) -> str:
+        return str(_namespace().get(match[1] or match[2], match[0]))
+
+    if expand:
+        command = re.sub(r"(?<!\$)\{([A-Za-z_]\w*)\}|\$([A-Za-z_]\w*)", variable, command)
+    argv = ["/bin/bash", "-c", command]
+    if capture:
+        done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return done.stdout.decode(errors="replace").splitlines()
+    if status := subprocess.run(argv).returncode:
+        print(f"[the command exited with code {status}]", file=sys.stderr)
+    return None
+
+
+def write_file(argument: str, body: str) -> None:
+    *flags, path = shlex.split(argument)
+    with open(path, "a" if "-a" in flags else "w") as file:
+        file.write(body if body.endswith("\n") else f"{body}\n")
+    print(f"Writing {path}")
+
+
+@contextmanager
+def timed() -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    print(f"Wall time: {time.perf_counter() - start:.3g} s")
+
+
+def time_until_the_end() -> None:
+    from .displays import current
+
+    timer = timed()
+    timer.__enter__()
+    current().at_the_end(lambda: timer.__exit__(None, None, None))
+
+
+def magic_cd(argument: str) -> None:
+    os.chdir(os.path.expanduser(argument.strip("'\"") or "~"))
+    print(os.getcwd())
+
+
+def magic_env(argument: str) -> object:
+    name, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
+    if value:
+        os.environ[name] = value[0]
+        return None
+    return os.environ[name] if name else dict(os.environ)
+
+
+def magic_run(argument: str) -> None:
+    argv, sys.argv = sys.argv, shlex.split(argument)
+    try:
+        with open(sys.argv[0], "rb") as script:
+            exec(compile(script.read(), sys.argv[0], "exec"), _namespace())
+    finally:
+        sys.argv = argv
+
+
+def magic_timeit(statement: str) -> None:
+    statement = re.sub(r"^(-[nr]\s*\d+\s+)+", "", statement)
+    loops, seconds = timeit.Timer(statement, globals=_namespace()).autorange()
+    print(f"{seconds / loops:.3g} s per loop (mean of {loops} loops)")

@@ -1,0 +1,143 @@
+"""Points the standard streams at each call's own pipes."""
+
+import codecs
+import fcntl
+import io
+import os
+import sys
+import termios
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TextIO
+
+from .libraries import after_import
+
+_ORDER_WAIT_SECONDS = 1.0
+_EMPTY = bytes(4)
+
+
+class Streams:
+    """A thread belongs to the call that started it, and what it prints after that is dropped."""
+
+    def __init__(self) -> None:
+        self._call = 0
+        self._last_written = 1
+        self._texts: dict[int, TextIO] = {}
+        self._stdin: TextIO | None = None
+        self._null = os.open(os.devnull, os.O_RDWR)
+        codecs.register_error("sandbox", _replace_surrogates)
+        self._track_threads()
+        after_import("concurrent.futures.thread", self._track_executors)
+        self._restore()
+        sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[assignment, misc]
+
+    def attach(self, stdout: str, stderr: str) -> None:
+        self._call += 1
+        for target, path in ((1, stdout), (2, stderr)):
+            if (fd := os.open(path, os.O_WRONLY)) > 2:
+                os.dup2(fd, target)
+                os.close(fd)
+        self._restore()
+
+    def detach(self) -> None:
+        for text in (sys.stdout, sys.stderr, *self._texts.values()):
+            with suppress(Exception):
+                text.flush()
+        for fd in (0, 1, 2):
+            os.dup2(self._null, fd)
+
+    def is_current(self) -> bool:
+        return self._owner() == self._call
+
+    def write(self, fd: int, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        if self.is_current():
+            if fd == 2 or self._last_written == 2:
+                _await_read(3 - fd)
+            self._last_written = fd
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+        return size
+
+    def _restore(self) -> None:
+        for fd in (1, 2):
+            if not _usable(self._texts.get(fd)):
+                raw = _Raw(fd, self.write)
+                self._texts[fd] = io.TextIOWrapper(raw, "utf-8", "sandbox", write_through=True)
+        if self._stdin is None or not _usable(self._stdin):
+            self._stdin = open(0, closefd=False)  # noqa: SIM115
+        sys.stdin, sys.stdout, sys.stderr = self._stdin, self._texts[1], self._texts[2]
+
+    def _owner(self) -> int:
+        return getattr(threading.current_thread(), "_sandbox_call", self._call)
+
+    def _track_threads(self) -> None:
+        plain_start = threading.Thread.start
+
+        def start(thread: Any) -> None:
+            thread._sandbox_call = self._owner()
+            plain_start(thread)
+
+        threading.Thread.start = start  # type: ignore[assignment, method-assign]
+
+    def _track_executors(self, module: Any) -> None:
+        """A pool's thread outlives the call that started it, and works for whoever submits."""
+        plain_submit = module.ThreadPoolExecutor.submit
+
+        def submit(pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            owner = self._owner()
+
+            def for_owner() -> Any:
+                threading.current_thread()._sandbox_call = owner  # type: ignore[attr-defined]
+                return job(*args, **kwargs)
+
+            return plain_submit(pool, for_owner)
+
+        module.ThreadPoolExecutor.submit = submit
+
+
+class _Raw(io.RawIOBase):
+    """Unbuffered, so that nothing is lost to a kill or reordered against a child's output."""
+
+    def __init__(self, fd: int, write: Callable[[int, Any], int]) -> None:
+        self._fd, self._write = fd, write
+        self.name = ("<stdout>", "<stderr>")[fd - 1]
+
+    def write(self, data: Any) -> int:
+        return self._write(self._fd, data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self) -> None:
+        """Stay open: logging handlers and the like hold this stream from one call to the next."""
+
+
+def _await_read(fd: int) -> None:
+    """Let the other pipe be read first, since two pipes keep no order between them."""
+    deadline = None
+    with suppress(OSError):
+        while fcntl.ioctl(fd, termios.FIONREAD, _EMPTY) != _EMPTY:
+            deadline = deadline or time.monotonic() + _ORDER_WAIT_SECONDS
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.00005)
+
+
+def _usable(text: TextIO | None) -> bool:
+    try:
+        return text is not None and not text.closed
+    except ValueError:  # detached
+        return False
+
+
+def _replace_surrogates(error: UnicodeError) -> tuple[bytes, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    return "\ufffd".encode() * (error.end - error.start), error.end

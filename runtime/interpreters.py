@@ -1,0 +1,244 @@
+"""Keeps one interpreter for each language alive between calls.
+
+A language is a driver, started with the paths of two pipes. On the first it reads requests:
+`run STDOUT_PATH STDERR_PATH SIZE`, a newline, and SIZE bytes of code. On the second it writes one
+JSON object to a line: `{}` once it is ready, then for each request any number of
+`{"display": MIME, "data": BASE64}` and one `{"exit_code": N, "value": TEXT, "error": {"name",
+"message", "traceback"}}`, where only the exit code is required. SIGINT interrupts the code.
+"""
+
+import asyncio
+import binascii
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from agent_sandbox._channel.frames import Kind, Note
+from agent_sandbox._channel.stream import Stream
+
+from .calls import Outcome, Reporter, shell_status, why_not_started
+from .layout import PRIVATE, USER_ID, WORKSPACE
+from .output import Output
+from .pipes import READ_BYTES, make_fifo
+from .processes import Processes, new_mark, set_mark
+
+_DRIVERS = os.path.join(os.path.dirname(__file__), "drivers")
+_PYTHON_DRIVER = (
+    f"import sys; sys.path[0] = {sys.path[0]!r}; "
+    f"from {__package__}.drivers.python.main import main; del sys.path[0]; main()"
+)
+_INTERRUPT_SECONDS = 2.0
+_INTERRUPT_TRIES = 4
+_LONGEST_REPLY = 32 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Language:
+    argv: tuple[str, ...]
+    exits_by_design: bool = False
+    """Its code may end the process. The driver then saves its state in a file, named by a third
+    argument, whose first line is `# complete`; the next process picks that up."""
+
+
+LANGUAGES = {
+    "python": Language(("/usr/local/bin/python", "-c", _PYTHON_DRIVER)),
+    "bash": Language(("/bin/bash", f"{_DRIVERS}/bash.sh"), exits_by_design=True),
+}
+
+
+class Interpreter:
+    def __init__(self, processes: Processes, name: str, complaints: int) -> None:
+        self._language = LANGUAGES[name]
+        self._loop = asyncio.get_running_loop()
+        self._paths = [make_fifo(), make_fifo()]
+        # Open for both reading and writing, a pipe neither waits for a peer nor reports its end.
+        self._requests, self._replies = (os.open(p, os.O_RDWR | os.O_NONBLOCK) for p in self._paths)
+        self._unsent, self._unread = bytearray(), bytearray()
+        self._reply: asyncio.Future[Note | None] = self._loop.create_future()
+        self._on_display: Callable[[str, bytes], None] | None = None
+        self._state_file = f"{PRIVATE}/{name}.state"
+        with open(self._state_file, "a"):
+            os.chown(self._state_file, USER_ID, USER_ID)
+        argv = [*self._language.argv, *self._paths, self._state_file]
+        try:
+            stdio = (subprocess.DEVNULL, subprocess.DEVNULL, complaints)
+            self.process = processes.start(argv, cwd=WORKSPACE, mark=new_mark(), stdio=stdio)
+        except OSError:
+            self._close()
+            raise
+        self._loop.add_reader(self._replies, self._read)
+        self.process.exited.add_done_callback(lambda _: self._close())
+
+    @property
+    def alive(self) -> bool:
+        return not self.process.exited.done()
+
+    @property
+    def saved_its_state(self) -> bool:
+        with open(self._state_file, "rb") as state:
+            return self._language.exits_by_design and state.readline() == b"# complete\n"
+
+    @property
+    def exits_by_design(self) -> bool:
+        return self._language.exits_by_design
+
+    @property
+    def reply(self) -> asyncio.Future[Note | None]:
+        """The answer to the latest request, or to the start; None if the process ended first."""
+        return self._reply
+
+    def ask(
+        self, verb: str, body: bytes, on_display: Callable[[str, bytes], None] | None = None
+    ) -> None:
+        self._reply, self._on_display = self._loop.create_future(), on_display
+        if not self.alive:
+            self._reply.set_result(None)
+            return
+        self._unsent += b"%s %d\n%s" % (verb.encode(), len(body), body)
+        self._write()
+
+    def _write(self) -> None:
+        with suppress(BlockingIOError):
+            del self._unsent[: os.write(self._requests, self._unsent)]
+        if self._unsent:
+            self._loop.add_writer(self._requests, self._write)
+        else:
+            self._loop.remove_writer(self._requests)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._replies, READ_BYTES)
+        except BlockingIOError:
+            return
+        self._unread += data
+        if b"\n" in data:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
+                with suppress(ValueError, KeyError, TypeError, RecursionError):
+                    self._take(json.loads(line))
+        elif len(self._unread) > _LONGEST_REPLY:
+            self._unread.clear()
+            self.process.signal(signal.SIGKILL)
+
+    def _take(self, message: Note) -> None:
+        if self._reply.done() or not isinstance(message, dict):
+            return
+        if "display" not in message:
+            self._reply.set_result(message)
+        elif self._on_display is not None:
+            self._on_display(message["display"], binascii.a2b_base64(message["data"]))
+
+    def _close(self) -> None:
+        self._read()
+        self._loop.remove_reader(self._replies)
+        self._loop.remove_writer(self._requests)
+        for path in self._paths:
+            os.unlink(path)
+        if not self._reply.done():
+            self._reply.set_result(None)
+        os.close(self._replies)
+        os.close(self._requests)
+
+
+class Interpreters:
+    def __init__(self, processes: Processes, reporter: Reporter) -> None:
+        self._processes, self._reporter = processes, reporter
+        self._running: dict[str, Interpreter] = {}
+        self._loss_untold: set[str] = set()
+        self._turn = asyncio.Lock()
+
+    async def preload(self, modules: list[str]) -> Note:
+        python = await self._ready("python")
+        python.ask("preload", json.dumps(modules).encode())
+        if (reply := await python.reply) is None:
+            return {"problem": "the interpreter died, perhaps for lack of memory"}
+        return reply
+
+    def claim(self, environment: dict[str, str]) -> None:
+        python = self._running["python"]
+        if any(name.startswith(("PYTHON", "LD_")) for name in environment):
+            self._running.pop("python").process.signal(signal.SIGKILL)  # read only at start-up
+        else:
+            python.ask("claim", json.dumps(environment).encode())
+
+    async def run(self, stream: Stream, request: Note) -> None:
+        name = request["language"]
+        transcript = self._reporter.transcripts.begin()
+        async with self._turn:
+            with Output(stream, transcript) as output:
+                try:
+                    interpreter = await self._ready(name, output.stderr.write_end)
+                except OSError as error:
+                    stream.write(Kind.STDERR, why_not_started(error))
+                    outcome = Outcome(exit_code=126)
+                else:
+                    outcome = await self._run(interpreter, request, stream, output)
+            self._retire_if_dead(name)
+            outcome.state_lost = name in self._loss_untold
+            self._loss_untold.discard(name)
+            self._reporter.report(stream, outcome, transcript)
+
+    async def _ready(self, name: str, complaints: int = subprocess.DEVNULL) -> Interpreter:
+        self._retire_if_dead(name)
+        if name not in self._running:
+            self._running[name] = Interpreter(self._processes, name, complaints)
+        interpreter = self._running[name]
+        if not interpreter.reply.done():
+            await asyncio.wait([interpreter.reply])
+        return interpreter
+
+    def _retire_if_dead(self, name: str) -> None:
+        interpreter = self._running.get(name)
+        if interpreter is not None and not interpreter.alive:
+            del self._running[name]
+            if not interpreter.saved_its_state:
+                self._loss_untold.add(name)
+
+    async def _run(
+        self, interpreter: Interpreter, request: Note, stream: Stream, output: Output
+    ) -> Outcome:
+        def send_display(mime: str, data: bytes) -> None:
+            if stream.backlog_bytes < _LONGEST_REPLY:
+                stream.write(Kind.BLOB, data)
+                stream.write_note({"display": mime})
+
+        set_mark(interpreter.process.pid, mark := new_mark())
+        verb = f"run {output.stdout.path} {output.stderr.path}"
+        interpreter.ask(verb, request["code"].encode(errors="replace"), send_display)
+        try:
+            await asyncio.wait([interpreter.reply], timeout=request["timeout"])
+        finally:
+            if timed_out := not interpreter.reply.done():  # or the caller gave up
+                await self._interrupt(interpreter, mark)
+        if (reply := interpreter.reply.result()) is None:
+            code = interpreter.process.exited.result()
+            died = code < 0 or not interpreter.exits_by_design
+            return Outcome(shell_status(code), timed_out=timed_out, died=died)
+        error = reply.get("error")
+        return Outcome(
+            exit_code=int(reply.get("exit_code", 1)),
+            value=reply.get("value"),
+            error={key: error.get(key) for key in ("name", "message", "traceback")}
+            if isinstance(error, dict)
+            else None,
+            timed_out=timed_out,
+        )
+
+    async def _interrupt(self, interpreter: Interpreter, mark: int) -> None:
+        """Stop the code but keep its variables, if it lets itself be interrupted."""
+        process = interpreter.process
+        for _ in range(_INTERRUPT_TRIES):
+            process.signal(signal.SIGINT)
+            await self._processes.kill_marked(mark, spare=process.pid)
+            await asyncio.wait([interpreter.reply], timeout=_INTERRUPT_SECONDS / _INTERRUPT_TRIES)
+            if interpreter.reply.done():
+                break
+        else:
+            process.signal(signal.SIGKILL)
+            await asyncio.wait([process.exited])
+        await self._processes.kill_marked(mark, spare=process.pid)

@@ -1,0 +1,43 @@
+"""Who runs the code in a guest, and where."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+USER_ID = 1000
+WORKSPACE = "/workspace"
+OUTPUTS = "/outputs"
+INPUTS = "/inputs"
+WRITABLE = (WORKSPACE, OUTPUTS, "/tmp", "/dev/shm")
+# The guest program's own tmpfs, so that a full /workspace cannot stop a call.
+PRIVATE = "/run/sandbox"
+
+ENVIRONMENT = {
+    "HOME": WORKSPACE,
+    "USER": "agent",
+    "LOGNAME": "agent",
+    "SHELL": "/bin/bash",
+    "PATH": f"/usr/local/bin:/usr/bin:/bin:{WORKSPACE}/.local/bin",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PAGER": "cat",
+    "GIT_EDITOR": "true",
+    "GIT_TERMINAL_PROMPT": "0",
+    "PYTHONUNBUFFERED": "1",
+    # Bytecode caches would litter the workspace, and hide an edit made within the same second.
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "XDG_CACHE_HOME": "/tmp/.cache",
+    "XDG_CONFIG_HOME": "/tmp/.config",
+}
+
+
+@contextmanager
+def as_user() -> Iterator[None]:
+    """Act with the code's own permissions. The block must not await: the whole process switches."""
+    os.setegid(USER_ID)
+    os.seteuid(USER_ID)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)

@@ -1,0 +1,50 @@
+"""How the guest reaches the host. Each link blocks until the host speaks.
+
+A snapshot is always taken inside that wait, so a restored guest wakes up here.
+"""
+
+import socket
+import time
+from typing import Protocol
+
+VSOCK_PORT = 5000
+_FIRST_READ = 4096
+
+
+class Link(Protocol):
+    def __call__(self) -> tuple[socket.socket, bytes]: ...
+
+
+class StdioLink:
+    def __init__(self) -> None:
+        self._host = socket.socket(fileno=0)
+
+    def __call__(self) -> tuple[socket.socket, bytes]:
+        self._host.setblocking(True)
+        if not (data := self._host.recv(_FIRST_READ)):
+            raise SystemExit("the host has gone")
+        return self._host, data
+
+
+class VsockLink:
+    """The guest dials, because Firecracker resets a connection made to it right after a restore."""
+
+    def __init__(self) -> None:
+        self._host: socket.socket | None = None
+
+    def __call__(self) -> tuple[socket.socket, bytes]:
+        while True:
+            redialling = self._host is None
+            try:
+                if self._host is None:
+                    self._host = socket.socket(socket.AF_VSOCK)
+                    self._host.connect((socket.VMADDR_CID_HOST, VSOCK_PORT))
+                self._host.setblocking(True)
+                if data := self._host.recv(_FIRST_READ):
+                    return self._host, data
+            except OSError:
+                if redialling:
+                    time.sleep(0.005)
+            if self._host is not None:
+                self._host.close()
+            self._host = None

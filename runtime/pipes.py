@@ -1,0 +1,69 @@
+"""Named pipes. Any language can open a path, while few can be handed a descriptor."""
+
+import asyncio
+import itertools
+import os
+from contextlib import suppress
+
+from .layout import PRIVATE, USER_ID
+
+READ_BYTES = 64 * 1024
+_names = itertools.count()
+_unused: list[str] = []
+
+
+def make_fifo() -> str:
+    path = f"{PRIVATE}/pipe-{next(_names)}"
+    os.mkfifo(path, 0o600)
+    os.chown(path, USER_ID, USER_ID)
+    return path
+
+
+class OutputPipe:
+    """A pipe that one call alone writes to, so that late output never reaches another call."""
+
+    def __init__(self) -> None:
+        self.path = _unused.pop() if _unused else make_fifo()
+        self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        # Held until the call is over, so that the pipe never seems to end between two writers.
+        self.write_end = os.open(self.path, os.O_WRONLY)
+        self.ended = False
+
+    def read(self, size: int = READ_BYTES) -> bytes:
+        try:
+            data = os.read(self.fd, size)
+        except BlockingIOError:
+            return b""
+        self.ended = not data
+        return data
+
+    def release(self) -> None:
+        if self.ended:
+            os.close(self.fd)
+            _unused.append(self.path)
+        else:  # a background process still holds it, and would die of SIGPIPE if it closed
+            os.unlink(self.path)
+            asyncio.get_running_loop().add_reader(self.fd, self._discard)
+
+    def _discard(self) -> None:
+        self.read()
+        if self.ended:
+            asyncio.get_running_loop().remove_reader(self.fd)
+            os.close(self.fd)
+
+
+async def write_all(fd: int, data: bytes) -> None:
+    """Write to a non-blocking pipe."""
+    loop = asyncio.get_running_loop()
+    rest = memoryview(data)
+    while True:
+        with suppress(BlockingIOError):
+            rest = rest[os.write(fd, rest) :]
+        if not rest:
+            return
+        room = asyncio.Event()
+        loop.add_writer(fd, room.set)
+        try:
+            await room.wait()
+        finally:
+            loop.remove_writer(fd)

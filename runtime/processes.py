@@ -1,0 +1,134 @@
+"""Starts, reaps and kills the code's processes."""
+
+import asyncio
+import itertools
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .layout import ENVIRONMENT, USER_ID
+
+# Each call marks its processes with a value of RLIMIT_RSS. No kernel enforces that limit, and it
+# is inherited through fork, exec and setsid, so it finds even a daemon that the call started.
+_marks = itertools.count(1 << 50, 1024)
+
+
+def new_mark() -> int:
+    return next(_marks)
+
+
+def set_mark(pid: int, mark: int) -> None:
+    with suppress(OSError, ValueError):  # the process is gone, or lowered its own hard limit
+        resource.prlimit(pid, resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    exited: asyncio.Future[int]
+    """The exit code, or minus the signal that ended it."""
+
+    def signal(self, number: int) -> None:
+        if not self.exited.done():
+            _signal(self.pid, number)
+
+
+class Processes:
+    def __init__(self) -> None:
+        self.environment = dict(ENVIRONMENT)
+        self._children: dict[int, Child] = {}
+        self._ended_for_memory = self._memory_kills_seen = 0
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str,
+        mark: int,
+        env: Mapping[str, str] | None = None,
+        stdio: tuple[int, int, int] = (subprocess.DEVNULL,) * 3,
+    ) -> Child:
+        process = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env=self.environment | dict(env or {}),
+            stdin=stdio[0],
+            stdout=stdio[1],
+            stderr=stdio[2],
+            user=USER_ID,
+            group=USER_ID,
+            extra_groups=[],
+            start_new_session=True,
+            preexec_fn=lambda: set_mark(0, mark),
+        )
+        process.returncode = 0  # `_reap` collects every child, so Popen must not try to
+        child = Child(process.pid, asyncio.get_running_loop().create_future())
+        self._children[child.pid] = child
+        return child
+
+    def limit(self, max_processes: int) -> None:
+        for pid in (0, *self._children):
+            resource.prlimit(pid, resource.RLIMIT_NPROC, (max_processes, max_processes))
+
+    async def kill_marked(self, mark: int, *, spare: int | None = None) -> None:
+        """End every process of one call. All are stopped first, or a fork bomb would outrun us."""
+        stopped: set[int] = set()
+        while found := {pid for pid in _marked(mark) if pid != spare} - stopped:
+            for pid in found:
+                _signal(pid, signal.SIGSTOP)
+            stopped |= found
+        for pid in stopped:
+            _signal(pid, signal.SIGKILL)
+        for _ in range(100):
+            if not (stopped := {pid for pid in stopped if _resident_pages(pid)}):
+                break
+            await asyncio.sleep(0.005)
+
+    def kill_largest(self) -> None:
+        """Stand in for the out-of-memory killer, in a kernel that has none."""
+        if largest := max(_pids(), key=_resident_pages, default=None):
+            self._ended_for_memory += 1
+            _signal(largest, signal.SIGKILL)
+
+    def memory_ran_out(self) -> bool:
+        """Whether a process has been killed for memory since this was last asked."""
+        kills = self._ended_for_memory
+        with suppress(OSError), open("/proc/vmstat") as counters:
+            kills += sum(int(line.split()[1]) for line in counters if line.startswith("oom_kill "))
+        seen, self._memory_kills_seen = self._memory_kills_seen, kills
+        return kills > seen
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._children.pop(ended[0], None):
+                    child.exited.set_result(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _pids() -> Iterator[int]:
+    return (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+
+
+def _marked(mark: int) -> Iterator[int]:
+    for pid in _pids():
+        with suppress(OSError):
+            if resource.prlimit(pid, resource.RLIMIT_RSS)[0] == mark:
+                yield pid
+
+
+def _resident_pages(pid: int) -> int:
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as figures:
+            return int(figures.read(128).split()[1])
+    except (OSError, IndexError):
+        return 0
+
+
+def _signal(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)

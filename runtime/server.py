@@ -1,0 +1,118 @@
+"""Serves the host: each stream that it opens is one request, named by `op` in its first note."""
+
+import asyncio
+import errno
+import gc
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from agent_sandbox._channel.channel import GuestChannel
+from agent_sandbox._channel.frames import Note
+from agent_sandbox._channel.splice import splice
+from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+
+from . import files, inputs, system
+from .calls import Reporter
+from .commands import Commands
+from .interpreters import Interpreters
+from .links import Link
+from .processes import Processes
+from .transcripts import Transcripts
+
+Handler = Callable[[Stream, Note], Awaitable[None]]
+
+
+class Server:
+    def __init__(self, *, own_kernel: bool) -> None:
+        self._own_kernel = own_kernel
+        self._processes = Processes()
+        self._reporter = Reporter(self._processes)
+        self._interpreters = Interpreters(self._processes, self._reporter)
+        commands = Commands(self._processes, self._reporter)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._handlers: dict[str, Handler] = {
+            "ping": _ping,
+            "preload": self._preload,
+            "claim": self._claim,
+            "relieve_memory": self._relieve_memory,
+            "run_code": self._interpreters.run,
+            "exec": commands.exec,
+            "spawn": commands.spawn,
+            "kill": commands.kill,
+            "connect": _connect,
+            "read": files.read,
+            "write": files.write,
+            "list": files.list_folder,
+            "make_folder": files.make_folder,
+            "remove": files.remove,
+            "receive_input": inputs.receive,
+            "publish_inputs": inputs.publish,
+        }
+
+    def accept(self, stream: Stream) -> None:
+        task = asyncio.create_task(self._serve(stream))
+        stream.on_peer_close = task.cancel
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: stream.close())
+
+    async def _serve(self, stream: Stream) -> None:
+        with stream, suppress(StreamClosed, ChannelBroken):
+            try:
+                request = await stream.receive_note()
+                await self._handlers[request["op"]](stream, request)
+            except (StreamClosed, ChannelBroken):
+                raise
+            except OSError as error:
+                stream.write_note({"errno": error.errno or errno.EIO, "problem": str(error)})
+            except Exception:
+                stream.write_note({"errno": errno.EIO, "problem": traceback.format_exc()[-4096:]})
+            await stream.drain()
+
+    async def _preload(self, stream: Stream, request: Note) -> None:
+        """Get ready to be the snapshot that every sandbox of this shape starts from."""
+        reply = await self._interpreters.preload(request["modules"])
+        gc.collect()
+        gc.freeze()  # a collection would copy every page that the clones could share
+        stream.write_note(reply)
+
+    async def _claim(self, stream: Stream, request: Note) -> None:
+        """Turn a clone of that snapshot into one particular sandbox."""
+        if self._own_kernel:
+            system.refresh(request["time"], bytes.fromhex(request["entropy"]))
+        system.mount_writable(request["disk_mb"])
+        if volume := request["volume"]:
+            await system.mount_inputs(volume["device"], volume["size"])
+        self._processes.limit(request["max_processes"])
+        self._processes.environment |= request["env"]
+        self._reporter.transcripts = Transcripts(request["transcript_bytes"])
+        self._interpreters.claim(request["env"])
+        stream.write_note({})
+
+    async def _relieve_memory(self, stream: Stream, request: Note) -> None:
+        self._processes.kill_largest()
+        stream.write_note({})
+
+
+async def _ping(stream: Stream, request: Note) -> None:
+    stream.write_note({})
+
+
+async def _connect(stream: Stream, request: Note) -> None:
+    try:
+        reader, writer = await asyncio.open_connection("127.0.0.1", request["port"])
+    except OSError:
+        reader, writer = await asyncio.open_connection("::1", request["port"])
+    stream.on_peer_close = None  # what the host sent before it closed must still arrive
+    stream.write_note({})
+    await splice(stream, reader, writer)
+
+
+async def serve(link: Link, *, own_kernel: bool) -> None:
+    gone = asyncio.Event()
+    channel = GuestChannel(link)
+    channel.on_stream = Server(own_kernel=own_kernel).accept
+    channel.on_broken = lambda _: gone.set()
+    channel.listen()
+    await gone.wait()

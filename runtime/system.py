@@ -1,0 +1,106 @@
+"""The guest kernel's side of things: mounts, the clock and randomness."""
+
+import asyncio
+import ctypes
+import fcntl
+import os
+import resource
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from .layout import INPUTS, PRIVATE, USER_ID, WRITABLE
+
+READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE = 1, 2, 4, 8, 32, 4096, 16384
+_DISK = f"{PRIVATE}/disk"
+_PR_SET_NO_NEW_PRIVS = 38
+_SIOCSIFFLAGS, _IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    if _libc.mount(*map(os.fsencode, (source, target, kind)), flags, options.encode()):
+        raise OSError(code := ctypes.get_errno(), f"mount: {os.strerror(code)}", target)
+
+
+def mount_tmpfs(target: str, options: str) -> None:
+    mount("tmpfs", target, "tmpfs", NO_SUID | NO_DEVICES, options)
+
+
+def boot(*, own_kernel: bool) -> None:
+    os.umask(0o022)
+    if own_kernel:
+        _boot_linux()
+    mount_tmpfs("/run", "mode=755")
+    os.makedirs(_DISK)
+    # Preloading needs scratch space before the real folders, whose size is not yet known, exist.
+    mount_tmpfs("/tmp", "mode=1777,size=16m")
+    os.makedirs("/dev/shm", exist_ok=True)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (16384, 16384))
+    if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), "cannot set no_new_privs")
+
+
+def _boot_linux() -> None:
+    mount("proc", "/proc", "proc", NO_SUID | NO_DEVICES | NO_EXEC)
+    mount("sysfs", "/sys", "sysfs", READ_ONLY | NO_SUID | NO_DEVICES | NO_EXEC)
+    os.mkdir("/dev/pts")
+    mount("devpts", "/dev/pts", "devpts", NO_SUID | NO_EXEC, "ptmxmode=666")
+    os.symlink("/proc/self/fd", "/dev/fd")
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.symlink(f"/proc/self/fd/{number}", f"/dev/{name}")
+    socket.sethostname("sandbox")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(
+            any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_LOOPBACK_RUNNING)
+        )
+    for setting, value in {
+        "user/max_user_namespaces": "0",  # they would let the code mount its way past disk_mb
+        "vm/oom_dump_tasks": "0",
+        "kernel/printk": "1",  # the serial console is slow, and nobody reads it after the boot
+    }.items():
+        with suppress(FileNotFoundError), open(f"/proc/sys/{setting}", "w") as file:
+            file.write(value)
+    # Stay responsive under a fork bomb. Children start at the ordinary priority.
+    os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+    os.nice(-15)
+
+
+def mount_writable(disk_mb: int) -> None:
+    """Make every writable folder a part of one tmpfs, so that one size bounds them all."""
+    mount_tmpfs(_DISK, f"mode=700,size={disk_mb}m")
+    for folder in WRITABLE:
+        part = f"{_DISK}/{os.path.basename(folder)}"
+        os.mkdir(part)
+        os.chown(part, USER_ID, USER_ID)
+        mount(part, folder, flags=BIND)
+
+
+async def mount_inputs(device: str, size: int) -> None:
+    # The kernel learns of the swapped drive by an interrupt, which may still be on its way.
+    while _device_size(device) != size:
+        await asyncio.sleep(0.002)
+    mount(device, INPUTS, "ext4", READ_ONLY | NO_SUID | NO_DEVICES)
+
+
+def _device_size(device: str) -> int:
+    with open(device, "rb", buffering=0) as drive:
+        return drive.seek(0, os.SEEK_END)
+
+
+def refresh(now: float, entropy: bytes) -> None:
+    """Give a restored Linux the right time, and randomness that no other clone has."""
+    time.clock_settime(time.CLOCK_REALTIME, now)
+    device = os.open("/dev/urandom", os.O_WRONLY)
+    try:
+        bits_and_bytes = struct.pack("ii", 8 * len(entropy), len(entropy))
+        fcntl.ioctl(device, _RNDADDENTROPY, bits_and_bytes + entropy)
+        fcntl.ioctl(device, _RNDRESEEDCRNG)
+    finally:
+        os.close(device)
