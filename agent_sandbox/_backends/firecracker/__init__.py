@@ -1,0 +1,1 @@
+"""Firecracker: a microVM with a Linux kernel of its own."""

@@ -1,0 +1,84 @@
+"""Checks for KVM, and gathers what a microVM is made of."""
+
+import os
+import platform
+from pathlib import Path
+
+from agent_sandbox._backends import host
+from agent_sandbox._backends.base import Backend, Launcher, Machine, Resources
+from agent_sandbox._backends.firecracker import drives
+from agent_sandbox._backends.firecracker.binary import find_binaries
+from agent_sandbox._backends.firecracker.confinement import best_confinement
+from agent_sandbox._backends.firecracker.kernel import find_kernel
+from agent_sandbox._errors import BackendUnavailableError, ImageError
+from agent_sandbox._images.rootfs import RootFS
+from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.tools import ToolFailed
+
+_PLACEHOLDER_BYTES = 4096
+
+
+class FirecrackerLauncher(Launcher):
+    def __init__(self, rootfs: RootFS) -> None:
+        from agent_sandbox._backends.firecracker.machine import BOOT_ARGUMENTS, FirecrackerMachine
+
+        self._new_machine = FirecrackerMachine  # imported late, as it brings httpx
+        self.binaries, self.kernel = find_binaries(), find_kernel()
+        self.confinement = best_confinement(self.binaries)
+        entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
+        self.drives = {name: entry / name for name in ("root", "placeholder")}
+        # A snapshot caches blocks of the drive, which are laid out anew each time it is packed.
+        layout = (entry / "identity").read_text()
+        software = (self.binaries.version, self.kernel.folder.name, BOOT_ARGUMENTS, layout)
+        self.fingerprint = (*software, platform.release(), host.cpu())
+
+    def machine(self, resources: Resources) -> Machine:
+        return self._new_machine(self, resources)
+
+
+def _pack_drives(rootfs: RootFS, entry: Path) -> None:
+    progress("Packing the image into a drive for Firecracker")
+    try:
+        drives.pack(rootfs.tree, entry / "root")
+    except ToolFailed as error:
+        raise ImageError(f"Cannot pack the image into a drive: {error}") from None
+    # A drive cannot be added after boot, so this holds the place of the inputs.
+    (entry / "placeholder").write_bytes(bytes(_PLACEHOLDER_BYTES))
+    (entry / "placeholder").chmod(0o444)
+    (entry / "identity").write_text(os.urandom(8).hex())
+
+
+class Firecracker(Backend):
+    name = "firecracker"
+    title = "Firecracker"
+    isolation = "microvm"
+
+    def check_host(self) -> None:
+        host.require_linux()
+        # Some hosts have a /dev/kvm that opens but never runs a guest, so the CPU is asked first.
+        if not {"vmx", "svm"} & set(host.cpu().get("flags", "").split()):
+            raise BackendUnavailableError(
+                "the CPU offers no hardware virtualization (no vmx or svm flag). Use a bare-metal "
+                "host, or turn on nested virtualization for this one."
+            )
+        if not os.path.exists("/dev/kvm"):
+            raise BackendUnavailableError(
+                "there is no /dev/kvm. Load the kvm_intel or kvm_amd module; in a container, "
+                "pass `--device /dev/kvm`."
+            )
+        if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+            raise BackendUnavailableError(
+                "this user may not open /dev/kvm. "
+                "Run `sudo usermod -aG kvm $USER`, and log in again."
+            )
+
+    def provision(self) -> str:
+        binaries, kernel = find_binaries(), find_kernel()
+        drives.mke2fs()
+        return f"Firecracker {binaries.version} with {kernel.origin}"
+
+    def prepare(self, rootfs: RootFS) -> Launcher:
+        return FirecrackerLauncher(rootfs)
+
+
+BACKEND = Firecracker()

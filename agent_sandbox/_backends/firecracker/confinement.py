@@ -1,0 +1,90 @@
+"""What stands between the host and a guest that has broken into its VMM."""
+
+import logging
+import os
+import secrets
+from abc import ABC, abstractmethod
+from functools import cache
+from pathlib import Path
+
+from agent_sandbox._backends import host
+from agent_sandbox._backends.firecracker.binary import Binaries
+
+logger = logging.getLogger("agent_sandbox")
+
+API_SOCKET = "api"
+_ARGUMENTS = ("--api-sock", API_SOCKET, "--level", "Warn")
+# Above the ranges that systemd and /etc/subuid hand out.
+_FIRST_JAIL_UID, _JAIL_UIDS = 0x7000_0000, 0x0800_0000
+
+
+class Confinement(ABC):
+    """Gives one VMM a root folder, in which every path that it is told is relative."""
+
+    def __init__(self, binaries: Binaries, folder: Path) -> None:
+        self._binaries, self._folder = binaries, folder
+        self.root = folder
+
+    @abstractmethod
+    def command(self) -> list[str | Path]:
+        """What to run, from within `root`."""
+
+    def hand_over(self, path: Path) -> None:  # noqa: B027
+        """Let the VMM write to something of ours."""
+
+
+class Jail(Confinement):
+    """Upstream's jailer: a chroot, a mount namespace and a user id that nothing else has."""
+
+    def __init__(self, binaries: Binaries, folder: Path) -> None:
+        super().__init__(binaries, folder)
+        self._uid = _FIRST_JAIL_UID + secrets.randbelow(_JAIL_UIDS)
+        self.root = folder / "firecracker/vm/root"
+        self.root.mkdir(parents=True)
+
+    def command(self) -> list[str | Path]:
+        user = ("--uid", str(self._uid), "--gid", str(self._uid))
+        return [
+            *("unshare", "--net", str(self._binaries.jailer), "--id", "vm", *user),
+            *("--exec-file", self._binaries.firecracker, "--chroot-base-dir", self._folder),
+            *("--", *_ARGUMENTS),
+        ]
+
+    def hand_over(self, path: Path) -> None:
+        os.chown(path, self._uid, self._uid)
+
+
+class Namespaces(Confinement):
+    """The same without root. The second, unmapped user namespace drops every capability."""
+
+    def command(self) -> list[str | Path]:
+        os.link(self._binaries.firecracker, self.root / "firecracker")
+        (self.root / "dev").mkdir()
+        (self.root / "dev/kvm").touch()
+        enter = 'mount --bind /dev/kvm dev/kvm && exec unshare --user --root=. /firecracker "$@"'
+        namespaces = ("--map-root-user", "--mount", "--net", "--ipc")
+        return ["unshare", *namespaces, "sh", "-c", enter, "sh", *_ARGUMENTS]
+
+
+class SeccompOnly(Confinement):
+    def command(self) -> list[str | Path]:
+        return [self._binaries.firecracker, *_ARGUMENTS]
+
+
+def best_confinement(binaries: Binaries) -> type[Confinement]:
+    if host.is_real_root():
+        if binaries.jailer is not None:
+            return Jail
+        _warn_once(
+            "Firecracker's `jailer` is not beside it or on the PATH, so each VMM runs in "
+            "namespaces but keeps root's user id. Put the jailer there."
+        )
+    if problem := host.user_namespace_problem():
+        _warn_once(f"Each Firecracker VMM has only its seccomp filter. For a jail, {problem}")
+        return SeccompOnly
+    return Namespaces
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

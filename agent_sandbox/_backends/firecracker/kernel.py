@@ -1,0 +1,136 @@
+"""Finds or fetches the guest's kernel."""
+
+import lzma
+import re
+import shutil
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.runtime import runtime_folder
+from agent_sandbox._provision import debian
+from agent_sandbox._provision.cache import cached, digest, stamps
+from agent_sandbox._provision.downloads import Download
+from agent_sandbox._provision.tools import ToolFailed, configured_file, run_tool
+
+UPSTREAM = Download(
+    "https://s3.amazonaws.com/spec.ccfc.min/firecracker-ci/v1.15/x86_64/vmlinux-6.1.155",
+    "sha256",
+    "e20e46d0c36c55c0d1014eb20576171b3f3d922260d9f792017aeff53af3d4f2",
+)
+_VARIABLE = "AGENT_SANDBOX_KERNEL"
+_DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport")
+_SUFFIX_BY_MAGIC = {b"\x28\xb5": ".zst", b"\xfd\x37": ".xz", b"\x1f\x8b": ".gz"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    folder: Path
+
+    @property
+    def files(self) -> dict[str, Path]:
+        paths = (self.folder / "vmlinux", self.folder / "initrd")
+        return {path.name: path for path in paths if path.exists()}
+
+    @property
+    def origin(self) -> str:
+        return (self.folder / "origin").read_text()
+
+
+def find_kernel() -> Kernel:
+    if configured := configured_file(_VARIABLE):
+
+        def copy(entry: Path) -> None:
+            shutil.copyfile(configured, entry / "vmlinux")
+            _finish(entry, str(configured))
+
+        try:
+            return Kernel(cached("kernels", digest(stamps([configured])), copy))
+        except ToolFailed as error:
+            raise BackendUnavailableError(f"{error}. Correct {_VARIABLE}, or unset it.") from None
+    problems = []
+    init = (runtime_folder() / "recipes/initrd-init.sh").read_text()
+    for key, build in (
+        (digest("debian", init), _from_debian),
+        (digest(UPSTREAM.digest), _download),
+    ):
+        try:
+            return Kernel(cached("kernels", key, build))
+        except ToolFailed as error:
+            problems.append(str(error))
+    raise BackendUnavailableError(
+        f"no guest kernel can be fetched: {'; '.join(problems)}. Set {_VARIABLE} to a `vmlinux` "
+        "that has virtio block, virtio vsock and ext4 built in."
+    )
+
+
+def _download(entry: Path) -> None:
+    UPSTREAM.save(entry / "vmlinux")
+    _finish(entry, UPSTREAM.url)
+
+
+def _from_debian(entry: Path) -> None:
+    package_tree = entry / "package"
+    # Bookworm's default is 6.1; it also has 6.12, which reseeds itself after a restore.
+    series = "6.12-" if debian.codename() == "bookworm" else ""
+    with debian.archive() as archive:
+        depends = archive.dependencies(f"linux-image-{series}cloud-amd64")
+        if not (packages := [name for name in depends if name.startswith("linux-image-")]):
+            raise ToolFailed("Debian's archive has no cloud kernel")
+        archive.unpack(packages[0], package_tree)
+        archive.unpack("busybox-static", package_tree)
+    _extract_elf(next(package_tree.rglob("vmlinuz*")), entry / "vmlinux")
+    (entry / "initrd").write_bytes(_initrd(package_tree))
+    shutil.rmtree(package_tree)
+    _finish(entry, f"Debian's {packages[0]}")
+
+
+def _extract_elf(boot_image: Path, elf: Path) -> None:
+    """Firecracker loads a plain ELF, which x86's boot protocol keeps as a compressed payload."""
+    image = boot_image.read_bytes()
+    setup_sectors = image[0x1F1] + 1
+    offset, length = struct.unpack_from("<II", image, 0x248)
+    start = setup_sectors * 512 + offset
+    if (suffix := _SUFFIX_BY_MAGIC.get(image[start : start + 2])) is None:
+        raise ToolFailed(f"{boot_image.name} is compressed in an unknown way")
+    packed = boot_image.with_name(f"payload{suffix}")
+    packed.write_bytes(image[start : start + length - (0 if suffix == ".gz" else 4)])
+    # apt can unpack zstd wherever it is installed, which Python cannot before 3.14.
+    elf.write_bytes(run_tool("/usr/lib/apt/apt-helper", "cat-file", packed))
+
+
+def _initrd(package_tree: Path) -> bytes:
+    available = {p.name.partition(".")[0].replace("-", "_"): p for p in package_tree.rglob("*.ko*")}
+    in_order: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in available and name not in in_order:  # else it is built in, or already added
+            module = available[name].read_bytes()
+            module = lzma.decompress(module) if available[name].suffix == ".xz" else module
+            needs = re.search(rb"\0depends=([\w,-]*)\0", module)
+            for dependency in needs[1].decode().replace("-", "_").split(",") if needs else ():
+                add(dependency)
+            in_order[name] = module
+
+    for driver in _DRIVERS:
+        add(driver)
+    root = package_tree / "initrd"
+    for folder in ("dev", "root"):
+        (root / folder).mkdir(parents=True)
+    for position, (name, module) in enumerate(in_order.items()):
+        (root / f"{position:02}-{name}.ko").write_bytes(module)
+    shutil.copy(next(package_tree.rglob("bin/busybox")), root / "busybox")
+    shutil.copyfile(runtime_folder() / "recipes/initrd-init.sh", root / "init")
+    (root / "init").chmod(0o755)
+    names = "\n".join(path.name for path in root.iterdir()).encode()
+    return run_tool(root / "busybox", "cpio", "-o", "-H", "newc", cwd=root, feed=names)
+
+
+def _finish(entry: Path, origin: str) -> None:
+    with (entry / "vmlinux").open("rb") as kernel:
+        if kernel.read(4) != b"\x7fELF":
+            raise ToolFailed(f"{origin} is not an uncompressed kernel (a `vmlinux`)")
+    (entry / "origin").write_text(origin)
+    for file in entry.iterdir():
+        file.chmod(0o444)

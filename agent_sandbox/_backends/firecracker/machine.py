@@ -1,0 +1,111 @@
+"""One Firecracker process and its microVM."""
+
+import asyncio
+import os
+import shutil
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agent_sandbox._backends.base import Machine, MachineFailed, Resources
+from agent_sandbox._backends.firecracker import drives
+from agent_sandbox._backends.firecracker.api import Api
+from agent_sandbox._backends.firecracker.confinement import API_SOCKET
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._channel.frames import Note
+from agent_sandbox._images.runtime import INIT
+from agent_sandbox._provision.tools import ToolFailed
+from agent_sandbox._warden.client import warden
+
+if TYPE_CHECKING:
+    from agent_sandbox._backends.firecracker.backend import FirecrackerLauncher
+
+_VSOCK, _GUEST_DIALS = "vsock", "vsock_5000"
+_SNAPSHOT_FILES = ("state", "memory")
+BOOT_ARGUMENTS = (
+    "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd "
+    # Huge pages would have a clone copy 2 MiB of the shared snapshot for each byte that it writes.
+    f"transparent_hugepage=never init={INIT} -- vsock"
+)
+
+
+class FirecrackerMachine(Machine):
+    def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
+        super().__init__(resources)
+        self._launcher = launcher
+
+    async def start(self, snapshot: Path | None) -> socket.socket:
+        self._jail = self._launcher.confinement(self._launcher.binaries, self.folder)
+        self._root = self._jail.root
+        # Reached through a descriptor, because a socket's path may not be longer than 107 bytes.
+        root_fd = os.open(self._root, os.O_PATH)
+        self._cleanup.callback(os.close, root_fd)
+        short_root = f"/proc/self/fd/{root_fd}"
+        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(f"{short_root}/{_GUEST_DIALS}")
+        listener.listen(1)
+        listener.setblocking(False)
+        self._jail.hand_over(self._root / _GUEST_DIALS)
+        saved = {name: snapshot / name for name in _SNAPSHOT_FILES} if snapshot else {}
+        for name, path in (self._launcher.drives | (saved or self._launcher.kernel.files)).items():
+            os.link(path, self._root / name)
+
+        self.process = warden().spawn(self._jail.command(), self._root)
+        self._api = Api(f"{short_root}/{API_SOCKET}")
+        await self._await_api(f"{short_root}/{API_SOCKET}")
+        await (self._restore() if snapshot else self._boot())
+        guest, _ = await self.while_alive(asyncio.get_running_loop().sock_accept(listener))
+        listener.close()
+        return self._cleanup.enter_context(guest)
+
+    async def attach_inputs(self, folder: Path) -> Note:
+        try:
+            size = await in_thread(drives.pack, folder, self._root / "inputs")
+        except ToolFailed as error:
+            raise MachineFailed(str(error)) from None
+        await self._api.call("PATCH", "/drives/inputs", drive_id="inputs", path_on_host="inputs")
+        return {"device": "/dev/vdb", "size": size}
+
+    async def snapshot(self, into: Path) -> None:
+        await self._api.call("PATCH", "/vm", state="Paused")
+        paths = {"snapshot_path": "state", "mem_file_path": "memory"}
+        await self._api.call("PUT", "/snapshot/create", **paths)
+        self.process.kill()
+        await self.process.wait()
+        await in_thread(self._take_snapshot_files, into)
+
+    def _take_snapshot_files(self, into: Path) -> None:
+        """Every clone maps these, so they must be ours alone and never change."""
+        for name in _SNAPSHOT_FILES:
+            if (self._root / name).is_symlink():
+                raise MachineFailed(f"its snapshot's {name} is a link")
+            shutil.move(self._root / name, into / name)
+            os.chown(into / name, os.geteuid(), os.getegid())
+            os.chmod(into / name, 0o444)
+
+    async def _await_api(self, path: str) -> None:
+        delay = 0.001
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            while probe.connect_ex(path):
+                if self.process.exited.done():
+                    raise MachineFailed("it exited")
+                await asyncio.sleep(delay := min(delay * 1.3, 0.01))
+
+    async def _restore(self) -> None:
+        memory = {"backend_type": "File", "backend_path": "memory"}
+        await self._api.call(
+            "PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True
+        )
+
+    async def _boot(self) -> None:
+        call, size = self._api.call, self.resources
+        await call("PUT", "/machine-config", vcpu_count=size.cpus, mem_size_mib=size.memory_mb)
+        initrd = {"initrd_path": "initrd"} if "initrd" in self._launcher.kernel.files else {}
+        kernel = {"kernel_image_path": "vmlinux", "boot_args": BOOT_ARGUMENTS, **initrd}
+        await call("PUT", "/boot-source", **kernel)
+        for drive, path in (("root", "root"), ("inputs", "placeholder")):
+            access = {"is_root_device": drive == "root", "is_read_only": True}
+            await call("PUT", f"/drives/{drive}", drive_id=drive, path_on_host=path, **access)
+        await call("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)
+        await call("PUT", "/actions", action_type="InstanceStart")

@@ -1,0 +1,1 @@
+"""gVisor: a kernel in user space, for hosts without KVM."""

@@ -1,0 +1,143 @@
+"""Starts guests under `runsc`, with a socket pair as their standard input."""
+
+import json
+import os
+import shutil
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._backends import host
+from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.rootfs import RootFS
+from agent_sandbox._images.runtime import INIT
+from agent_sandbox._provision.cache import stamps
+from agent_sandbox._warden.client import warden
+
+# The state folder is relative, because a socket's path may not be longer than 107 bytes.
+_FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
+_CONTAINER = "sandbox"
+_GUEST_ROOT_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"),
+        *("NET_BIND_SERVICE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "SYS_RESOURCE"),
+    )
+]
+# With direct file access, runsc lets the guest's root truncate a file on a read-only bind mount.
+# Root turns that access off, which also drops the kernel to `nobody`. Others have only one user id
+# to map, which rules that out, and make the folder read-only on the host's side instead.
+_WITHOUT_ROOT = (
+    *("unshare", "--map-root-user", "--mount", "sh", "-c"),
+    *('mount --bind -o ro inputs inputs && exec "$@"', "sh"),
+)
+
+
+class GVisorMachine(Machine):
+    needs_limits_held = True
+
+    def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
+        super().__init__(resources)
+        self._launcher = launcher
+
+    async def start(self, snapshot: Path | None) -> socket.socket:
+        (self.folder / "inputs").mkdir()
+        (self.folder / "inputs").chmod(0o755)
+        (self.folder / "config.json").write_text(json.dumps(self._specification()))
+        action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
+        ours, theirs = socket.socketpair()
+        self._cleanup.enter_context(ours)
+        with theirs:
+            self.process = warden().spawn(
+                self._launcher.command(*action, _CONTAINER),
+                self.folder,
+                stdin=theirs,
+                # The number of CPUs that a guest sees is the number that it could use at boot.
+                visible_cpus=None if snapshot else self.resources.cpus,
+            )
+        return ours
+
+    async def hold_limits(self) -> None:
+        resources = self.resources
+        if not await self.process.limit("runsc-memory", resources.memory_mb, resources.cpus):
+            raise MachineFailed("it exited")
+
+    async def attach_inputs(self, folder: Path) -> None:
+        def link_staged_copy() -> None:
+            shutil.copytree(
+                folder, self.folder / "inputs", copy_function=os.link, dirs_exist_ok=True
+            )
+
+        await in_thread(link_staged_copy)
+
+    async def snapshot(self, into: Path) -> None:
+        arguments = ("checkpoint", f"--image-path={into}", "--compression=none", _CONTAINER)
+        checkpoint = warden().spawn(self._launcher.command(*arguments), self.folder)
+        self._cleanup.callback(checkpoint.kill)
+        if (ended := await checkpoint.wait()).exit_code != 0:
+            raise MachineFailed(ended.log)
+
+    def _specification(self) -> dict[str, object]:
+        sets = ("bounding", "effective", "permitted")
+        inputs = {"source": str(self.folder / "inputs"), "options": ["rbind", "ro", "nosuid"]}
+        return {
+            "ociVersion": "1.0.2",
+            "hostname": "sandbox",
+            "root": {"path": str(self._launcher.rootfs.tree), "readonly": True},
+            "process": {
+                "args": [INIT, "stdio"],
+                "cwd": "/",
+                "user": {"uid": 0, "gid": 0},
+                "capabilities": dict.fromkeys(sets, _GUEST_ROOT_CAPABILITIES),
+                "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 16384, "hard": 16384}],
+            },
+            "mounts": [
+                {"destination": "/proc", "type": "proc", "source": "proc"},
+                {"destination": "/inputs", "type": "bind", **inputs},
+            ],
+            "linux": {
+                "namespaces": [{"type": n} for n in ("pid", "network", "ipc", "uts", "mount")]
+            },
+        }
+
+
+@dataclass
+class GVisorLauncher(Launcher):
+    runsc: Runsc
+    rootfs: RootFS
+    as_root: bool
+
+    def __post_init__(self) -> None:
+        self.fingerprint = (stamps([self.runsc.path]), self.as_root, host.cpu())
+
+    def machine(self, resources: Resources) -> Machine:
+        return GVisorMachine(self, resources)
+
+    def command(self, *arguments: str) -> list[str | Path]:
+        if self.as_root:
+            return [self.runsc.path, *_FLAGS, "--directfs=false", *arguments]
+        return [*_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
+
+
+class GVisor(Backend):
+    name = "gvisor"
+    title = "gVisor"
+    isolation = "userspace-kernel"
+
+    def check_host(self) -> None:
+        host.require_linux()
+        if problem := host.user_namespace_problem():
+            raise BackendUnavailableError(problem)
+
+    def provision(self) -> str:
+        runsc = find_runsc()
+        return f"runsc {runsc.version} at {runsc.path}"
+
+    def prepare(self, rootfs: RootFS) -> Launcher:
+        return GVisorLauncher(find_runsc(), rootfs, host.is_real_root())
+
+
+BACKEND = GVisor()

@@ -1,0 +1,64 @@
+"""Facts about this host that more than one backend needs."""
+
+import os
+import platform
+import sys
+from functools import cache
+from pathlib import Path
+
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
+
+_CAP_SYS_ADMIN = 1 << 21
+_USER_NAMESPACE_SWITCHES = {
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0", "AppArmor blocks them"),
+    "kernel.unprivileged_userns_clone": ("0", "1", "they are off for ordinary users"),
+    "user.max_user_namespaces": ("0", "15000", "they are turned off"),
+}
+
+
+def require_linux() -> None:
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        raise BackendUnavailableError(
+            f"it needs Linux on x86-64, and this is {platform.system()} on {platform.machine()}. "
+            "Run the application on such a host, or in such a virtual machine."
+        )
+
+
+@cache
+def cpu() -> dict[str, str]:
+    """The first processor's model and features, on which every snapshot depends."""
+    with open("/proc/cpuinfo") as info:
+        first = info.read(16384).partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    wanted = ("vendor_id", "cpu family", "model", "stepping", "flags")
+    return {name.strip(): value.strip() for name, _, value in pairs if name.strip() in wanted}
+
+
+def is_real_root() -> bool:
+    """False for the root of a user namespace or an unprivileged container."""
+    if os.geteuid() != 0:
+        return False
+    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    all_ids = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    return all_ids and bool(int(capabilities, 16) & _CAP_SYS_ADMIN)
+
+
+def user_namespace_problem() -> str | None:
+    """Why this user cannot have a user namespace, and the remedy; None if it can."""
+    if (unshare := system_tool("unshare")) is None:
+        return "`unshare` is missing. Install util-linux."
+    try:
+        run_tool(unshare, "--map-root-user", "--mount", "/bin/true", timeout=30)
+    except ToolFailed as error:
+        for name, (blocking, allowing, why) in _USER_NAMESPACE_SWITCHES.items():
+            switch = Path("/proc/sys", *name.split("."))
+            if switch.exists() and switch.read_text().strip() == blocking:
+                return (
+                    f"it needs user namespaces, and {why}. Run `sudo sysctl -w {name}={allowing}`."
+                )
+        return (
+            f"it needs user namespaces, and they are blocked ({error}). Docker's default profile "
+            "does that: start the container with `--privileged`, or run outside it."
+        )
+    return None

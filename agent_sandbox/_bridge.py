@@ -1,0 +1,151 @@
+"""The core's one event loop, and the bridges that reach it from any thread or loop."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Job = Callable[[], Any]
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+# A forked child keeps these for ever: closing one would alter the epoll set of the parent.
+_parents_loops: list[asyncio.AbstractEventLoop | None] = []
+_background: set[asyncio.Task[Any]] = set()
+_on_caller: contextvars.ContextVar[Callable[[_Job], Awaitable[Any]]]
+_on_caller = contextvars.ContextVar("agent_sandbox.caller")
+
+
+def core_loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _starting:
+        if _loop is None:
+            _loop = asyncio.SelectorEventLoop()
+            thread = partial(contextvars.Context().run, _loop.run_forever)
+            threading.Thread(target=thread, name="agent-sandbox", daemon=True).start()
+        return _loop
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the core loop and block, serving its callbacks on this thread meanwhile."""
+    jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+
+    def on_this_thread(job: _Job) -> Awaitable[Any]:
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        jobs.put(partial(_settle, outcome, partial(_finish_blocking, job)))
+        return asyncio.wrap_future(outcome)
+
+    future = _submit(work, on_this_thread)
+    try:
+        future.add_done_callback(lambda _: jobs.put(None))
+        while job := jobs.get():
+            job()
+        return future.result()
+    finally:
+        future.cancel()  # on Ctrl-C, the guest's code stops too
+
+
+async def arun(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the core loop, and its callbacks on the loop that awaits this."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+
+    def on_this_loop(job: _Job) -> Awaitable[Any]:
+        submit = asyncio.run_coroutine_threadsafe
+        return asyncio.wrap_future(context.copy().run(submit, _finish(job), loop))
+
+    return await asyncio.wrap_future(_submit(work, on_this_loop))
+
+
+async def call_back(callback: Callable[..., Any], *arguments: object) -> Any:
+    """From the core, run the application's callback, sync or async, where its call came from."""
+    return await _on_caller.get()(partial(callback, *arguments))
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """From the core, start a task that outlives the call, and holds none of its context."""
+    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
+def abandon(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    """From anywhere, even a finaliser, have the core do something if it has been started."""
+    if (loop := _loop) is not None:
+        loop.call_soon_threadsafe(lambda: in_background(work()))
+
+
+async def first_of(*futures: asyncio.Future[Any]) -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def in_thread(job: Callable[..., T], *arguments: object) -> T:
+    """Run blocking work on a daemon thread, so that a long build never holds up an exit."""
+    return await asyncio.wrap_future(_start_thread(partial(job, *arguments)))
+
+
+def _submit(
+    work: Coroutine[Any, Any, T], on_caller: Callable[[_Job], Awaitable[Any]]
+) -> concurrent.futures.Future[T]:
+    token = _on_caller.set(on_caller)
+    try:
+        return asyncio.run_coroutine_threadsafe(work, core_loop())
+    finally:
+        _on_caller.reset(token)
+
+
+def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            _settle(outcome, job)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, name="agent-sandbox-worker", daemon=True).start()
+    return outcome
+
+
+def _settle(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+
+async def _finish(job: _Job) -> Any:
+    value = job()
+    return await value if inspect.isawaitable(value) else value
+
+
+def _finish_blocking(job: _Job) -> Any:
+    if not inspect.isawaitable(value := job()):
+        return value
+    # This thread may be inside a running loop already, as in Jupyter.
+    awaiting = partial(contextvars.copy_context().run, asyncio.run, _finish(lambda: value))
+    return _start_thread(awaiting).result()
+
+
+def _forget_parent() -> None:
+    global _loop, _starting
+    _parents_loops.append(_loop)
+    _loop, _starting = None, threading.Lock()
+
+
+def after_fork(action: Callable[[], object]) -> None:
+    with suppress(AttributeError):  # no fork on this platform
+        os.register_at_fork(after_in_child=action)
+
+
+after_fork(_forget_parent)

@@ -1,0 +1,1 @@
+"""Describes images, and builds each into a folder tree that any backend can start."""

@@ -1,0 +1,75 @@
+"""The layer of an image's Python packages."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from agent_sandbox._errors import ImageError
+from agent_sandbox._images.tree import SITE_PACKAGES, Tree
+from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.pip_settings import pip_settings
+from agent_sandbox._provision.tools import ToolFailed, run_tool
+
+
+def packages_layer(packages: tuple[str, ...]) -> Path:
+    def build(entry: Path) -> None:
+        progress(f"Installing {', '.join(packages)} into an image")
+        tree = Tree(entry)
+        target = tree.place(SITE_PACKAGES)
+        _install(packages, target)
+        _move_scripts(tree, target / "bin")
+        for private in (*target.glob("*.dist-info/direct_url.json"), *target.glob(".lock")):
+            private.unlink()  # the first can hold an index's address and password
+        tree.compile(SITE_PACKAGES)
+        tree.open_to_all()
+
+    abi = sysconfig.get_config_var("SOABI")
+    return cached("layers", digest("packages", sorted(packages), abi, SITE_PACKAGES), build)
+
+
+def _install(packages: tuple[str, ...], target: Path) -> None:
+    from uv import find_uv_bin
+
+    # Wheels only: building from source would run the package's code on the host.
+    options = ("--only-binary=:all:", "--link-mode=copy", "--no-sources", "--color=never")
+    try:
+        run_tool(
+            *(find_uv_bin(), "pip", "install", "--python", sys.executable, "--target", target),
+            *options,
+            *packages,
+            cwd=target.parent,
+            env=_uv_environment(),
+        )
+    except ToolFailed as error:
+        raise ImageError(
+            f"Cannot install {', '.join(packages)} into the image. Check the names, that each has "
+            "a wheel for this Python, and that the package index can be reached; Image.minimal() "
+            f"needs no network. {error}"
+        ) from None
+
+
+def _uv_environment() -> dict[str, str]:
+    """uv does not read pip's settings, which is where most hosts name their mirror."""
+    pip = pip_settings()
+    extra = [url for url in pip.get("extra-index-url", "").split() if not url.startswith("file:")]
+    links = [at for at in pip.get("find-links", "").split() if "://" in at or os.path.isdir(at)]
+    translated = {
+        "UV_INDEX_URL": pip.get("index-url"),
+        "UV_EXTRA_INDEX_URL": " ".join(extra),
+        "UV_FIND_LINKS": ",".join(links),
+        "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
+        "SSL_CERT_FILE": pip.get("cert"),
+    }
+    return {name: value for name, value in translated.items() if value} | dict(os.environ)
+
+
+def _move_scripts(tree: Tree, scripts: Path) -> None:
+    """Put commands on the guest's PATH, and make them start the guest's Python."""
+    for script in scripts.glob("*"):
+        content = script.read_bytes()
+        if content.startswith(b"#!"):
+            content = content.replace(os.fsencode(sys.executable), b"/usr/local/bin/python")
+        tree.write(f"/usr/local/bin/{script.name}", content, executable=True)
+    shutil.rmtree(scripts, ignore_errors=True)

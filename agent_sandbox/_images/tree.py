@@ -1,0 +1,109 @@
+"""A root file system under construction."""
+
+import fnmatch
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from agent_sandbox._provision.tools import SYSTEM_PATH, run_tool
+
+PYTHON_NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
+STDLIB = f"/usr/local/{sys.platlibdir}/{PYTHON_NAME}"
+SITE_PACKAGES = f"{STDLIB}/site-packages"
+# In the guest these are links into /usr, as on every current distribution.
+MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def place(self, guest_path: str | Path) -> Path:
+        """Where a guest path lies on the host, with its folders made and nothing there yet."""
+        relative = Path(guest_path).relative_to("/")
+        if relative.parts[0] in MERGED_INTO_USR:
+            relative = "usr" / relative
+        path = self.root / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_dir() or path.is_symlink():
+            path.unlink(missing_ok=True)  # it may be a hard link to another layer's file
+        return path
+
+    def write(self, guest_path: str, content: str | bytes, *, executable: bool = False) -> None:
+        path = self.place(guest_path)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        path.chmod(0o755 if executable else 0o644)
+
+    def link(self, guest_path: str | Path, target: str) -> None:
+        self.place(guest_path).symlink_to(target)
+
+    def copy(self, source: Path, guest_path: str | Path | None = None) -> None:
+        """Copy a file's content and whether it runs; never its owner or set-uid bit."""
+        path = self.place(guest_path or source)
+        shutil.copyfile(source, path)
+        path.chmod(0o755 if source.stat().st_mode & 0o111 else 0o644)
+
+    def copy_folder(
+        self, source: Path, guest_path: str | Path | None = None, *, skip: Sequence[str] = ()
+    ) -> None:
+        """Copy files and folders, and only those links that stay within the folder."""
+        top = source.resolve()
+        for folder, folders, files in os.walk(top):
+            for names in (folders, files):
+                names[:] = [n for n in names if not any(fnmatch.fnmatch(n, p) for p in skip)]
+            for path in (Path(folder, name) for name in (*folders, *files)):
+                destination = Path(guest_path or source, path.relative_to(top))
+                if path.is_symlink():
+                    if (target := path.resolve()).is_relative_to(top):
+                        self.link(destination, os.path.relpath(target, folder))
+                elif path.is_file():
+                    self.copy(path, destination)
+
+    def copy_libraries(self, binaries: Iterable[Path]) -> None:
+        """Put the shared libraries of these host files where the guest's loader looks first."""
+        folder = system_library_folder()
+        for name, path in shared_libraries(binaries).items():
+            self.copy(path, name if name.startswith("/") else folder / name)
+
+    def merge(self, layer: Path) -> None:
+        """Lay a cached layer over this tree, sharing its files."""
+        shutil.copytree(layer, self.root, symlinks=True, copy_function=_share, dirs_exist_ok=True)
+
+    def compile(self, guest_folder: str) -> None:
+        """The root is read-only, so bytecode is made now. This runs none of the code."""
+        options = ("-qq", "-j0", "--invalidation-mode=unchecked-hash", "-s", self.root, "-p", "/")
+        folder = self.place(guest_folder)
+        # Status 1 is for files that are not valid Python, which some packages ship as data.
+        run_tool(sys.executable, "-I", "-S", "-m", "compileall", *options, folder, accept=(0, 1))
+
+    def open_to_all(self) -> None:
+        """Undo the host's umask: the code runs as another user than the one who owns the files."""
+        run_tool("/bin/chmod", "-R", "u+w,a+rX,go-w", self.root)
+
+
+def shared_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
+    """Each library's name, or the loader's path, and the host's file. The first of a name wins."""
+    programs = [path for path in binaries if is_elf(path)]
+    environment = {"PATH": SYSTEM_PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+    listing = run_tool("ldd", *programs, env=environment, accept=(0, 1)) if programs else b""
+    found: dict[str, Path] = {}
+    for name, path in re.findall(r"^\t(?:(\S+) => )?(/.*) \(0x", listing.decode(), re.MULTILINE):
+        found.setdefault(name or path, Path(path))
+    return found
+
+
+def system_library_folder() -> Path:
+    return shared_libraries([Path("/bin/bash")])["libc.so.6"].parent
+
+
+def is_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def _share(source: str, destination: str) -> None:
+    Path(destination).unlink(missing_ok=True)
+    os.link(source, destination)

@@ -1,0 +1,1 @@
+"""Gets programs onto this host and keeps what was built, without root."""

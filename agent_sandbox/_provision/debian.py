@@ -1,0 +1,87 @@
+"""Unpacks Debian's packages into the cache, with the host's mirror and keys but not its state."""
+
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agent_sandbox._provision.cache import progress, section
+from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
+
+# The host's hooks would clean or refresh the host's own state.
+_CONFIGURATION = """
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+Dir::Etc::SourceList "{folder}/sources.list";
+Dir::Etc::SourceParts "/dev/null";
+Dir::State::Lists "{folder}/lists";
+Dir::Cache "{folder}/cache";
+Acquire::Languages "none";
+Acquire::Retries "2";
+"""
+
+
+def codename() -> str | None:
+    """The host's Debian release, or None on any other system."""
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return None
+    is_debian = release.get("ID") == "debian" and system_tool("apt-get")
+    return release.get("VERSION_CODENAME") if is_debian else None
+
+
+class Archive:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def dependencies(self, package: str) -> list[str]:
+        return re.findall(r"Depends: ([^<\s]+)", self.apt("apt-cache", "depends", package))
+
+    def unpack(self, package: str, into: Path) -> None:
+        progress(f"Fetching Debian's {package}")
+        self.apt("apt-get", "download", package)
+        (deb,) = self._folder.glob("*.deb")
+        run_tool("dpkg-deb", "--extract", deb, into, env=_environment())
+        deb.unlink()
+
+    def apt(self, program: str, *arguments: str) -> str:
+        argv = (program, "-c", str(self._folder / "apt.conf"), *arguments)
+        return run_tool(*argv, cwd=self._folder, env=_environment()).decode()
+
+
+@contextmanager
+def archive(*, backports: bool = False) -> Iterator[Archive]:
+    if (release := codename()) is None:
+        raise ToolFailed("this host is not Debian, whose packages are the other source")
+    with tempfile.TemporaryDirectory(prefix="apt-", dir=section("scratch")) as name:
+        folder = Path(name)
+        for needed in ("lists/partial", "cache/archives/partial"):
+            (folder / needed).mkdir(parents=True)
+        (folder / "sources.list").write_text(_sources(release, backports))
+        (folder / "apt.conf").write_text(_CONFIGURATION.format(folder=folder))
+        packages = Archive(folder)
+        packages.apt("apt-get", "update")
+        yield packages
+
+
+def _sources(release: str, backports: bool) -> str:
+    query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)")
+    targets = run_tool("apt-get", *query, env=_environment()).decode().splitlines()
+    # Debian's own suites only: a third party's repository that is down must not stop us.
+    suites = re.compile(rf"(\S+) ((?:{release}|(?:old)?stable)(?:-security|-updates)?) main")
+    found = sorted({(match[1], match[2]) for match in map(suites.fullmatch, targets) if match})
+    found = [(mirror, suite) for mirror, suite in found if release in suite] or found
+    if not found:
+        raise ToolFailed(f"apt has no source for Debian {release}")
+    if backports:
+        found += [(mirror, f"{release}-backports") for mirror, suite in found if "-" not in suite]
+    return "".join(f"deb {mirror} {suite} main\n" for mirror, suite in found)
+
+
+def _environment() -> dict[str, str]:
+    return os.environ | {"LC_ALL": "C", "PATH": SYSTEM_PATH}

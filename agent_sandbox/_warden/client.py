@@ -1,0 +1,189 @@
+"""The owner's side of the warden."""
+
+import asyncio
+import atexit
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox import _settings
+from agent_sandbox._bridge import after_fork, first_of
+from agent_sandbox._provision.cache import section, writing_cache
+from agent_sandbox._provision.tools import SYSTEM_PATH
+
+_MESSAGE_BYTES = 65536
+# Started as a package of its own, so that it imports nothing else of this library.
+_START = (
+    f"import sys; sys.path.append({str(Path(__file__).parent.parent)!r}); "
+    "from _warden.main import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Exit:
+    exit_code: int | None = None
+    log: str = "the process that watches over it was killed"
+    out_of_memory: bool = False
+
+
+class Ward:
+    """A process that the warden runs for us. It and its descendants never outlive this process."""
+
+    def __init__(self, events: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events = events
+        self._limited: asyncio.Future[None] = self._loop.create_future()
+        self.exited: asyncio.Future[Exit] = self._loop.create_future()
+        self.on_memory_pressure: Callable[[], object] = lambda: None
+        events.setblocking(False)
+        self._loop.add_reader(events.fileno(), self._read)
+
+    async def limit(self, memory_file: str, memory_mb: int, cpus: int) -> bool:
+        """Have the limits held from now on. False if the process has ended instead."""
+        limits = {"memory_file": memory_file, "memory_mb": memory_mb, "cpus": cpus}
+        with suppress(OSError):
+            self._events.send(json.dumps({"limits": limits}).encode())
+        await first_of(self._limited, self.exited)
+        return not self.exited.done()
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._events.shutdown(socket.SHUT_WR)
+
+    async def wait(self) -> Exit:
+        return await asyncio.shield(self.exited)
+
+    def _read(self) -> None:
+        try:
+            event = json.loads(self._events.recv(_MESSAGE_BYTES) or b"{}")
+        except (BlockingIOError, ConnectionResetError):
+            return  # after a reset, what was sent before it is still there to read
+        if "relieve" in event:
+            self.on_memory_pressure()
+        elif "limited" in event:
+            self._limited.set_result(None)
+        else:
+            self._loop.remove_reader(self._events.fileno())
+            self._events.close()
+            self.exited.set_result(Exit(**event))
+
+
+class Warden:
+    def __init__(self) -> None:
+        self.folder, self._folder_lock = _claim_run_folder()
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, str(os.getpid()), str(self.folder)],
+                cwd="/",
+                env={"PATH": SYSTEM_PATH, **_loader_settings()},
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C at the terminal is for the owner to handle
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def new_folder(self) -> Path:
+        """A private folder that goes when the owner does, if not before."""
+        with writing_cache():
+            return Path(tempfile.mkdtemp(prefix="", dir=self.folder))
+
+    def spawn(
+        self,
+        argv: Sequence[str | Path],
+        cwd: Path,
+        *,
+        stdin: socket.socket | None = None,
+        visible_cpus: int | None = None,
+    ) -> Ward:
+        request = {"argv": list(map(str, argv)), "cwd": str(cwd), "visible_cpus": visible_cpus}
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, suppress(ConnectionError):  # a dead warden shows as the ward's exit
+            fds = [theirs.fileno(), *([stdin.fileno()] if stdin else [])]
+            socket.send_fds(self._control, [json.dumps(request).encode()], fds)
+        return Ward(ours)
+
+    def stop(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        self.disown()
+
+    def disown(self) -> None:
+        self._process.returncode = self._process.returncode or 0
+        self._control.close()
+        os.close(self._folder_lock)
+
+
+_wardens: dict[Path, Warden] = {}
+
+
+def warden() -> Warden:
+    """The warden of the current cache. Call it on the core loop."""
+    home = _settings.home()
+    if home in _wardens and not (_wardens[home].alive and _wardens[home].folder.is_dir()):
+        _wardens.pop(home).stop()
+    if home not in _wardens:
+        _wardens[home] = Warden()
+    return _wardens[home]
+
+
+def _loader_settings() -> dict[str, str]:
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+
+
+def _claim_run_folder() -> tuple[Path, int]:
+    """Make this owner's folder and hold its lock; remove those whose locks nobody holds."""
+    import fcntl
+
+    runs = section("run")
+    with writing_cache():
+        turn = os.open(runs, os.O_RDONLY)
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for other in runs.iterdir():
+                with suppress(OSError):
+                    os.close(_lock(other))
+                    shutil.rmtree(other)
+            folder = Path(tempfile.mkdtemp(prefix="", dir=runs))
+            return folder, _lock(folder)
+        finally:
+            os.close(turn)
+
+
+def _lock(folder: Path) -> int:
+    import fcntl
+
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+@atexit.register
+def _stop_all() -> None:
+    while _wardens:
+        _wardens.popitem()[1].stop()
+
+
+def _disown_all() -> None:
+    while _wardens:
+        _wardens.popitem()[1].disown()
+
+
+after_fork(_disown_all)

@@ -1,0 +1,119 @@
+"""Holds a guest's memory and CPU from outside, for a kernel in user space that does neither."""
+
+import os
+import random
+from contextlib import suppress
+from typing import Literal
+
+from . import procfs
+
+SLOW_TICK = 0.1
+FAST_TICK = 0.01
+_MIB = 1024 * 1024
+_LEAST_OVERSHOOT = 256 * _MIB
+_RELIEF_SECONDS = 0.3
+_LONGEST_EXCESS_SECONDS = 5.0
+_CPU_BURST_SECONDS = 0.25
+
+Verdict = Literal["fine", "relieve", "kill"]
+
+
+class MemoryLimit:
+    """Over the limit, the guest is asked to end a process; far over, or for long, it is ended."""
+
+    def __init__(self, kernel: int, memory_file: int, limit_mb: int) -> None:
+        self._kernel, self._file = kernel, memory_file
+        self._limit = limit_mb * _MIB
+        self._ceiling = self._limit + max(_LEAST_OVERSHOOT, self._limit // 4)
+        self._over_since: float | None = None
+        self._last_asked = 0.0
+
+    def check(self, now: float) -> Verdict:
+        used = os.fstat(self._file).st_blocks * 512
+        # The kernel's own heap grows with the guest's files, pipes and sockets.
+        if used + procfs.private_bytes(self._kernel) > self._ceiling:
+            return "kill"
+        if used <= self._limit:
+            self._over_since = None
+            return "fine"
+        self._over_since = self._over_since or now
+        if now - self._over_since > _LONGEST_EXCESS_SECONDS:
+            return "kill"
+        if now - self._last_asked < _RELIEF_SECONDS:  # freed pages take a moment to be returned
+            return "fine"
+        self._last_asked = now
+        return "relieve"
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+class CpuLimit:
+    """Pins a guest to its number of CPUs, but only while it tries to use more.
+
+    On a single CPU each system call into gVisor costs ten times as much, and guests that were
+    always pinned would queue for one CPU while others stood idle.
+    """
+
+    def __init__(self, root: int, cpus: int, now: float) -> None:
+        self._root, self._cpus = root, cpus
+        self._allowed = sorted(os.sched_getaffinity(0))
+        self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(root)}
+        self._checked = now
+        self._credit = _CPU_BURST_SECONDS
+        self._pinned_to: list[int] | None = None
+
+    def check(self, now: float) -> None:
+        if self._cpus >= len(self._allowed):
+            return
+        before = self._used
+        self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(self._root)}
+        spent = sum(max(0.0, used - before.get(pid, 0.0)) for pid, used in self._used.items())
+        earned = self._cpus * min(now - self._checked, 2 * SLOW_TICK)
+        self._credit = max(
+            -_CPU_BURST_SECONDS, min(_CPU_BURST_SECONDS, self._credit + earned - spent)
+        )
+        self._checked = now
+        if self._credit < 0 and self._pinned_to is None:
+            self._pinned_to = random.sample(self._allowed, self._cpus)
+        elif self._credit >= _CPU_BURST_SECONDS and self._pinned_to is not None:
+            self._pinned_to = None
+            self._set_affinity(self._allowed)
+        if self._pinned_to is not None:
+            self._set_affinity(self._pinned_to)  # again each time, for threads that are new
+
+    @property
+    def pinned(self) -> bool:
+        return self._pinned_to is not None
+
+    def _set_affinity(self, cpus: list[int]) -> None:
+        for pid in self._used:
+            for thread in procfs.threads(pid):
+                with suppress(OSError):
+                    os.sched_setaffinity(thread, cpus)
+
+
+class Limits:
+    def __init__(self, root: int, memory_file: str, memory_mb: int, cpus: int, now: float) -> None:
+        for self._kernel in procfs.children(root):
+            if (file := procfs.open_memory_file(self._kernel, memory_file)) is not None:
+                break
+        else:
+            raise OSError(f"no process of the guest holds a file named {memory_file}")
+        self._memory = MemoryLimit(self._kernel, file, memory_mb)
+        self._cpu = CpuLimit(root, cpus, now)
+        self._kernel_cpu = 0.0
+        self.busy = True
+
+    def slow_tick(self, now: float) -> None:
+        # The kernel keeps time for as long as any of the guest's code runs.
+        before, self._kernel_cpu = self._kernel_cpu, procfs.cpu_seconds(self._kernel)
+        was_busy, self.busy = self.busy, self._kernel_cpu != before
+        if self.busy or was_busy or self._cpu.pinned:
+            self._cpu.check(now)
+
+    def fast_tick(self, now: float) -> Verdict:
+        return self._memory.check(now) if self.busy else "fine"
+
+    def close(self) -> None:
+        self._memory.close()

@@ -1,0 +1,199 @@
+"""The warden's loop. Each VMM has a socket of its own to the owner, for orders and events."""
+
+import ctypes
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from . import procfs
+from .limits import FAST_TICK, SLOW_TICK, Limits
+
+MESSAGE_BYTES = 65536
+_LOG_BYTES = 8192
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Ward:
+    """A VMM and all of its descendants."""
+
+    def __init__(self, owner: socket.socket, pid: int, log: int) -> None:
+        self.owner, self.pid, self.log = owner, pid, log
+        self.limits: Limits | None = None
+        self.said = b""
+        self.exit_code: int | None = None
+        self.out_of_memory = False
+        self.members = {pid}
+
+    def tell(self, **event: object) -> None:
+        with suppress(OSError):
+            self.owner.send(json.dumps(event).encode(), socket.MSG_DONTWAIT)
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            self.members |= set(procfs.family(self.pid))
+            for pid in self.members:
+                _kill(pid)
+
+
+class Warden:
+    def __init__(self, control: socket.socket, owner: int) -> None:
+        self._control = control
+        self._selector = selectors.DefaultSelector()
+        self._wards: dict[int, Ward] = {}
+        self._running = True
+        self._last_slow_tick = 0.0
+        wake_up, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._stop())
+        self._on(wake_up, partial(self._reap, wake_up))
+        self._on(control, self._start)
+        # The control socket alone would not do: the owner's forked children hold it open.
+        self._on(os.pidfd_open(owner), self._stop)
+
+    def serve(self) -> None:
+        while self._running:
+            for key, _ in self._selector.select(self._tick()):
+                if self._selector.get_map().get(key.fd) is key:
+                    key.data()
+
+    def _on(self, source: int | socket.socket, action: Callable[[], None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, action)
+
+    def _stop(self) -> None:
+        self._running = False
+
+    def _start(self) -> None:
+        message, fds, _, _ = socket.recv_fds(self._control, MESSAGE_BYTES, 2)
+        if not message:
+            self._stop()
+            return
+        owner, stdin = socket.socket(fileno=fds[0]), fds[1:]
+        log, log_end = os.pipe2(os.O_CLOEXEC)
+        try:
+            pid = _spawn(json.loads(message), stdin[0] if stdin else subprocess.DEVNULL, log_end)
+        except OSError as error:
+            Ward(owner, 0, log).tell(exit_code=127, log=str(error))
+            os.close(log)
+            owner.close()
+            return
+        finally:
+            for fd in (log_end, *stdin):
+                os.close(fd)
+        ward = self._wards[pid] = Ward(owner, pid, log)
+        os.set_blocking(log, False)
+        self._on(log, partial(self._read_log, ward))
+        self._on(owner, partial(self._obey, ward))
+
+    def _obey(self, ward: Ward) -> None:
+        message = b""
+        with suppress(OSError):
+            message = ward.owner.recv(MESSAGE_BYTES)
+        if not message:
+            self._selector.unregister(ward.owner)
+            ward.kill()
+        elif limits := json.loads(message).get("limits"):
+            try:
+                ward.limits = Limits(ward.pid, **limits, now=time.monotonic())
+                ward.tell(limited=True)
+            except OSError as error:
+                ward.said += f"\nits limits cannot be held: {error}".encode()
+                ward.kill()
+
+    def _read_log(self, ward: Ward) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(ward.log, MESSAGE_BYTES):
+                ward.said = (ward.said + data)[-_LOG_BYTES:]
+            else:
+                with suppress(KeyError):
+                    self._selector.unregister(ward.log)
+
+    def _reap(self, wake_up: int) -> None:
+        os.read(wake_up, MESSAGE_BYTES)
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ward := self._wards.get(ended[0]):
+                    ward.exit_code = os.waitstatus_to_exitcode(ended[1])
+        for ward in [ward for ward in self._wards.values() if ward.exit_code is not None]:
+            if not any(os.path.exists(f"/proc/{pid}") for pid in ward.members):
+                self._release(ward)
+
+    def _release(self, ward: Ward) -> None:
+        del self._wards[ward.pid]
+        self._read_log(ward)
+        for source in (ward.log, ward.owner):
+            with suppress(KeyError):
+                self._selector.unregister(source)
+        if ward.limits is not None:
+            ward.limits.close()
+        log = ward.said.decode(errors="replace")
+        ward.tell(exit_code=ward.exit_code, log=log, out_of_memory=ward.out_of_memory)
+        ward.owner.close()
+        os.close(ward.log)
+
+    def _tick(self) -> float | None:
+        """Check the limits, and say how long to wait before the next check."""
+        now = time.monotonic()
+        watched = [(ward, ward.limits) for ward in self._wards.values() if ward.limits]
+        if now - self._last_slow_tick >= SLOW_TICK:
+            self._last_slow_tick = now
+            for _, limits in watched:
+                limits.slow_tick(now)
+        for ward, limits in watched:
+            if (verdict := limits.fast_tick(now)) == "relieve":
+                ward.tell(relieve=True)
+            elif verdict == "kill":
+                ward.out_of_memory = True
+                ward.kill()
+        if not watched:
+            return None
+        return FAST_TICK if any(limits.busy for _, limits in watched) else SLOW_TICK
+
+
+def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
+    everywhere = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(everywhere)[: request["visible_cpus"]])
+    try:
+        process = subprocess.Popen(
+            request["argv"], cwd=request["cwd"], stdin=stdin, stdout=log, stderr=log
+        )
+    finally:
+        os.sched_setaffinity(0, everywhere)
+    process.returncode = 0  # `_reap` collects every child, so Popen must not try to
+    return process.pid
+
+
+def _kill(pid: int) -> None:
+    with suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _end_all() -> None:
+    """As the subreaper we inherit every orphan, so no child left means no descendant left."""
+    with suppress(ChildProcessError):
+        while True:
+            for pid in procfs.family(os.getpid())[1:]:
+                _kill(pid)
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def main() -> None:
+    owner, folder = int(sys.argv[1]), sys.argv[2]
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        Warden(socket.socket(fileno=0), owner).serve()
+    finally:
+        _end_all()
+        shutil.rmtree(folder, ignore_errors=True)
