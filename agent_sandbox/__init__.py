@@ -2,7 +2,6 @@
 
 from agent_sandbox._errors import (
     BackendUnavailableError,
-    CapacityError,
     DeniedError,
     FileError,
     ImageError,
@@ -10,29 +9,42 @@ from agent_sandbox._errors import (
     SandboxClosedError,
     SandboxError,
     SandboxLostError,
+    SandboxTimeoutError,
 )
 from agent_sandbox._gate import Allow, Ask, Deny, GateRequest
+from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
+from agent_sandbox._rendering.counting import count_tokens
+from agent_sandbox._rendering.cutting import truncate
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
+from agent_sandbox._sandbox.listings import FileEntry
+from agent_sandbox._sandbox.process import Process
+from agent_sandbox._sandbox.sandbox import Sandbox
 
 __all__ = [
     "Allow",
     "Ask",
     "BackendUnavailableError",
-    "CapacityError",
     "DeniedError",
     "Deny",
     "Display",
     "ErrorInfo",
+    "FileEntry",
     "FileError",
     "GateRequest",
+    "Image",
     "ImageError",
     "InvalidArgumentError",
     "OutputChunk",
     "OutputFile",
     "Policy",
+    "Process",
     "Result",
+    "Sandbox",
     "SandboxClosedError",
     "SandboxError",
     "SandboxLostError",
+    "SandboxTimeoutError",
+    "count_tokens",
+    "truncate",
 ]

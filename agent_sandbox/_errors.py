@@ -6,7 +6,7 @@ SandboxError
 ├── ImageError                RuntimeError
 ├── SandboxClosedError        RuntimeError
 ├── SandboxLostError          ConnectionError
-├── CapacityError             TimeoutError
+├── SandboxTimeoutError       TimeoutError
 ├── DeniedError               PermissionError
 └── FileError                 OSError, or the subclass that fits its errno
 """
@@ -40,8 +40,8 @@ class SandboxLostError(SandboxError, ConnectionError):
     """The guest died or misbehaved during an operation that returns no Result."""
 
 
-class CapacityError(SandboxError, TimeoutError):
-    """No room for another sandbox came free in time."""
+class SandboxTimeoutError(SandboxError, TimeoutError):
+    """A wait ran out: for a background process to end, or for room in a pool."""
 
 
 class DeniedError(SandboxError, PermissionError):

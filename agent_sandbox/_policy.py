@@ -28,12 +28,12 @@ class Policy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     timeout: _Seconds = 60
-    cpus: int = Field(1, ge=1, le=32, strict=True)
-    memory_mb: int = Field(1024, ge=128, strict=True)
-    disk_mb: int = Field(512, ge=1, strict=True)
-    max_processes: int = Field(256, ge=4, strict=True)
-    max_output_bytes: int = Field(16 * MIB, ge=16, strict=True)
-    max_outputs_mb: int = Field(512, ge=0, strict=True)
+    cpus: int = Field(default=1, ge=1, le=32, strict=True)
+    memory_mb: int = Field(default=1024, ge=128, strict=True)
+    disk_mb: int = Field(default=512, ge=1, strict=True)
+    max_processes: int = Field(default=256, ge=4, strict=True)
+    max_output_bytes: int = Field(default=16 * MIB, ge=16, strict=True)
+    max_outputs_mb: int = Field(default=512, ge=0, strict=True)
     max_lifetime: _Seconds | None = None
     min_isolation: Isolation | None = None
     visible_inputs: tuple[str, ...] = ("*",)

@@ -1,0 +1,53 @@
+"""`agent-sandbox prepare`: does ahead of time what the first sandbox would do."""
+
+from typing import Annotated
+
+import typer
+
+from agent_sandbox._backends import NAMES, backend_named
+from agent_sandbox._backends.base import Backend
+from agent_sandbox._cli.console import showing_progress, stdout
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.rootfs import build_rootfs
+from agent_sandbox._sandbox.sandbox import Sandbox
+from agent_sandbox._sandbox.selection import forget_verdicts
+
+
+def prepare(
+    backend: Annotated[str, typer.Option(help=f"auto, {' or '.join(NAMES)}.")] = "auto",
+    minimal: Annotated[bool, typer.Option("--minimal", help="Prepare Image.minimal().")] = False,
+) -> None:
+    """Fetch the backend, build the image and snapshot it, so that the first sandbox is quick.
+
+    A named backend that this host cannot run still gets all that needs no boot.
+    """
+    image = Image.minimal() if minimal else Image()
+    sandbox = Sandbox(image=image, backend=backend)
+    forget_verdicts()
+    with showing_progress("Preparing"):
+        obstacle = (
+            None if backend == "auto" else _build_without_booting(backend_named(backend), image)
+        )
+        if obstacle is None:
+            with sandbox:
+                outcome = f'Ready: {sandbox.backend}, with isolation "{sandbox.isolation}".'
+        else:
+            outcome = (
+                f"All is ready for {backend} but the boot, which cannot be done here: {obstacle}"
+            )
+    stdout.print(outcome)
+
+
+def _build_without_booting(backend: Backend, image: Image) -> str | None:
+    """Returns why the backend cannot run on this host, if it cannot."""
+    try:
+        backend.provision()
+        backend.prepare(build_rootfs(image))
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(f"{backend.title} cannot be prepared: {error}") from None
+    try:
+        backend.check_host()
+    except BackendUnavailableError as error:
+        return str(error)
+    return None

@@ -1,0 +1,147 @@
+"""`sandbox.files`."""
+
+import errno
+import io
+import os
+import posixpath
+from pathlib import Path
+
+from agent_sandbox._bridge import arun, run
+from agent_sandbox._errors import file_error, host_files
+from agent_sandbox._gate import GateRequest
+from agent_sandbox._sandbox import arguments, transfers
+from agent_sandbox._sandbox.arguments import StrPath
+from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.inputs import host_tree, is_executable
+from agent_sandbox._sandbox.listings import FileEntry
+from agent_sandbox._sandbox.session import Session
+
+_Entries = list[FileEntry]
+
+
+class Files:
+    """The guest's files, with the permissions that its code has. Paths start at /workspace."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def read(self, path: StrPath) -> bytes:
+        return run(_read(self._handle.session, path))
+
+    def write(self, path: StrPath, data: bytes | str) -> None:
+        """Create or replace a file, and its parent folders. A string is written as UTF-8."""
+        run(_write(self._handle.session, path, data))
+
+    def list(self, path: StrPath = ".") -> _Entries:
+        """The names in a folder, sorted. Each also has `.size` and `.is_dir`."""
+        return run(_list(self._handle.session, path))
+
+    def remove(self, path: StrPath) -> None:
+        """Remove a file, or a folder with all that it holds."""
+        run(_remove(self._handle.session, path))
+
+    def upload(self, host_path: StrPath, path: StrPath) -> None:
+        """Copy a file or a folder of the host's to `path`."""
+        run(_upload(self._handle.session, host_path, path))
+
+    def download(self, path: StrPath, host_path: StrPath) -> None:
+        """Copy a file to `host_path`, or a folder's content into it without replacing anything."""
+        run(_download(self._handle.session, path, host_path))
+
+    async def aread(self, path: StrPath) -> bytes:
+        return await arun(_read(self._handle.session, path))
+
+    async def awrite(self, path: StrPath, data: bytes | str) -> None:
+        await arun(_write(self._handle.session, path, data))
+
+    async def alist(self, path: StrPath = ".") -> _Entries:
+        return await arun(_list(self._handle.session, path))
+
+    async def aremove(self, path: StrPath) -> None:
+        await arun(_remove(self._handle.session, path))
+
+    async def aupload(self, host_path: StrPath, path: StrPath) -> None:
+        await arun(_upload(self._handle.session, host_path, path))
+
+    async def adownload(self, path: StrPath, host_path: StrPath) -> None:
+        await arun(_download(self._handle.session, path, host_path))
+
+
+def _guest_path(given: object) -> str:
+    """Absolute and without `..`, so that the gate is shown the path that is used."""
+    path = posixpath.normpath(posixpath.join("/workspace", arguments.path_text("path", given)))
+    return f"/{path.lstrip('/')}"
+
+
+async def _permitted(session: Session, kind: str, path: str) -> Guest:
+    await session.require_permission(GateRequest(kind, path=path, scope=session.scope))
+    return await session.guest()
+
+
+async def _read(session: Session, given: object) -> bytes:
+    path, content = _guest_path(given), io.BytesIO()
+    await transfers.pull(await session.guest(), path, content, session.largest_transfer)
+    return content.getvalue()
+
+
+async def _write(session: Session, given: object, data: object) -> None:
+    path, content = _guest_path(given), io.BytesIO(arguments.content("data", data))
+    await transfers.push(await _permitted(session, "write", path), path, content)
+
+
+async def _list(session: Session, given: object) -> _Entries:
+    path = _guest_path(given)
+    return await transfers.list_folder(await session.guest(), path, recursive=False)
+
+
+async def _remove(session: Session, given: object) -> None:
+    path = _guest_path(given)
+    await transfers.act(await _permitted(session, "remove", path), "remove", path)
+
+
+async def _upload(session: Session, given_source: object, given: object) -> None:
+    source, path = arguments.host_path("host_path", given_source), _guest_path(given)
+    with host_files(f"upload {source}"):
+        if source.exists() and not (source.is_file() or source.is_dir()):
+            raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
+        for relative, member in host_tree(source):
+            place = _guest_path(path / relative)
+            guest = await _permitted(session, "write", place)
+            if member.is_dir():
+                await transfers.act(guest, "make_folder", place)
+                continue
+            with member.open("rb") as file:
+                await transfers.push(guest, place, file, executable=is_executable(member))
+
+
+async def _download(session: Session, given: object, given_target: object) -> None:
+    path, target = _guest_path(given), arguments.host_path("host_path", given_target)
+    guest, room = await session.guest(), session.largest_transfer
+    with host_files(f"download to {target}"):
+        try:
+            entries = await transfers.list_folder(guest, path, recursive=True)
+        except NotADirectoryError:
+            await _download_file(guest, path, target, room)
+            return
+        target.mkdir(parents=True, exist_ok=True)
+        for entry in entries:
+            if entry.is_dir:
+                with session.exporter.folder(target, entry):
+                    continue
+            with session.exporter.file(target, entry) as export:
+                room -= await transfers.pull(guest, f"{path}/{entry}", export.file, room)
+
+
+async def _download_file(guest: Guest, path: str, target: Path, most: int) -> None:
+    """The application chose this name itself, so it is replaced, in one step."""
+    if target.is_dir():
+        raise file_error(errno.EISDIR, f"{target} is a folder. Give the path that the file gets.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".partial-{os.urandom(8).hex()}")
+    try:
+        with partial.open("xb") as file:
+            await transfers.pull(guest, path, file, most)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,73 @@
+"""Copies what a call left under /outputs to the host, within the policy's total."""
+
+import asyncio
+import errno
+from pathlib import Path
+
+from agent_sandbox._errors import FileError, SandboxLostError, host_files
+from agent_sandbox._policy import MIB
+from agent_sandbox._result import OutputFile
+from agent_sandbox._sandbox.exports import Exporter
+from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.listings import FileEntry, printable
+from agent_sandbox._sandbox.transfers import pull
+
+# An empty file costs the host an inode and a folder entry, so each counts for at least this.
+_LEAST_CHARGE = 4096
+_MOST_NOTES = 5
+# Each file has a deadline of its own, and a guest could take nearly that long over each.
+_SECONDS_FOR_ALL = 600
+
+
+class Outputs:
+    def __init__(self, folder: Path | None, limit_mb: int, exporter: Exporter) -> None:
+        self._folder, self._limit_mb, self._exporter = folder, limit_mb, exporter
+        self._charges: dict[str, int] = {}
+        self._charged = 0
+        self._turn = asyncio.Lock()
+
+    async def collect(
+        self, guest: Guest, entries: list[FileEntry]
+    ) -> tuple[list[OutputFile], list[str]]:
+        """The files, and a note for each that could not be copied."""
+        files, notes = [], []
+        give_up_at = asyncio.get_running_loop().time() + _SECONDS_FOR_ALL
+        for entry in entries:
+            path, copy = printable(f"/outputs/{entry}"), None
+            if self._folder is not None:
+                try:
+                    if asyncio.get_running_loop().time() > give_up_at:
+                        raise FileError(errno.ETIMEDOUT, "copying the others took too long.")
+                    async with self._turn:
+                        copy = await self._copy(guest, self._folder, entry)
+                except (FileError, SandboxLostError) as error:
+                    notes.append(f"{path} was not copied to the host: {self._reason(error)}")
+            files.append(OutputFile(path=path, size=entry.size, host_path=copy))
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more files were not copied."]
+        return files, notes
+
+    async def _copy(self, guest: Guest, folder: Path, entry: FileEntry) -> Path | None:
+        earlier = self._charges.get(entry, 0)
+        room = self._limit_mb * MIB - self._charged + earlier
+        for_folders = entry.count("/") * _LEAST_CHARGE
+        if max(entry.size, _LEAST_CHARGE) + for_folders > room:
+            raise FileError(errno.EFBIG, "")
+        # Charged first, since folders stay even if the copy fails.
+        self._charge(entry, max(earlier, _LEAST_CHARGE + for_folders))
+        with (
+            host_files(f"write to {folder}"),
+            self._exporter.file(folder, printable(entry)) as export,
+        ):
+            size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
+        self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)
+        return export.path
+
+    def _charge(self, entry: str, amount: int) -> None:
+        self._charged += amount - self._charges.get(entry, 0)
+        self._charges[entry] = amount
+
+    def _reason(self, error: OSError) -> str:
+        if error.errno == errno.EFBIG:
+            return f"the outputs would exceed their limit of {self._limit_mb} MiB (max_outputs_mb)."
+        return printable(error.strerror or str(error))

@@ -1,0 +1,197 @@
+"""A command that runs in the background, with pipes to and from it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+from agent_sandbox._bridge import arun, first_of, in_background, run
+from agent_sandbox._channel.frames import Kind, ProtocolError
+from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._errors import SandboxLostError, SandboxTimeoutError
+from agent_sandbox._sandbox import arguments
+from agent_sandbox._sandbox.guest import Guest, field
+from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.running import command_request
+
+_KILLED = 137
+
+
+class ProcessOutput:
+    """A pipe that holds `max_output_bytes`: when it is full, the process waits for a reader."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._buffer = bytearray()
+        self._ended = False
+        self._changed = asyncio.Event()
+
+    def read(self, size: int = -1) -> bytes:
+        """Up to `size` bytes, as soon as there are any; without one, all until the end.
+
+        Neither this nor `readline` returns more than `max_output_bytes` at once.
+        """
+        return run(self._read(size))
+
+    def readline(self) -> bytes:
+        return run(self._readline())
+
+    async def aread(self, size: int = -1) -> bytes:
+        return await arun(self._read(size))
+
+    async def areadline(self) -> bytes:
+        return await arun(self._readline())
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readline, b"")
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while line := await self.areadline():
+            yield line
+
+    async def _read(self, size: int) -> bytes:
+        size = arguments.of_type("size", size, int)
+        enough = self._capacity if size < 0 else min(size, 1)
+        while len(self._buffer) < enough and not self._ended:
+            await self._change()
+        return self._take(self._capacity if size < 0 else size)
+
+    async def _readline(self) -> bytes:
+        while not (end := self._buffer.find(b"\n") + 1):
+            if self._ended or len(self._buffer) >= self._capacity:
+                break
+            await self._change()
+        return self._take(end or self._capacity)
+
+    def _take(self, size: int) -> bytes:
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        self._changed.set()
+        return data
+
+    async def _add(self, data: bytes) -> None:
+        while len(self._buffer) >= self._capacity and not self._ended:
+            await self._change()
+        if len(self._buffer) < self._capacity:
+            self._buffer += data
+        self._changed.set()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+class ProcessInput:
+    """As with a pipe whose reader has gone, what is written after the process ends goes nowhere."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def write(self, data: bytes | str) -> None:
+        run(self._write(data))
+
+    def close(self) -> None:
+        run(self._send(b""))
+
+    async def awrite(self, data: bytes | str) -> None:
+        await arun(self._write(data))
+
+    async def aclose(self) -> None:
+        await arun(self._send(b""))
+
+    async def _write(self, data: bytes | str) -> None:
+        if content := arguments.content("data", data):
+            await self._send(content)
+
+    async def _send(self, content: bytes) -> None:
+        with suppress(StreamClosed, ChannelBroken):
+            await self._stream.send(content)
+
+
+class Process:
+    """Made by `Sandbox.spawn`. It has no time limit, and ends with its sandbox at the latest."""
+
+    def __init__(self, handle: Handle, relay: "_Relay", stream: Stream) -> None:
+        self._handle, self._relay = handle, relay
+        self.stdin = ProcessInput(stream)
+        self.stdout, self.stderr = relay.outputs[Kind.DATA], relay.outputs[Kind.STDERR]
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs. A process that was killed has 128 plus the signal's number."""
+        return self._relay.exit_code
+
+    def wait(self, timeout: float | None = None) -> int:
+        return run(self._relay.wait(timeout))
+
+    def kill(self) -> None:
+        """End the process and all that it started."""
+        run(self._relay.kill())
+
+    async def await_(self, timeout: float | None = None) -> int:
+        return await arun(self._relay.wait(timeout))
+
+    async def akill(self) -> None:
+        await arun(self._relay.kill())
+
+
+class _Relay:
+    """The core's side of a process."""
+
+    def __init__(self, guest: Guest, capacity: int, fields: dict[str, object]) -> None:
+        self.outputs = {kind: ProcessOutput(capacity) for kind in (Kind.DATA, Kind.STDERR)}
+        self.exit_code: int | None = None
+        self._guest = guest
+        self._opened: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
+        self._task = in_background(self._carry(fields))
+
+    async def stream(self) -> Stream:
+        await first_of(self._opened, self._task)
+        if not self._opened.done():
+            self._task.result()
+        return self._opened.result()
+
+    async def wait(self, timeout: float | None) -> int:
+        seconds = None if timeout is None else arguments.seconds(timeout, 0)
+        if not (await asyncio.wait([self._task], timeout=seconds))[0]:
+            raise SandboxTimeoutError(f"The process still runs after {timeout:g} s.")
+        return self._task.result()
+
+    async def kill(self) -> None:
+        with suppress(SandboxLostError):
+            await self._guest.ask("kill", stream=self._opened.result().id)
+        if not (await asyncio.wait([self._task], timeout=1))[0]:
+            self._end_outputs()  # or a full pipe would keep the exit code from arriving
+
+    async def _carry(self, fields: dict[str, object]) -> int:
+        exited = self._guest.machine.process.exited
+        exited.add_done_callback(self._end_outputs)
+        try:
+            async with self._guest.request("spawn", **fields) as stream:
+                self._opened.set_result(stream)
+                while not isinstance(item := await stream.receive(), dict):
+                    if item is None or item[0] not in self.outputs:
+                        raise ProtocolError("a process that ended without an exit code")
+                    await self.outputs[item[0]]._add(item[1])
+                self.exit_code = field(item, "exit_code", int) % 256
+        except SandboxLostError:
+            self.exit_code = _KILLED
+        finally:
+            exited.remove_done_callback(self._end_outputs)
+            self._end_outputs()
+        return self.exit_code
+
+    def _end_outputs(self, *_: object) -> None:
+        for output in self.outputs.values():
+            output._end()
+
+
+async def spawn(handle: Handle, command: object, cwd: object, env: object) -> Process:
+    session = handle.session
+    fields, request = command_request(session, "spawn", command, cwd, env)
+    await session.require_permission(request)
+    relay = _Relay(await session.guest(), session.settings.policy.max_output_bytes, fields)
+    return Process(handle, relay, await relay.stream())

@@ -1,0 +1,119 @@
+"""`run_code` and `exec`, from the application's arguments to the Result."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+from agent_sandbox._gate import GateRequest
+from agent_sandbox._result import ErrorInfo, Result
+from agent_sandbox._sandbox import arguments
+from agent_sandbox._sandbox.calls import Call
+from agent_sandbox._sandbox.capture import LiveOutput, OnOutput
+from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.source import language_named, plain_code
+
+
+async def run_code(
+    session: Session, code: str, language: str, timeout: float | None, on_output: OnOutput | None
+) -> Result:
+    languages = session.settings.image.languages
+    code = arguments.of_type("code", code, str)
+    code, language = plain_code(code, language_named(language, languages), languages)
+    request = GateRequest("code", code=code, language=language, scope=session.scope)
+
+    def send(call: Call, guest: Guest) -> Awaitable[None]:
+        return call.run(guest, "run_code", None, code=code, language=language)
+
+    return await _call(session, request, send, timeout, on_output, session.code_turn)
+
+
+async def exec_command(
+    session: Session,
+    command: object,
+    cwd: object,
+    env: object,
+    stdin: str | bytes | None,
+    timeout: float | None,
+    on_output: OnOutput | None,
+) -> Result:
+    fields, request = command_request(session, "exec", command, cwd, env, stdin)
+    data = b"" if stdin is None else arguments.content("stdin", stdin)
+
+    def send(call: Call, guest: Guest) -> Awaitable[None]:
+        return call.run(guest, "exec", data, **fields)
+
+    return await _call(session, request, send, timeout, on_output, nullcontext())
+
+
+def command_request(
+    session: Session,
+    kind: str,
+    command: object,
+    cwd: object,
+    env: object,
+    stdin: str | bytes | None = None,
+) -> tuple[dict[str, object], GateRequest]:
+    """What the guest is sent, and what the gate is shown."""
+    command, env = arguments.command(command), arguments.environment(env)
+    cwd = None if cwd is None else arguments.path_text("cwd", cwd)
+    shown = command if isinstance(command, str) else shlex.join(command)
+    request = GateRequest(kind, shown, "bash", cwd, stdin, dict(env) or None, session.scope)
+    return {"command": command, "cwd": cwd, "env": env}, request
+
+
+async def _call(
+    session: Session,
+    request: GateRequest,
+    send: Callable[[Call, Guest], Awaitable[None]],
+    timeout: float | None,
+    on_output: OnOutput | None,
+    turn: AbstractAsyncContextManager[object],
+) -> Result:
+    policy = session.settings.policy
+    seconds = arguments.seconds(timeout, policy.timeout)
+    live = None
+    if on_output is not None:
+        live = LiveOutput(arguments.callback("on_output", on_output), policy.max_output_bytes)
+    session.check_open()
+    if refusal := await session.refusal(request):
+        return denial(refusal, sandbox_id=session.id, scope=session.scope)
+
+    async def run() -> Result:
+        async with turn:
+            guest = await session.guest()
+            await send(call := Call(policy, seconds, live), guest)
+            return await _result(session, guest, call)
+
+    if live is None:
+        return await run()
+    running = asyncio.create_task(run())
+    running.add_done_callback(lambda _: live.end())
+    try:
+        await live.deliver()
+        return await running
+    finally:
+        running.cancel()  # if the callback raised, the code stops too
+
+
+def denial(reason: str, *, sandbox_id: str = "", scope: tuple[str, ...] = ()) -> Result:
+    error = ErrorInfo(name="Denied", message=reason)
+    return Result(status="denied", error=error, exit_code=None, sandbox_id=sandbox_id, scope=scope)
+
+
+async def _result(session: Session, guest: Guest, call: Call) -> Result:
+    fields = call.outcome()
+    fields["files"], copy_notes = await session.outputs.collect(guest, call.files.entries)
+    fields["notes"] += copy_notes
+    if guest.lost:
+        fields["state_lost"] = True
+        session.told_of_loss(guest)
+    if reason := session.loss_untold:
+        session.loss_untold = None
+        fields["state_lost"] = True
+        fields["notes"].append(
+            f"This call ran in a fresh sandbox. The one before ended because {reason}, "
+            "and its variables and files are gone."
+        )
+    return Result(**fields, sandbox_id=session.id, scope=session.scope)

@@ -1,0 +1,152 @@
+"""Decides which backend a sandbox gets, and remembers the template for each shape."""
+
+import asyncio
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._backends import AUTOMATIC, backend_named
+from agent_sandbox._backends.base import Backend, Resources
+from agent_sandbox._bridge import after_fork, in_background, in_thread
+from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
+from agent_sandbox._images.image import Image
+from agent_sandbox._policy import ISOLATION_STRENGTH, Isolation, Policy
+from agent_sandbox._provision import cache
+from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.templates import BootFailed, Template, build_template
+
+logger = logging.getLogger("agent_sandbox")
+
+_VARIABLES = tuple(
+    f"AGENT_SANDBOX_{name}" for name in ("HOME", "FIRECRACKER", "KERNEL", "RUNSC", "DOWNLOADS")
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is settled before a sandbox is claimed. Sandboxes of one shape share a snapshot."""
+
+    backends: tuple[str, ...]
+    min_isolation: Isolation | None
+    image: Image
+    resources: Resources
+    configuration: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, backend: str, image: Image, policy: Policy) -> "Shape":
+        return cls(
+            candidates(backend),
+            policy.min_isolation,
+            image,
+            Resources(policy.cpus, policy.memory_mb),
+            tuple(map(os.environ.get, _VARIABLES)),
+        )
+
+
+def candidates(backend: str) -> tuple[str, ...]:
+    if backend != "auto":
+        return (backend,)
+    if (chosen := os.environ.get("AGENT_SANDBOX_BACKEND", "")) in ("", "auto"):
+        return AUTOMATIC
+    if chosen not in AUTOMATIC:
+        raise InvalidArgumentError(
+            f"AGENT_SANDBOX_BACKEND is {chosen!r}. Set it to {' or '.join(AUTOMATIC)}, or unset it."
+        )
+    return (chosen,)
+
+
+_templates: dict[Shape, asyncio.Task[Template]] = {}
+_announced: set[str] = set()
+after_fork(_templates.clear)
+
+
+async def template_for(shape: Shape) -> Template:
+    """Callers share one build, which carries on if they give up: the next caller will want it."""
+    task = _templates.get(shape)
+    if task is None or (task.done() and (task.cancelled() or task.exception())):
+        core = asyncio.get_running_loop()
+        task = _templates[shape] = in_background(in_thread(_choose, shape, core))
+    return task.result() if task.done() else await asyncio.shield(task)
+
+
+async def restore(shape: Shape) -> tuple[Template, Guest]:
+    template = await template_for(shape)
+    if template.snapshot.is_dir():
+        try:
+            return template, await template.restore()
+        except (BootFailed, FileNotFoundError) as error:
+            logger.warning("A cached snapshot is unusable, so it is made again: %s", error)
+    task = _templates.get(shape)
+    if task and task.done() and not task.exception() and task.result() is template:
+        del _templates[shape]  # unless another caller has already replaced it
+        cache.discard(template.snapshot)
+    template = await template_for(shape)
+    try:
+        return template, await template.restore()
+    except BootFailed as error:
+        raise BackendUnavailableError(f"{template.backend.title} cannot start: {error}") from None
+
+
+def forget_verdicts() -> None:
+    for verdict in cache.section("verdicts").glob("*.failed"):
+        verdict.unlink(missing_ok=True)
+
+
+def _choose(shape: Shape, core: asyncio.AbstractEventLoop) -> Template:
+    reasons: list[str] = []
+    for name in shape.backends:
+        backend = backend_named(name)
+        has_fallback = name != shape.backends[-1]
+        try:
+            _check_isolation(backend, shape.min_isolation)
+            backend.check_host()
+            template = _build(backend, shape, core, has_fallback)
+        except BackendUnavailableError as error:
+            reasons.append(f"{backend.title} cannot start: {error}")
+            if isinstance(error, BootFailed) and _verdict(backend, shape, "booted").exists():
+                break  # it has worked here, so this is a fault to report and not to step around
+        else:
+            if reasons:
+                _announce(f"Using {backend.title} ({backend.isolation}). {reasons[0]}")
+            return template
+    raise BackendUnavailableError("\n".join(reasons))
+
+
+def _check_isolation(backend: Backend, least: Isolation | None) -> None:
+    if least and ISOLATION_STRENGTH[backend.isolation] < ISOLATION_STRENGTH[least]:
+        raise BackendUnavailableError(
+            f"it gives {backend.isolation!r}, and the policy's min_isolation is {least!r}. "
+            "Use a host that can give that, or lower min_isolation."
+        )
+
+
+def _build(
+    backend: Backend, shape: Shape, core: asyncio.AbstractEventLoop, has_fallback: bool
+) -> Template:
+    """A boot that fails can take minutes to, so that is remembered until the host restarts."""
+    failed, booted = _verdict(backend, shape, "failed"), _verdict(backend, shape, "booted")
+    if has_fallback and failed.exists() and not booted.exists():
+        raise BackendUnavailableError(failed.read_text())
+    try:
+        template = build_template(backend, shape.image, shape.resources, core)
+    except BootFailed as error:
+        with cache.writing_cache():
+            failed.write_text(str(error).partition(" It said:")[0])
+        raise
+    if not booted.exists():
+        with cache.writing_cache():
+            booted.touch()
+    return template
+
+
+def _verdict(backend: Backend, shape: Shape, outcome: str) -> Path:
+    host_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    key = cache.digest(backend.name, shape.configuration, host_boot)
+    return cache.section("verdicts") / f"{key}.{outcome}"
+
+
+def _announce(message: str) -> None:
+    if message not in _announced:
+        _announced.add(message)
+        logger.warning("%s", " ".join(message.split()))

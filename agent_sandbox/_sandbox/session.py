@@ -1,0 +1,194 @@
+"""The life of one sandbox: started at first use, replaced if it is lost, and closed once."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from agent_sandbox._backends.base import Backend
+from agent_sandbox._bridge import call_back, in_background, in_thread
+from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
+from agent_sandbox._gate import Allow, Ask, GateRequest, decide
+from agent_sandbox._policy import MIB, effective_disk_mb
+from agent_sandbox._sandbox import inputs, selection, transfers
+from agent_sandbox._sandbox.arguments import Settings
+from agent_sandbox._sandbox.exports import Exporter
+from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.inputs import NamedInputs
+from agent_sandbox._sandbox.outputs import Outputs
+from agent_sandbox._sandbox.selection import Shape
+from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
+from agent_sandbox._warden.client import warden
+
+GuestSource = Callable[[Shape], Awaitable[tuple[Template, Guest]]]
+
+_MOST_TRANSCRIPT_BYTES = 64 * MIB
+
+
+class Session:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        scope: tuple[str, ...] = (),
+        source: GuestSource = selection.restore,
+    ) -> None:
+        self.id = os.urandom(8).hex()
+        self.settings, self.scope = settings, scope
+        self.backend: Backend | None = None
+        self.exporter = Exporter()
+        self.outputs = Outputs(settings.outputs, settings.policy.max_outputs_mb, self.exporter)
+        self.code_turn = asyncio.Lock()
+        self.resources = AsyncExitStack()
+        """Whatever must be released when the sandbox closes."""
+        self.loss_untold: str | None = None
+        """Why the last guest is gone, until a result has said so."""
+        self._source = source
+        self._owner = os.getpid()
+        self._inputs = inputs.visible(settings.inputs, settings.policy.visible_inputs)
+        self._staged: Path | None = None
+        self._input_bytes = 0
+        self._guest: Guest | None = None
+        self._loss_told_of: Guest | None = None
+        self._starting: asyncio.Task[Guest] | None = None
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None or self._owner != os.getpid()
+
+    @property
+    def largest_transfer(self) -> int:
+        """More than any file that the guest can really hold."""
+        return max(self.settings.policy.memory_mb * MIB, 1024 * MIB) + self._input_bytes
+
+    def check_open(self) -> None:
+        if self._owner != os.getpid():
+            raise SandboxClosedError(
+                "This sandbox belongs to the process that this one was forked from. Make a new one."
+            )
+        if self._closing is not None:
+            raise SandboxClosedError("This sandbox is closed. Make a new one.")
+
+    async def guest(self) -> Guest:
+        self.check_open()
+        if self._guest is not None and not self._guest.lost:
+            return self._guest
+        if self._starting is None or self._starting.done():
+            self._starting = in_background(self._start())
+        await asyncio.wait([starting := self._starting])  # one caller giving up spares the others
+        self.check_open()
+        return starting.result()
+
+    def told_of_loss(self, guest: Guest) -> None:
+        self._loss_told_of = guest
+
+    async def refusal(self, request: GateRequest) -> str | None:
+        """Why the gate refuses an operation, or None."""
+        if (gate := self.settings.gate) is None:
+            return None
+        decision = await decide(lambda asked: call_back(gate, asked), request)
+        if isinstance(decision, Allow):
+            return None
+        why = (
+            "It needs approval, and there is nobody to ask"
+            if isinstance(decision, Ask)
+            else "Denied"
+        )
+        return f"{why}: {decision.reason}" if decision.reason else f"{why}."
+
+    async def require_permission(self, request: GateRequest) -> None:
+        if refusal := await self.refusal(request):
+            raise DeniedError(refusal)
+
+    async def add_inputs(self, more: NamedInputs) -> None:
+        """Add or replace inputs, keeping the guest's state. In a running guest they use memory."""
+        if not (more := inputs.visible(more, self.settings.policy.visible_inputs)):
+            return
+        if self._starting is None:
+            self._inputs |= more
+            return
+        guest = await self.guest()
+        staged = await self._stage(more)
+        for top in {name.split("/")[0] for name in more}:
+            for relative, path in inputs.host_tree(staged / top):
+                place = str(top / relative)
+                if path.is_dir():
+                    await transfers.act(guest, "receive_input", place, folder=True)
+                    continue
+                with path.open("rb") as file:
+                    runs = inputs.is_executable(path)
+                    await transfers.push(guest, place, file, executable=runs, op="receive_input")
+        await transfers.act(guest, "publish_inputs", "/inputs")
+
+    async def close(self) -> None:
+        if self._owner == os.getpid():
+            self._closing = self._closing or in_background(self._close())
+            await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        async with self.resources:
+            if self._starting is not None:
+                self._starting.cancel()
+                await asyncio.wait([self._starting])
+            if self._guest is not None:
+                await self._guest.close()
+
+    async def _start(self) -> Guest:
+        if (lost := self._guest) is not None:
+            await lost.close()
+            if lost is not self._loss_told_of:
+                self.loss_untold = (
+                    "it ran out of memory" if lost.ran_out_of_memory else lost.channel.broken
+                )
+        if self._inputs:
+            await self._stage(self._inputs)
+            self._inputs = {}
+        # A replacement never has weaker isolation than the guest before it.
+        backend = self.backend.name if self.backend else self.settings.backend
+        shape = Shape.of(backend, self.settings.image, self.settings.policy)
+        template, guest = await self._source(shape)
+        try:
+            await self._claim(guest)
+        except START_FAILURES as error:
+            cause = await explained(error, guest.machine, "a restored guest could not be set up")
+            await guest.close()
+            if isinstance(cause, BackendUnavailableError):
+                cause = BackendUnavailableError(f"{template.backend.title} cannot start: {cause}")
+            raise cause from None
+        except BaseException:
+            await guest.close()
+            raise
+        self.backend, self._guest = template.backend, guest
+        self._limit_lifetime(guest)
+        return guest
+
+    async def _stage(self, more: NamedInputs) -> Path:
+        if self._staged is None:
+            self._staged = warden().new_folder()
+            self.resources.push_async_callback(in_thread, shutil.rmtree, self._staged, True)
+        self._input_bytes = await in_thread(inputs.stage, more, self._staged)
+        return self._staged
+
+    async def _claim(self, guest: Guest) -> None:
+        policy = self.settings.policy
+        volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
+        await guest.ask(
+            "claim",
+            volume=volume,
+            time=time.time(),
+            entropy=os.urandom(64).hex(),
+            env=self.settings.env,
+            disk_mb=effective_disk_mb(policy),
+            max_processes=policy.max_processes,
+            transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),
+        )
+
+    def _limit_lifetime(self, guest: Guest) -> None:
+        if (lifetime := self.settings.policy.max_lifetime) is not None:
+            reason = f"it reached its max_lifetime of {lifetime:g} s"
+            timer = asyncio.get_running_loop().call_later(lifetime, guest.channel.abort, reason)
+            guest.machine.process.exited.add_done_callback(lambda _: timer.cancel())

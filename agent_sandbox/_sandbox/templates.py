@@ -1,0 +1,132 @@
+"""Boot once, claim many: the snapshot that every sandbox of one shape is restored from."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._channel.stream import ChannelBroken
+from agent_sandbox._errors import (
+    BackendUnavailableError,
+    ImageError,
+    SandboxError,
+    SandboxLostError,
+)
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.rootfs import RootFS, build_rootfs
+from agent_sandbox._policy import Policy
+from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.tools import disk_full_error
+from agent_sandbox._sandbox.calls import Call
+from agent_sandbox._sandbox.guest import (
+    ANSWER_SECONDS,
+    START_SECONDS,
+    DeadlineMissed,
+    Guest,
+    GuestRefused,
+    deadline,
+)
+
+_PRELOAD_SECONDS = 900
+_SNAPSHOT_SECONDS = 600
+START_FAILURES = (
+    *(MachineFailed, TimeoutError, SandboxLostError),
+    *(GuestRefused, ChannelBroken, DeadlineMissed),
+)
+
+
+class BootFailed(BackendUnavailableError):
+    """The backend had all that it needs, and still no guest came up."""
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    backend: Backend
+    launcher: Launcher
+    resources: Resources
+    snapshot: Path
+
+    async def restore(self) -> Guest:
+        """A guest that nobody has claimed. It has its limits, but none of a sandbox's settings."""
+        machine = self.launcher.machine(self.resources)
+        try:
+            guest = await Guest.start(machine, self.snapshot)
+            try:
+                if machine.needs_limits_held:
+                    await guest.ask("ping")
+                    await machine.hold_limits()
+            except BaseException:
+                await guest.close()
+                raise
+        except START_FAILURES as error:
+            raise await explained(error, machine, "restoring its snapshot failed") from None
+        return guest
+
+
+def build_template(
+    backend: Backend, image: Image, resources: Resources, core: asyncio.AbstractEventLoop
+) -> Template:
+    """Blocks, so it runs on a worker thread; only the boot itself goes back to the core loop."""
+    backend.provision()  # before the image, which is slow to build and of no use without it
+    rootfs = build_rootfs(image)
+    launcher = backend.prepare(rootfs)
+
+    def boot(entry: Path) -> None:
+        size = f"{resources.cpus} CPU, {resources.memory_mb} MiB"
+        progress(f"Booting the image once on {backend.title} ({size}), to snapshot it")
+        work = _boot_and_snapshot(launcher, rootfs, resources, entry)
+        asyncio.run_coroutine_threadsafe(work, core).result()
+
+    shape = (rootfs.key, rootfs.preload, resources.cpus, resources.memory_mb)
+    key = digest(backend.name, launcher.fingerprint, shape)
+    return Template(backend, launcher, resources, cached("snapshots", key, boot))
+
+
+async def _boot_and_snapshot(
+    launcher: Launcher, rootfs: RootFS, resources: Resources, into: Path
+) -> None:
+    machine, guest = launcher.machine(resources), None
+    try:
+        guest = await Guest.start(machine, None)
+        await guest.ask("ping", seconds=START_SECONDS)
+        await machine.hold_limits()
+        await _preload(guest, rootfs.preload)
+        async with deadline(ANSWER_SECONDS):
+            await guest.channel.quiesce()
+        async with deadline(_SNAPSHOT_SECONDS):
+            await machine.snapshot(into)
+    except START_FAILURES as error:
+        raise await explained(error, machine, "a guest did not boot") from None
+    finally:
+        await (guest or machine).close()
+
+
+async def _preload(guest: Guest, modules: tuple[str, ...]) -> None:
+    try:
+        # Whatever a first call would load or compile is in the snapshot after this one.
+        first = Call(Policy(max_output_bytes=1000), START_SECONDS, None)
+        await first.run(guest, "run_code", None, language="python", code="1")
+        if (outcome := first.outcome())["status"] != "ok":
+            problem = outcome["text"] or outcome["error"]
+        else:
+            reply = await guest.ask("preload", seconds=_PRELOAD_SECONDS, modules=modules)
+            problem = reply.get("problem")
+    except SandboxLostError:
+        problem = "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken
+    if problem:
+        raise ImageError(
+            f"The image does not start in {guest.machine.resources.memory_mb} MiB: "
+            f"{str(problem)[:1100]!r}. Check its `packages` and `preload`, or raise memory_mb."
+        )
+
+
+async def explained(error: BaseException, machine: Machine, what: str) -> SandboxError:
+    said = await machine.last_words()
+    cause = "it did not answer in time"
+    if isinstance(error, MachineFailed | GuestRefused):
+        cause = str(error)
+    elif isinstance(error, SandboxLostError | ChannelBroken):
+        cause = "it exited"
+    return disk_full_error(f"{cause} {said}") or BootFailed(
+        f"{what} ({cause}). Run `agent-sandbox doctor`." + (f" It said: {said}" if said else "")
+    )

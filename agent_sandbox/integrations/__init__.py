@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks. Each is imported by name, and needs its own extra."""
