@@ -70,9 +70,8 @@ class FirecrackerMachine(Machine):
         await self._api.call("PATCH", "/vm", state="Paused")
         paths = {"snapshot_path": "state", "mem_file_path": "memory"}
         await self._api.call("PUT", "/snapshot/create", **paths)
-        self.process.kill()
-        await self.process.wait()
         await in_thread(self._take_snapshot_files, into)
+        await self.close()
 
     def _take_snapshot_files(self, into: Path) -> None:
         """Every clone maps these, so they must be ours alone and never change."""
