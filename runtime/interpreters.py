@@ -32,6 +32,8 @@ _PYTHON_DRIVER = (
     f"import sys; sys.path[0] = {sys.path[0]!r}; "
     f"from {__package__}.drivers.python.main import main; del sys.path[0]; main()"
 )
+# The loop runs from line 1 of no file, so that errors give line numbers within the code.
+_BASH_DRIVER = 'source "$0"; set --; eval "$__sandbox_loop"'
 _INTERRUPT_SECONDS = 2.0
 _INTERRUPT_TRIES = 4
 _LONGEST_REPLY = 32 * 1024 * 1024
@@ -47,7 +49,7 @@ class Language:
 
 LANGUAGES = {
     "python": Language(("/usr/local/bin/python", "-c", _PYTHON_DRIVER)),
-    "bash": Language(("/bin/bash", f"{_DRIVERS}/bash.sh"), exits_by_design=True),
+    "bash": Language(("/bin/bash", "-c", _BASH_DRIVER, f"{_DRIVERS}/bash.sh"), exits_by_design=True),
 }
 
 

@@ -11,8 +11,13 @@ from typing import Self
 from agent_sandbox._channel.frames import Kind
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 
-from .pipes import OutputPipe
+from .pipes import READ_BYTES, OutputPipe
 from .transcripts import Transcript
+
+# After this many reads of one pipe in a row, small writes are left to gather: waking up for each
+# would make a loop of prints twenty times slower.
+_STREAK = 8
+_GATHER_SECONDS = 0.005
 
 
 class Output:
@@ -22,6 +27,8 @@ class Output:
         self._stream, self._transcript = stream, transcript
         self._loop = asyncio.get_running_loop()
         self._resuming: asyncio.Task[None] | None = None
+        self._streak = 0
+        self._last_read: OutputPipe | None = None
 
     def __enter__(self) -> Self:
         self._watch()
@@ -49,12 +56,16 @@ class Output:
             self._loop.remove_reader(pipe.fd)
 
     def _forward(self, pipe: OutputPipe) -> None:
-        self._send(pipe, pipe.read())
-        if self._stream.congested:
+        self._send(pipe, data := pipe.read())
+        self._streak = self._streak + 1 if pipe is self._last_read else 0
+        self._last_read = pipe
+        dribbling = self._streak >= _STREAK and len(data) < READ_BYTES // 4
+        if dribbling or self._stream.congested:
             self._unwatch()
-            self._resuming = self._loop.create_task(self._resume())
+            self._resuming = self._loop.create_task(self._resume(_GATHER_SECONDS * dribbling))
 
-    async def _resume(self) -> None:
+    async def _resume(self, delay: float) -> None:
+        await asyncio.sleep(delay)
         with suppress(StreamClosed, ChannelBroken):
             await self._stream.drain()
         self._watch()

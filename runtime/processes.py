@@ -76,16 +76,21 @@ class Processes:
             resource.prlimit(pid, resource.RLIMIT_NPROC, (max_processes, max_processes))
 
     async def kill_marked(self, mark: int, *, spare: int | None = None) -> None:
-        """End every process of one call. All are stopped first, or a fork bomb would outrun us."""
-        stopped: set[int] = set()
-        while found := {pid for pid in _marked(mark) if pid != spare} - stopped:
+        """End every process of one call, parents first.
+
+        Each is barred from forking first, or a fork bomb would outrun us. Stopping them would do
+        that too, but the kernel then hangs up on the rest of their process group.
+        """
+        doomed: set[int] = set()
+        while found := {pid for pid in _marked(mark) if pid != spare} - doomed:
             for pid in found:
-                _signal(pid, signal.SIGSTOP)
-            stopped |= found
-        for pid in stopped:
+                with suppress(OSError):
+                    resource.prlimit(pid, resource.RLIMIT_NPROC, (0, 0))
+            doomed |= found
+        for pid in sorted(doomed):
             _signal(pid, signal.SIGKILL)
         for _ in range(100):
-            if not (stopped := {pid for pid in stopped if _resident_pages(pid)}):
+            if not (doomed := {pid for pid in doomed if _resident_pages(pid)}):
                 break
             await asyncio.sleep(0.005)
 

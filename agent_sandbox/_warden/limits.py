@@ -14,6 +14,7 @@ _LEAST_OVERSHOOT = 256 * _MIB
 _RELIEF_SECONDS = 0.3
 _LONGEST_EXCESS_SECONDS = 5.0
 _CPU_BURST_SECONDS = 0.25
+_CPU_SLACK = 0.25
 
 Verdict = Literal["fine", "relieve", "kill"]
 
@@ -55,8 +56,8 @@ class CpuLimit:
     always pinned would queue for one CPU while others stood idle.
     """
 
-    def __init__(self, root: int, cpus: int, now: float) -> None:
-        self._root, self._cpus = root, cpus
+    def __init__(self, root: int, kernel: int, cpus: int, now: float) -> None:
+        self._root, self._kernel, self._cpus = root, kernel, cpus
         self._allowed = sorted(os.sched_getaffinity(0))
         self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(root)}
         self._checked = now
@@ -68,8 +69,10 @@ class CpuLimit:
             return
         before = self._used
         self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(self._root)}
-        spent = sum(max(0.0, used - before.get(pid, 0.0)) for pid, used in self._used.items())
-        earned = self._cpus * min(now - self._checked, 2 * SLOW_TICK)
+        spent_by = {pid: max(0.0, used - before.get(pid, 0.0)) for pid, used in self._used.items()}
+        # The kernel spins while it waits for the code, so the two are not added up.
+        spent = max(spent_by.pop(self._kernel, 0.0), sum(spent_by.values()))
+        earned = (self._cpus + (-_CPU_SLACK if self.pinned else _CPU_SLACK)) * min(now - self._checked, 2 * SLOW_TICK)
         self._credit = max(
             -_CPU_BURST_SECONDS, min(_CPU_BURST_SECONDS, self._credit + earned - spent)
         )
@@ -101,7 +104,7 @@ class Limits:
         else:
             raise OSError(f"no process of the guest holds a file named {memory_file}")
         self._memory = MemoryLimit(self._kernel, file, memory_mb)
-        self._cpu = CpuLimit(root, cpus, now)
+        self._cpu = CpuLimit(root, self._kernel, cpus, now)
         self._kernel_cpu = 0.0
         self.busy = True
 

@@ -1,9 +1,8 @@
 # The driver for bash; interpreters.py describes the protocol.
 # `exit`, `set -e` and an interruption all end this shell, which leaves its state for the next.
 
-exec 200<"$1" 201>"$2"
+exec 200<"$1" 201>"$2" 2>/dev/null
 __sandbox_state=$3
-set --
 BASH_ARGV0=bash
 shopt -s expand_aliases
 
@@ -40,17 +39,18 @@ __sandbox_next() {
     trap 'exit 130' INT
 }
 
-source "$__sandbox_state" 2>/dev/null
+__sandbox_reply() {
+    builtin set +euxv
+    trap : INT
+    builtin printf '{"exit_code": %d}\n' "$1" >&201
+}
+
+# The inner loop absorbs a stray `break`.
+__sandbox_loop='while __sandbox_next; do for _ in 1; do eval "$__sandbox_code"; done'
+__sandbox_loop+=' </dev/null >|"$__sandbox_out" 2>|"$__sandbox_err" 200<&- 201>&-'
+__sandbox_loop+='; __sandbox_reply $?; done'
+
+source "$__sandbox_state"
 trap '__sandbox_save 2>/dev/null' EXIT
 trap : INT
 echo '{}' >&201
-
-# On one line, which LINENO restarts, so that messages give line numbers within the code. The inner
-# loop absorbs a stray `break`.
-while __sandbox_next; do
-    LINENO=1; for _ in 1; do eval "$__sandbox_code"; done </dev/null >|"$__sandbox_out" 2>|"$__sandbox_err" 200<&- 201>&-
-    __sandbox_status=$?
-    builtin set +euxv
-    trap : INT
-    builtin printf '{"exit_code": %d}\n' "$__sandbox_status" >&201
-done

@@ -6,6 +6,7 @@ import inspect
 import io
 import linecache
 import os
+import re
 import signal
 import sys
 import tokenize
@@ -28,6 +29,7 @@ class Cells:
         self._loop: Any = None
         self._interruptible = False
         signal.signal(signal.SIGINT, self._on_interrupt)
+        _find_classes_in_cells()
 
     def run(self, source: str, displays: Displays) -> dict[str, Any]:
         reply: dict[str, Any] = {"exit_code": 0}
@@ -78,6 +80,7 @@ class Cells:
         name = f"<cell {self._count}>"
         # No modification time, so that linecache keeps the lines for tracebacks and `inspect`.
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        self._main.__dict__.pop("__warningregistry__", None)  # every cell has a line 1
         if "import" in source:
             importlib.invalidate_caches()  # or a module written a moment ago could be missed
         tree = _parse(source, name)
@@ -111,6 +114,21 @@ class Cells:
             else:
                 task.exception()  # seen, so that asyncio does not log it later
             raise
+
+
+def _find_classes_in_cells() -> None:
+    """`inspect` looks for a class in its module's file, and __main__ has one for each cell."""
+    plain_getfile = inspect.getfile
+
+    def getfile(object: Any) -> str:
+        if isinstance(object, type) and object.__module__ == "__main__":
+            definition = re.compile(rf"\s*class\s+{re.escape(object.__name__)}\b")
+            for name in reversed(linecache.cache):
+                if name.startswith("<cell") and any(map(definition.match, linecache.getlines(name))):
+                    return name
+        return plain_getfile(object)
+
+    inspect.getfile = getfile
 
 
 def _parse(source: str, name: str) -> ast.Module:

@@ -1,6 +1,7 @@
 """Settings that suit a model, applied to each library when and if the code imports it."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,6 +20,7 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder)
+    os.system = _interruptible_system
     after_import("pandas", _show_every_column)
     after_import("matplotlib", _draw_without_a_screen)
     after_import("PIL.Image", _show_images_as_displays)
@@ -58,6 +60,16 @@ class _Finder:
 
             spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
         return spec
+
+
+def _interruptible_system(command: Any) -> int:
+    """C's `system` ignores SIGINT while it waits, so a loop of them could only be killed."""
+    argv = ["sh", "-c", os.fsdecode(command)]
+    try:
+        pid = os.posix_spawn("/bin/sh", argv, os.environ, setsigdef=[signal.SIGPIPE])
+    except OSError:
+        return -1
+    return os.waitpid(pid, 0)[1]
 
 
 def _show_every_column(pandas: Any) -> None:

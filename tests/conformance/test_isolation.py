@@ -1,0 +1,116 @@
+import ast
+import os
+import platform
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from agent_sandbox import BackendUnavailableError
+from agent_sandbox._warden import procfs
+
+pytestmark = pytest.mark.quick
+
+
+def test_a_sandbox_says_which_isolation_it_has(shared, backend):
+    expected = {"firecracker": "microvm", "gvisor": "userspace-kernel"}[backend]
+    assert (shared.backend, shared.isolation) == (backend, expected)
+
+
+def test_the_guest_has_another_kernel_than_the_host(shared):
+    guest = shared.run_code("import os; os.uname().release, os.uname().version").value
+    assert ast.literal_eval(guest) != (platform.release(), platform.version())
+
+
+def test_the_guest_sees_none_of_the_hosts_files(shared, tmp_path):
+    (secret := tmp_path / "secret").write_text("x")
+    paths = [str(secret), __file__, str(Path.home()), "/etc/shadow", "/etc/apt", "/home"]
+    assert shared.run_code(f"import os; [p for p in {paths} if os.path.exists(p)]").value == "[]"
+    assert shared.exec("cut -d: -f1 /etc/passwd").stdout == "root\nagent\n"
+
+
+def test_the_guest_gets_only_the_environment_that_is_passed(make_sandbox, monkeypatch):
+    monkeypatch.setenv("HOST_ONLY", "from-the-host")
+    sandbox = make_sandbox(env={"GIVEN": "é 1"})
+    everything = sandbox.exec("env; cat /proc/*/environ /proc/cmdline 2>/dev/null").stdout
+    assert "from-the-host" not in everything
+    assert "GIVEN=é 1" in everything
+    assert sandbox.run_code("import os; os.environ['GIVEN']").value == "'é 1'"
+
+
+def test_the_guest_sees_none_of_the_hosts_processes(shared):
+    with subprocess.Popen(["sleep", "86399"]) as marker:
+        try:
+            commands = shared.exec("cat /proc/[0-9]*/cmdline").stdout
+        finally:
+            marker.kill()
+    assert "sandbox-init" in commands
+    assert "86399" not in commands
+
+
+def test_the_guest_has_no_network_card_and_no_route_out(shared):
+    names = "[line.split(':')[0].strip() for line in open('/proc/net/dev') if ':' in line]"
+    assert shared.run_code(names).value == "['lo']"
+    routes = "[r for r in open('/proc/net/route').read().splitlines()[1:] if r[:2] != 'lo']"
+    assert shared.run_code(routes).value == "[]"
+
+
+def test_the_guests_loopback_is_not_the_hosts(shared):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        result = shared.run_code(f"import socket; socket.create_connection(('127.0.0.1', {port}))")
+    assert result.error.name == "ConnectionRefusedError"
+
+
+def test_code_is_unprivileged_on_a_read_only_root(shared):
+    assert shared.exec(["id", "-u"]).stdout == "1000\n"
+    assert shared.run_code("open('/usr/local/bin/x', 'w')").error.name in (
+        "OSError",
+        "PermissionError",
+    )
+    assert shared.run_code("import os; os.kill(1, 9)").error.name == "PermissionError"
+    assert shared.exec("awk '$2 == \"/\" {print $4}' /proc/mounts").stdout.startswith("ro")
+
+
+def test_two_sandboxes_share_neither_state_nor_randomness(make_sandbox):
+    first, second = make_sandbox(), make_sandbox()
+    draw = "import os, random, uuid; random.random(), os.urandom(8), uuid.uuid4().hex"
+    draws = [ast.literal_eval(sandbox.run_code(draw).value) for sandbox in (first, second)]
+    assert all(ours != theirs for ours, theirs in zip(*draws, strict=True))
+    first.run_code("x = 1; open('mine', 'w')")
+    assert second.run_code("x").error.name == "NameError"
+    assert second.files.list() == []
+
+
+def test_a_restored_guest_has_the_hosts_time(sandbox):
+    sandbox.run_code("import time")
+    before = time.time()
+    guest = float(sandbox.run_code("time.time()").value)
+    assert before - 2 <= guest <= time.time() + 2
+
+
+def test_a_policy_can_refuse_weaker_isolation(make_sandbox, backend):
+    sandbox = make_sandbox(min_isolation="microvm")
+    if backend == "firecracker":
+        assert sandbox.isolation == "microvm"
+    else:
+        with pytest.raises(BackendUnavailableError, match="min_isolation"):
+            sandbox.run_code("1")
+
+
+def test_the_vmm_is_confined(make_sandbox, running_guests):
+    before = set(running_guests())
+    make_sandbox().run_code("1")
+    family = [pid for vmm in set(running_guests()) - before for pid in procfs.family(vmm)]
+    names = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in family}
+    kernels = [
+        p for p, name in names.items() if name.startswith((b"/firecracker", b"runsc-sandbox"))
+    ]
+    assert len(kernels) == 1
+    for pid in kernels:
+        assert "Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text()
+        assert not Path(f"/proc/{pid}/root/usr").exists()
+        assert os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        assert "\nUid:\t0\t" not in Path(f"/proc/{pid}/status").read_text()
