@@ -41,6 +41,10 @@ class Reporter:
         self._processes = processes
         self._outputs = ChangedOutputs()
 
+    def claim(self, transcript_bytes: int) -> None:
+        self.transcripts = Transcripts(transcript_bytes)
+        self._outputs = ChangedOutputs()  # a fresh mount covers the folder that it watched
+
     def report(self, stream: Stream, outcome: Outcome, transcript: Transcript) -> None:
         texts = {"value": outcome.value} | (outcome.error or {})
         for field, text in texts.items():

@@ -41,7 +41,8 @@ class Commands:
         mark = self._marks[stream.id] = new_mark()
         with ExitStack() as stack:
             stack.callback(self._marks.pop, stream.id, None)
-            output = stack.enter_context(Output(stream, transcript))
+            stack.callback((output := Output()).close)
+            stack.enter_context(output.sent_to(stream, transcript))
             try:
                 child, stdin = self._start(request, mark, output, stack)
             except OSError as error:

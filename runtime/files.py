@@ -11,6 +11,7 @@ from itertools import islice
 from agent_sandbox._channel.frames import MAX_PAYLOAD, Note
 from agent_sandbox._channel.stream import Stream
 
+from .glances import Glance
 from .layout import OUTPUTS, WORKSPACE, as_user
 
 # A path, a size, and whether it is a folder.
@@ -94,9 +95,12 @@ async def remove(stream: Stream, request: Note) -> None:
 class ChangedOutputs:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, int, int]] = {}
+        self._top = Glance(OUTPUTS)
 
     def since_last_time(self) -> Iterator[list[Entry]]:
         seen, self._seen = self._seen, {}
+        if self._top.is_empty():
+            return iter(())
         changed: list[Entry] = []
         with suppress(OSError):
             for path, status in _walk(OUTPUTS, recursive=True):

@@ -15,13 +15,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from agent_sandbox._channel.frames import Kind, Note
 from agent_sandbox._channel.stream import Stream
 
 from .calls import Outcome, Reporter, shell_status, why_not_started
+from .glances import Glance
 from .layout import PRIVATE, USER_ID, WORKSPACE
 from .output import Output
 from .pipes import READ_BYTES, make_fifo
@@ -49,7 +50,9 @@ class Language:
 
 LANGUAGES = {
     "python": Language(("/usr/local/bin/python", "-c", _PYTHON_DRIVER)),
-    "bash": Language(("/bin/bash", "-c", _BASH_DRIVER, f"{_DRIVERS}/bash.sh"), exits_by_design=True),
+    "bash": Language(
+        ("/bin/bash", "-c", _BASH_DRIVER, f"{_DRIVERS}/bash.sh"), exits_by_design=True
+    ),
 }
 
 
@@ -66,10 +69,11 @@ class Interpreter:
         self._state_file = f"{PRIVATE}/{name}.state"
         with open(self._state_file, "a"):
             os.chown(self._state_file, USER_ID, USER_ID)
+        self.mark = new_mark()
         argv = [*self._language.argv, *self._paths, self._state_file]
         try:
             stdio = (subprocess.DEVNULL, subprocess.DEVNULL, complaints)
-            self.process = processes.start(argv, cwd=WORKSPACE, mark=new_mark(), stdio=stdio)
+            self.process = processes.start(argv, cwd=WORKSPACE, mark=self.mark, stdio=stdio)
         except OSError:
             self._close()
             raise
@@ -94,6 +98,26 @@ class Interpreter:
         """The answer to the latest request, or to the start; None if the process ended first."""
         return self._reply
 
+    async def answered(self, *, within: float) -> None:
+        """What `asyncio.wait` does, less its system calls."""
+        woken = self._loop.create_future()
+
+        def wake(*_: object) -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        self._reply.add_done_callback(wake)
+        timer = self._loop.call_later(within, wake)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+
+    def mark_anew(self) -> None:
+        self.mark = new_mark()
+        if self.alive:
+            set_mark(self.process.pid, self.mark)
+
     def ask(
         self, verb: str, body: bytes, on_display: Callable[[str, bytes], None] | None = None
     ) -> None:
@@ -104,12 +128,12 @@ class Interpreter:
         self._unsent += b"%s %d\n%s" % (verb.encode(), len(body), body)
         self._write()
 
-    def _write(self) -> None:
+    def _write(self, resumed: bool = False) -> None:
         with suppress(BlockingIOError):
             del self._unsent[: os.write(self._requests, self._unsent)]
         if self._unsent:
-            self._loop.add_writer(self._requests, self._write)
-        else:
+            self._loop.add_writer(self._requests, self._write, True)
+        elif resumed:
             self._loop.remove_writer(self._requests)
 
     def _read(self) -> None:
@@ -153,6 +177,8 @@ class Interpreters:
         self._running: dict[str, Interpreter] = {}
         self._loss_untold: set[str] = set()
         self._turn = asyncio.Lock()
+        self._outputs: dict[str, Output] = {}
+        self._pids = Glance("/proc")
 
     async def preload(self, modules: list[str]) -> Note:
         python = await self._ready("python")
@@ -172,7 +198,11 @@ class Interpreters:
         name = request["language"]
         transcript = self._reporter.transcripts.begin()
         async with self._turn:
-            with Output(stream, transcript) as output:
+            if (output := self._outputs.get(name)) is None:
+                output = self._outputs[name] = Output()
+            with ExitStack() as stack:
+                stack.callback(self._start_afresh_if_processes_are_left, name)
+                stack.enter_context(output.sent_to(stream, transcript))
                 try:
                     interpreter = await self._ready(name, output.stderr.write_end)
                 except OSError as error:
@@ -184,6 +214,13 @@ class Interpreters:
             outcome.state_lost = name in self._loss_untold
             self._loss_untold.discard(name)
             self._reporter.report(stream, outcome, transcript)
+
+    def _start_afresh_if_processes_are_left(self, name: str) -> None:
+        """A process that outlives its call keeps that call's pipes and mark to itself."""
+        if self._pids.ends_differently():
+            self._outputs.pop(name).close()
+            if interpreter := self._running.get(name):
+                interpreter.mark_anew()
 
     async def _ready(self, name: str, complaints: int = subprocess.DEVNULL) -> Interpreter:
         self._retire_if_dead(name)
@@ -209,14 +246,13 @@ class Interpreters:
                 stream.write(Kind.BLOB, data)
                 stream.write_note({"display": mime})
 
-        set_mark(interpreter.process.pid, mark := new_mark())
         verb = f"run {output.stdout.path} {output.stderr.path}"
         interpreter.ask(verb, request["code"].encode(errors="replace"), send_display)
         try:
-            await asyncio.wait([interpreter.reply], timeout=request["timeout"])
+            await interpreter.answered(within=request["timeout"])
         finally:
             if timed_out := not interpreter.reply.done():  # or the caller gave up
-                await self._interrupt(interpreter, mark)
+                await self._interrupt(interpreter)
         if (reply := interpreter.reply.result()) is None:
             code = interpreter.process.exited.result()
             died = code < 0 or not interpreter.exits_by_design
@@ -231,13 +267,13 @@ class Interpreters:
             timed_out=timed_out,
         )
 
-    async def _interrupt(self, interpreter: Interpreter, mark: int) -> None:
+    async def _interrupt(self, interpreter: Interpreter) -> None:
         """Stop the code but keep its variables, if it lets itself be interrupted."""
-        process = interpreter.process
+        process, mark = interpreter.process, interpreter.mark
         for _ in range(_INTERRUPT_TRIES):
             process.signal(signal.SIGINT)
             await self._processes.kill_marked(mark, spare=process.pid)
-            await asyncio.wait([interpreter.reply], timeout=_INTERRUPT_SECONDS / _INTERRUPT_TRIES)
+            await interpreter.answered(within=_INTERRUPT_SECONDS / _INTERRUPT_TRIES)
             if interpreter.reply.done():
                 break
         else:

@@ -1,12 +1,11 @@
-"""Carries one call's standard output and error to the host."""
+"""Carries standard output and error to the host, for one call at a time."""
 
 import asyncio
 import fcntl
-import os
 import struct
 import termios
-from contextlib import suppress
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from agent_sandbox._channel.frames import Kind
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
@@ -21,33 +20,44 @@ _GATHER_SECONDS = 0.005
 
 
 class Output:
-    def __init__(self, stream: Stream, transcript: Transcript | None) -> None:
+    """A pair of pipes. What is written to them between calls is dropped."""
+
+    def __init__(self) -> None:
         self.stdout, self.stderr = OutputPipe(), OutputPipe()
         self._kinds = {self.stdout: Kind.DATA, self.stderr: Kind.STDERR}
-        self._stream, self._transcript = stream, transcript
         self._loop = asyncio.get_running_loop()
+        self._stream: Stream | None = None
+        self._transcript: Transcript | None = None
         self._resuming: asyncio.Task[None] | None = None
         self._streak = 0
         self._last_read: OutputPipe | None = None
-
-    def __enter__(self) -> Self:
         self._watch()
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        """Send what the pipes hold now. Whatever comes later is a background process's."""
-        if self._resuming is not None:
-            self._resuming.cancel()
+    @contextmanager
+    def sent_to(self, stream: Stream, transcript: Transcript | None) -> Iterator[None]:
+        self._stream, self._transcript, self._last_read = stream, transcript, None
+        try:
+            yield
+        finally:
+            # Send what the pipes hold now. Whatever comes later is a background process's.
+            for pipe in self._kinds:
+                if data := pipe.read():
+                    self._send(pipe, data)
+                    if len(data) == READ_BYTES:
+                        waiting = fcntl.ioctl(pipe.fd, termios.FIONREAD, bytes(4))
+                        self._send(pipe, pipe.read(struct.unpack("i", waiting)[0] or 1))
+            self._stream = self._transcript = None
+            if self._resuming is not None:
+                self._resuming.cancel()
+                self._watch()
+
+    def close(self) -> None:
         self._unwatch()
         for pipe in self._kinds:
-            os.close(pipe.write_end)
-            if data := pipe.read():
-                self._send(pipe, data)
-                waiting = struct.unpack("i", fcntl.ioctl(pipe.fd, termios.FIONREAD, bytes(4)))[0]
-                self._send(pipe, pipe.read(waiting or 1))
             pipe.release()
 
     def _watch(self) -> None:
+        self._resuming = None
         for pipe in self._kinds:
             self._loop.add_reader(pipe.fd, self._forward, pipe)
 
@@ -57,21 +67,24 @@ class Output:
 
     def _forward(self, pipe: OutputPipe) -> None:
         self._send(pipe, data := pipe.read())
+        if (stream := self._stream) is None:
+            return
         self._streak = self._streak + 1 if pipe is self._last_read else 0
         self._last_read = pipe
         dribbling = self._streak >= _STREAK and len(data) < READ_BYTES // 4
-        if dribbling or self._stream.congested:
+        if dribbling or stream.congested:
             self._unwatch()
-            self._resuming = self._loop.create_task(self._resume(_GATHER_SECONDS * dribbling))
+            delay = _GATHER_SECONDS if dribbling else 0
+            self._resuming = self._loop.create_task(self._resume(stream, delay))
 
-    async def _resume(self, delay: float) -> None:
+    async def _resume(self, stream: Stream, delay: float) -> None:
         await asyncio.sleep(delay)
         with suppress(StreamClosed, ChannelBroken):
-            await self._stream.drain()
+            await stream.drain()
         self._watch()
 
     def _send(self, pipe: OutputPipe, data: bytes) -> None:
-        if data:
+        if data and self._stream is not None:
             self._stream.write(self._kinds[pipe], data)
             if self._transcript is not None:
                 self._transcript.add(data)

@@ -20,12 +20,12 @@ def make_fifo() -> str:
 
 
 class OutputPipe:
-    """A pipe that one call alone writes to, so that late output never reaches another call."""
+    """A pipe that is given up as soon as a process outlives its call with it."""
 
     def __init__(self) -> None:
         self.path = _unused.pop() if _unused else make_fifo()
         self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-        # Held until the call is over, so that the pipe never seems to end between two writers.
+        # Held by us too, so that the pipe never seems to end between two writers.
         self.write_end = os.open(self.path, os.O_WRONLY)
         self.ended = False
 
@@ -38,6 +38,8 @@ class OutputPipe:
         return data
 
     def release(self) -> None:
+        os.close(self.write_end)
+        self.read()
         if self.ended:
             os.close(self.fd)
             _unused.append(self.path)

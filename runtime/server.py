@@ -18,7 +18,6 @@ from .commands import Commands
 from .interpreters import Interpreters
 from .links import Link
 from .processes import Processes
-from .transcripts import Transcripts
 
 Handler = Callable[[Stream, Note], Awaitable[None]]
 
@@ -26,6 +25,7 @@ Handler = Callable[[Stream, Note], Awaitable[None]]
 class Server:
     def __init__(self, *, own_kernel: bool) -> None:
         self._own_kernel = own_kernel
+        self._loop = asyncio.get_running_loop()
         self._processes = Processes()
         self._reporter = Reporter(self._processes)
         self._interpreters = Interpreters(self._processes, self._reporter)
@@ -51,7 +51,7 @@ class Server:
         }
 
     def accept(self, stream: Stream) -> None:
-        task = asyncio.create_task(self._serve(stream))
+        task = self._loop.create_task(self._serve(stream))
         stream.on_peer_close = task.cancel
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -86,7 +86,7 @@ class Server:
             await system.mount_inputs(volume["device"], volume["size"])
         self._processes.limit(request["max_processes"])
         self._processes.environment |= request["env"]
-        self._reporter.transcripts = Transcripts(request["transcript_bytes"])
+        self._reporter.claim(request["transcript_bytes"])
         self._interpreters.claim(request["env"])
         stream.write_note({})
 

@@ -58,16 +58,23 @@ class Channel:
     def congested(self) -> bool:
         return self._queued() > _CONGESTED_BYTES
 
-    def send(self, kind: Kind, stream: int, payload: bytes | memoryview = b"") -> None:
+    def send(
+        self, kind: Kind, stream: int, payload: bytes | memoryview = b"", *, urgent: bool = True
+    ) -> None:
         if self._held is not None:
             self._held += encode(kind, stream, payload)
         elif self._connection is not None:
-            self._connection.write(encode(kind, stream, payload))
+            self._connection.write(encode(kind, stream, payload), urgent=urgent)
         if self._queued() > _MAX_QUEUED_BYTES:
             self.abort("it stopped reading the channel")
 
+    def acknowledge_close(self, stream: int) -> None:
+        # The peer waits for this only to reuse a place among the streams that it may open.
+        self.send(Kind.CLOSE, stream, urgent=stream in self._peer_streams)
+        self.forget(stream)
+
     def forget(self, stream: int) -> None:
-        del self._streams[stream]
+        self._streams.pop(stream, None)
         self._peer_streams.discard(stream)
 
     def _queued(self) -> int:

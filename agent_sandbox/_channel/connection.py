@@ -19,7 +19,7 @@ class Connection:
         self._peer = peer
         self._on_data, self._on_room, self._on_end = on_data, on_room, on_end
         self._outbox = bytearray()
-        self._waiting_for_room = self._stopped = False
+        self._flush_due = self._waiting_for_room = self._stopped = False
         # A small message must not cost a large allocation, so reads grow only while they fill up.
         self._read_bytes = 4096
         peer.setblocking(False)
@@ -29,9 +29,10 @@ class Connection:
     def queued(self) -> int:
         return len(self._outbox)
 
-    def write(self, data: bytes | bytearray) -> None:
+    def write(self, data: bytes | bytearray, *, urgent: bool = True) -> None:
         # Frames written in one turn of the loop leave together: each wake-up of a guest is dear.
-        if not self._outbox:
+        if urgent and not self._flush_due:
+            self._flush_due = True
             self._loop.call_soon(self._flush)
         self._outbox += data
 
@@ -59,6 +60,7 @@ class Connection:
         self._on_data(data)
 
     def _flush(self) -> None:
+        self._flush_due = False
         if self._stopped:
             return
         try:

@@ -28,6 +28,7 @@ class Carrier(Protocol):
     max_note: int
 
     def send(self, kind: Kind, stream: int, payload: bytes | memoryview = b"") -> None: ...
+    def acknowledge_close(self, stream: int) -> None: ...
     def forget(self, stream: int) -> None: ...
     @property
     def congested(self) -> bool: ...
@@ -135,10 +136,12 @@ class Stream:
         self._inbox.clear()
         self._backlog.clear()
         self._changed.set()
-        if self._broken is None:
+        if self._broken is not None:
+            return
+        if self._peer_closed:
+            self._carrier.acknowledge_close(self.id)
+        else:
             self._carrier.send(Kind.CLOSE, self.id)
-            if self._peer_closed:
-                self._carrier.forget(self.id)
 
     # The channel calls the rest.
 

@@ -72,7 +72,9 @@ class CpuLimit:
         spent_by = {pid: max(0.0, used - before.get(pid, 0.0)) for pid, used in self._used.items()}
         # The kernel spins while it waits for the code, so the two are not added up.
         spent = max(spent_by.pop(self._kernel, 0.0), sum(spent_by.values()))
-        earned = (self._cpus + (-_CPU_SLACK if self.pinned else _CPU_SLACK)) * min(now - self._checked, 2 * SLOW_TICK)
+        earned = (self._cpus + (-_CPU_SLACK if self.pinned else _CPU_SLACK)) * min(
+            now - self._checked, 2 * SLOW_TICK
+        )
         self._credit = max(
             -_CPU_BURST_SECONDS, min(_CPU_BURST_SECONDS, self._credit + earned - spent)
         )

@@ -28,7 +28,7 @@ class Cells:
         self._count = 0
         self._loop: Any = None
         self._interruptible = False
-        signal.signal(signal.SIGINT, self._on_interrupt)
+        self.listen_for_interrupts()
         _find_classes_in_cells()
 
     def run(self, source: str, displays: Displays) -> dict[str, Any]:
@@ -51,9 +51,11 @@ class Cells:
             if isinstance(error, Exception) and not isinstance(error, MemoryError):
                 self._salvage_figures(displays)
         displays.discard_figures()
-        # One call's choice to ignore interrupts must not cost the next its variables.
-        signal.signal(signal.SIGINT, self._on_interrupt)
         return reply
+
+    def listen_for_interrupts(self) -> None:
+        """After each call too: its choice to ignore them must not cost the next its variables."""
+        signal.signal(signal.SIGINT, self._on_interrupt)
 
     def warm_up(self, displays: Displays) -> None:
         """Import what running and failing need, before there is a snapshot or a user's module."""
@@ -124,7 +126,9 @@ def _find_classes_in_cells() -> None:
         if isinstance(object, type) and object.__module__ == "__main__":
             definition = re.compile(rf"\s*class\s+{re.escape(object.__name__)}\b")
             for name in reversed(linecache.cache):
-                if name.startswith("<cell") and any(map(definition.match, linecache.getlines(name))):
+                if name.startswith("<cell") and any(
+                    map(definition.match, linecache.getlines(name))
+                ):
                     return name
         return plain_getfile(object)
 

@@ -33,20 +33,23 @@ class Driver:
             verb, *paths, size = header
             body = self._requests.read(int(size)).decode()
             if verb == "run":
-                self._send(self._run(body, *paths))
+                self._run(body, *paths)
             elif verb == "preload":
                 self._send(self._preload(_loads(body)))
             else:
                 self._send(_claim(_loads(body)))
 
-    def _run(self, code: str, stdout: str, stderr: str) -> dict[str, Any]:
+    def _run(self, code: str, stdout: str, stderr: str) -> None:
         self._streams.attach(stdout, stderr)
         self._displays.begin()
         reply = self._cells.run(code, self._displays)
-        self._streams.detach()
+        self._streams.flush()
         if os.getpid() != self._pid:  # the code forked, and this copy has reached its end
             os._exit(reply["exit_code"])
-        return reply
+        self._write(reply)
+        # After the reply, so that the caller does not wait for it.
+        self._streams.repair()
+        self._cells.listen_for_interrupts()
 
     def _preload(self, modules: list[str]) -> dict[str, Any]:
         for name in modules:
@@ -62,8 +65,11 @@ class Driver:
 
     def _send(self, message: dict[str, Any]) -> None:
         if os.getpid() == self._pid:
-            self._replies.write(f"\n{_dumps(message)}\n".encode())
-            self._replies.flush()
+            self._write(message)
+
+    def _write(self, message: dict[str, Any]) -> None:
+        self._replies.write(f"\n{_dumps(message)}\n".encode())
+        self._replies.flush()
 
 
 # Taken now, since the code may patch the module.

@@ -26,7 +26,8 @@ class Streams:
         self._last_written = 1
         self._texts: dict[int, TextIO] = {}
         self._stdin: TextIO | None = None
-        self._null = os.open(os.devnull, os.O_RDWR)
+        self._paths = ("", "")
+        self._originals = [os.open(os.devnull, os.O_RDWR) for _ in range(3)]
         codecs.register_error("sandbox", _replace_surrogates)
         self._track_threads()
         after_import("concurrent.futures.thread", self._track_executors)
@@ -35,18 +36,23 @@ class Streams:
 
     def attach(self, stdout: str, stderr: str) -> None:
         self._call += 1
-        for target, path in ((1, stdout), (2, stderr)):
-            if (fd := os.open(path, os.O_WRONLY)) > 2:
-                os.dup2(fd, target)
-                os.close(fd)
+        if self._paths != (stdout, stderr):
+            self._paths = (stdout, stderr)
+            for target, path in ((1, stdout), (2, stderr)):
+                os.close(self._originals[target])
+                self._originals[target] = os.open(path, os.O_WRONLY)
+            self.repair()
         self._restore()
 
-    def detach(self) -> None:
+    def flush(self) -> None:
         for text in (sys.stdout, sys.stderr, *self._texts.values()):
             with suppress(Exception):
                 text.flush()
-        for fd in (0, 1, 2):
-            os.dup2(self._null, fd)
+
+    def repair(self) -> None:
+        """Undo whatever the code did to descriptors 0 to 2."""
+        for target, fd in enumerate(self._originals):
+            os.dup2(fd, target)
 
     def is_current(self) -> bool:
         return self._owner() == self._call

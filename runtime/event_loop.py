@@ -1,0 +1,22 @@
+"""An event loop that makes fewer system calls, each of which is dear under gVisor."""
+
+import asyncio
+import selectors
+
+_MOST_SKIPPED = 16
+
+
+class _Selector(selectors.EpollSelector):
+    _skipped = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        # asyncio polls between any two callbacks; a few may as well run back to back.
+        if timeout == 0 and self._skipped < _MOST_SKIPPED:
+            self._skipped += 1
+            return []
+        self._skipped = 0
+        return super().select(timeout)
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.SelectorEventLoop(_Selector())
