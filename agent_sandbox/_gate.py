@@ -56,3 +56,11 @@ async def decide(gate: Gate, request: GateRequest) -> Decision:
     if isinstance(decision, Decision):
         return decision
     return Deny(f"the gate returned {type(decision).__name__}, not Allow(), Deny() or Ask()")
+
+
+def refusal_of(decision: Deny | Ask) -> str:
+    """What a model reads of a decision that stopped its operation."""
+    why = (
+        "Denied" if isinstance(decision, Deny) else "It needs approval, and there is nobody to ask"
+    )
+    return f"{why}: {decision.reason}" if decision.reason else f"{why}."

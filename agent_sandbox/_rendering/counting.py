@@ -36,11 +36,7 @@ def count_tokens(text: str, *, model: Model = None) -> int:
 def counter(model: Model) -> Count:
     if callable(model):
         return partial(_ask, model)
-    if model is not None and not (isinstance(model, str) and model):
-        raise InvalidArgumentError(
-            "model must be a model's name, a tiktoken encoding's name, or a function from text "
-            f"to its number of tokens, not {model!r}."
-        )
+    check_model(model)
     name = vocabulary.encoding_name(model) if model else DEFAULT_ENCODING
     encoding = vocabulary.load(name or DEFAULT_ENCODING)
     if encoding is None:
@@ -51,6 +47,14 @@ def counter(model: Model) -> Count:
         return math.ceil(margin * sum(len(encoding.encode_ordinary(s)) for s in _slices(text)))
 
     return count
+
+
+def check_model(model: object) -> None:
+    if model is not None and not callable(model) and not (isinstance(model, str) and model):
+        raise InvalidArgumentError(
+            "model must be a model's name, a tiktoken encoding's name, or a function from text "
+            f"to its number of tokens, not {model!r}."
+        )
 
 
 def check_text(text: object) -> None:

@@ -75,11 +75,11 @@ def callback(name: str, value: T) -> T:
     return value
 
 
-def seconds(value: object, default: float) -> float:
+def seconds(value: object, default: float, name: str = "timeout") -> float:
     if value is None:
         return default
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InvalidArgumentError(f"timeout must be a positive number of seconds, not {value!r}.")
+        raise InvalidArgumentError(f"{name} must be a positive number of seconds, not {value!r}.")
     return value
 
 

@@ -21,7 +21,7 @@ _SECONDS_FOR_ALL = 600
 
 class Outputs:
     def __init__(self, folder: Path | None, limit_mb: int, exporter: Exporter) -> None:
-        self._folder, self._limit_mb, self._exporter = folder, limit_mb, exporter
+        self.folder, self._limit_mb, self._exporter = folder, limit_mb, exporter
         self._charges: dict[str, int] = {}
         self._charged = 0
         self._turn = asyncio.Lock()
@@ -34,12 +34,12 @@ class Outputs:
         give_up_at = asyncio.get_running_loop().time() + _SECONDS_FOR_ALL
         for entry in entries:
             path, copy = printable(f"/outputs/{entry}"), None
-            if self._folder is not None:
+            if self.folder is not None:
                 try:
                     if asyncio.get_running_loop().time() > give_up_at:
                         raise FileError(errno.ETIMEDOUT, "copying the others took too long.")
                     async with self._turn:
-                        copy = await self._copy(guest, self._folder, entry)
+                        copy = await self._copy(guest, self.folder, entry)
                 except (FileError, SandboxLostError) as error:
                     notes.append(f"{path} was not copied to the host: {self._reason(error)}")
             files.append(OutputFile(path=path, size=entry.size, host_path=copy))

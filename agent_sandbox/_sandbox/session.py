@@ -11,7 +11,7 @@ from pathlib import Path
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import call_back, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
-from agent_sandbox._gate import Allow, Ask, GateRequest, decide
+from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
 from agent_sandbox._policy import MIB, effective_disk_mb
 from agent_sandbox._sandbox import inputs, selection, transfers
 from agent_sandbox._sandbox.arguments import Settings
@@ -91,14 +91,7 @@ class Session:
         if (gate := self.settings.gate) is None:
             return None
         decision = await decide(lambda asked: call_back(gate, asked), request)
-        if isinstance(decision, Allow):
-            return None
-        why = (
-            "It needs approval, and there is nobody to ask"
-            if isinstance(decision, Ask)
-            else "Denied"
-        )
-        return f"{why}: {decision.reason}" if decision.reason else f"{why}."
+        return None if isinstance(decision, Allow) else refusal_of(decision)
 
     async def require_permission(self, request: GateRequest) -> None:
         if refusal := await self.refusal(request):
@@ -126,8 +119,11 @@ class Session:
 
     async def close(self) -> None:
         if self._owner == os.getpid():
-            self._closing = self._closing or in_background(self._close())
-            await asyncio.shield(self._closing)
+            await asyncio.shield(self.start_closing())
+
+    def start_closing(self) -> asyncio.Task[None]:
+        self._closing = self._closing or in_background(self._close())
+        return self._closing
 
     async def _close(self) -> None:
         async with self.resources:
