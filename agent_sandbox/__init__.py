@@ -20,6 +20,8 @@ from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, R
 from agent_sandbox._sandbox.listings import FileEntry
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
+from agent_sandbox._scoping.pool import Pool, PoolStats, default_pool
+from agent_sandbox._scoping.scope import Scope, scope
 
 __all__ = [
     "Allow",
@@ -38,6 +40,8 @@ __all__ = [
     "OutputChunk",
     "OutputFile",
     "Policy",
+    "Pool",
+    "PoolStats",
     "Process",
     "Result",
     "Sandbox",
@@ -45,6 +49,9 @@ __all__ = [
     "SandboxError",
     "SandboxLostError",
     "SandboxTimeoutError",
+    "Scope",
     "count_tokens",
+    "default_pool",
+    "scope",
     "truncate",
 ]

@@ -1,0 +1,1 @@
+"""Decides which sandbox a call reaches, and for how long that sandbox lives. Knows no framework."""

@@ -1,0 +1,187 @@
+"""What every tool and backend shares: its arguments, and the way from a caller to a sandbox."""
+
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+from agent_sandbox._bridge import call_back, run
+from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._gate import Allow, Ask, Decision, Deny, Gate, GateRequest, decide, refusal_of
+from agent_sandbox._images.image import Image
+from agent_sandbox._policy import Policy
+from agent_sandbox._result import Result
+from agent_sandbox._sandbox.arguments import Settings, StrPath, of_type
+from agent_sandbox._sandbox.inputs import Inputs
+from agent_sandbox._sandbox.running import denial
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox._scoping.leases import Claim, Key
+from agent_sandbox._scoping.narrowing import narrowed
+from agent_sandbox._scoping.pool import Pool, default_pool
+from agent_sandbox._scoping.runs import Caller, Run
+from agent_sandbox._scoping.scope import Terms, Turn, current_turn
+
+logger = logging.getLogger("agent_sandbox")
+
+T = TypeVar("T")
+Per = Literal["agent", "call", "scope"]
+_NO_TERMS = Terms()
+
+
+class SandboxOptions(TypedDict, total=False):
+    """The keywords that every integration passes on to a Binding."""
+
+    image: Image | None
+    backend: str
+    inputs: Inputs | None
+    outputs: StrPath | None
+    gate: Gate | None
+    pool: Pool | None
+    per: Per
+
+
+class Binding:
+    def __init__(
+        self,
+        policy: Policy | None,
+        name: str,
+        *,
+        pool: Pool | None = None,
+        per: Per = "agent",
+        **arguments: Any,
+    ) -> None:
+        if unknown := arguments.keys() - SandboxOptions.__optional_keys__:
+            raise TypeError(f"There is no option {min(unknown)!r}. docs/tools.md lists them.")
+        settings = Settings.of(policy, **arguments)
+        if per not in get_args(Per):
+            raise InvalidArgumentError(f"per must be 'agent', 'call' or 'scope', not {per!r}.")
+        self.settings, self.per, self.name = settings, per, name
+        self.pool = None if pool is None else of_type("pool", pool, Pool)
+        # By value, so that a tool which is made anew for each turn finds the conversation again.
+        inputs = frozenset(
+            (name, hashlib.sha256(source).digest() if isinstance(source, bytes) else source)
+            for name, source in settings.inputs.items()
+        )
+        self._recipe = (settings.policy, settings.image, settings.backend, inputs, settings.outputs)
+
+    def __deepcopy__(self, _: object) -> "Binding":
+        return self  # frameworks copy agents with their tools, and a pool cannot be copied
+
+    def visit(self, caller: Caller, turn: Turn | None = None) -> "Visit":
+        """`turn` stands in for the current scope on a thread that did not inherit the context."""
+        turn = current_turn() or turn
+        return Visit(self, caller, turn, (*(turn.path if turn else ()), *caller.path))
+
+    def claim(self, caller: Caller, turn: Turn | None) -> Claim:
+        terms = turn.terms if turn else _NO_TERMS
+        limits = narrowed(turn.limits if turn else None, self.settings.policy)
+        settings = replace(
+            self.settings,
+            policy=limits.policy,
+            inputs=limits.visible(self.settings.inputs | terms.inputs),
+            outputs=terms.outputs or self.settings.outputs,
+            gate=None,  # the tool asks it, since only the tool can pause for approval
+        )
+        holder, owner = self._holder(caller, turn)
+        for outer in turn.outwards() if turn else ():
+            outer.used = True
+        key = Key(turn.id if turn else (), holder or object(), self._recipe)
+        claim = Claim(key, limits, settings, terms.versions, owner.id if owner else None, self.name)
+        claim.turn = turn or caller.run
+        claim.is_over = lambda: (
+            holder is None or bool(owner and owner.ended) or bool(turn and turn.is_closed())
+        )
+        if caller.run is not None:
+            claim.is_working = caller.run.is_working
+            claim.loss, caller.run.loss = caller.run.loss, None
+        return claim
+
+    def _holder(self, caller: Caller, turn: Turn | None) -> tuple[Hashable, Run | None]:
+        """Whose sandbox it is, or None for this call's alone; and the run that it ends with."""
+        if self.per == "call" or (turn and turn.is_closed()):
+            return None, None
+        if self.per == "scope":
+            if turn is None:
+                _warn_once("A tool with per='scope' was called outside any scope()")
+            return turn and ("scope", turn.id), None
+        if caller.unknown:
+            _warn_once("A sandbox tool cannot tell which agent called it")
+            return None, None
+        if (run := caller.run) is None:
+            return turn and ("application", turn.id), None
+        if run.ended:
+            return None, None
+        name = caller.path[-1]
+        if run.is_top and name not in run.agents:
+            if turn and turn.scope.key is not None:
+                if _has_the_floor(run, name, turn):
+                    return ("conversation", name), None
+            elif caller.thread is not None:
+                return ("thread", caller.thread, name), None
+        run.agents.add(name)
+        return ("run", run.id, name), run
+
+
+def _has_the_floor(run: Run, name: str, turn: Turn) -> bool:
+    """Of runs of one agent that overlap within a turn, only the first is the conversation's."""
+    first = turn.top_runs.setdefault(name, run)
+    if first is not run and isinstance(first, Run) and first.is_working():
+        return False
+    turn.top_runs[name] = run
+    return True
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    logger.warning(
+        "%s, so each such call gets a fresh sandbox. To keep state, make the tool with "
+        "per='scope' and run the agent inside `with scope():`.",
+        problem,
+    )
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One caller at one binding, with the scope as it was where the call was made."""
+
+    binding: Binding
+    caller: Caller
+    turn: Turn | None
+    path: tuple[str, ...]
+
+    @property
+    def pool(self) -> Pool:
+        return self.binding.pool or default_pool()
+
+    def decide(self, request: GateRequest) -> Decision:
+        if (gate := self.binding.settings.gate) is None:
+            return Allow()
+        return run(decide(lambda asked: call_back(gate, asked), request))
+
+    async def adecide(self, request: GateRequest) -> Decision:
+        gate = self.binding.settings.gate
+        return Allow() if gate is None else await decide(gate, request)
+
+    async def perform(self, work: Callable[[Session], Awaitable[T]]) -> T:
+        """On the core, do something in the caller's sandbox."""
+        return await self._perform(self.binding.claim(self.caller, self.turn), work)
+
+    async def call(self, work: Callable[[Session], Awaitable[Result]]) -> Result:
+        """Like `perform`, for work that gives a Result, which the scopes above then list."""
+        result = await self._perform(claim := self.binding.claim(self.caller, self.turn), work)
+        kept = None if claim.is_over() else result.output_path
+        return self.record(result.model_copy(update={"scope": self.path, "output_path": kept}))
+
+    def refuse(self, decision: Deny | Ask) -> Result:
+        return self.record(denial(refusal_of(decision), scope=self.path))
+
+    def record(self, result: Result) -> Result:
+        for scope in {turn.scope for turn in self.turn.outwards()} if self.turn else ():
+            scope._record(result)
+        return result
+
+    async def _perform(self, claim: Claim, work: Callable[[Session], Awaitable[T]]) -> T:
+        async with self.pool._leases.use(claim) as session:
+            return await work(session)

@@ -1,0 +1,266 @@
+"""One pool's sandboxes: who holds each, when it ends, and which gives way. Runs on the core."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from agent_sandbox._bridge import after_fork
+from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
+from agent_sandbox._sandbox.arguments import Settings
+from agent_sandbox._sandbox.inputs import NamedInputs
+from agent_sandbox._sandbox.outputs import Outputs
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.spares import Spares
+from agent_sandbox._scoping import memory
+from agent_sandbox._scoping.narrowing import Limits
+from agent_sandbox._scoping.recent import Recent
+
+WAIT_SECONDS = 60.0
+# An agent in mid-run gives way only after this, since one that is about to finish frees room too.
+PATIENCE_SECONDS = 5.0
+_LOOK_AGAIN_SECONDS = 0.25
+
+ScopeId = tuple[object, ...]
+"""For each scope from the outermost, its key, or an object of its own where it has none."""
+
+
+class Key(NamedTuple):
+    """Two calls reach one sandbox only if all of this is equal, and their limits too."""
+
+    scope: ScopeId
+    holder: Hashable
+    recipe: Hashable
+
+    @property
+    def across_scopes(self) -> "Key":
+        """What is the same when the holder comes back after a scope without a key has closed."""
+        return self._replace(scope=tuple(key for key in self.scope if isinstance(key, str)))
+
+
+@dataclass
+class Claim:
+    """What one call needs of a pool."""
+
+    key: Key
+    limits: Limits
+    settings: Settings
+    versions: dict[str, object] = field(default_factory=dict)
+    """For each input, something that differs when its content does."""
+    run_id: str | None = None
+    """The run that the sandbox ends with, if any."""
+    tool: str = ""
+    turn: object = None
+    is_over: Callable[[], bool] = lambda: False
+    """True if the sandbox should not outlive the call."""
+    is_working: Callable[[], bool] = lambda: False
+    """True while the agent that made the call is in mid-run."""
+    loss: str | None = None
+    """Why the caller's earlier sandbox is gone, should there be none to find."""
+
+
+@dataclass(eq=False)
+class Lease:
+    session: Session
+    claim: Claim
+    """The latest."""
+    calls: int = 0
+    last_used: float = 0.0
+    versions: dict[str, object] = field(default_factory=dict)
+    updating: asyncio.Lock = field(default_factory=asyncio.Lock)
+    timer: asyncio.TimerHandle | None = None
+
+
+_everywhere: dict[Lease, "Leases"] = {}
+_losses: Recent[Key, str] = Recent(100_000)
+after_fork(_everywhere.clear)
+
+
+async def end_run(run_id: str) -> None:
+    await _end_where(lambda lease: lease.claim.run_id == run_id, None)
+
+
+async def end_scope(scope: ScopeId, reason: str | None) -> None:
+    """Close all beneath a scope. Without a reason, nobody who comes back is told of a loss."""
+    if reason is None:
+        _losses.forget(lambda key: key.scope[: len(scope)] == scope)
+    await _end_where(lambda lease: lease.claim.key.scope[: len(scope)] == scope, reason)
+
+
+async def _end_where(chosen: Callable[[Lease], bool], reason: str | None) -> None:
+    ending = [pool.end(lease, reason) for lease, pool in _everywhere.items() if chosen(lease)]
+    await asyncio.gather(*ending)
+
+
+class Leases:
+    def __init__(self, warm: int, max_live: int | None, idle_timeout: float) -> None:
+        self.spares = Spares(warm)
+        self.closed = False
+        self._max_live, self._idle_timeout = max_live, idle_timeout
+        self._by_key: dict[Key, Lease] = {}
+        self._live: set[Lease] = set()
+        """All that take room: also those that are closing, or replaced but still in a call."""
+        self._waiting: list[object] = []
+        self._changed = asyncio.Event()
+
+    def __len__(self) -> int:
+        return sum(not lease.session.closed for lease in self._live)
+
+    @asynccontextmanager
+    async def use(self, claim: Claim) -> AsyncIterator[Session]:
+        lease = await self.take(claim, WAIT_SECONDS)
+        try:
+            await self._update(lease, claim)
+            yield lease.session
+        finally:
+            lease.calls -= 1
+            lease.last_used = time.monotonic()
+            self._changed.set()
+            if not lease.calls:
+                if claim.is_over() or self._by_key.get(claim.key) is not lease:
+                    await self.end(lease, None)
+                elif lease.timer is None:
+                    self._expire(lease)
+
+    async def take(self, claim: Claim, seconds: float) -> Lease:
+        """The claim's lease, counted as in a call. Those who need room get it in turn."""
+        self.check_open()
+        lease = self._find(claim) or await self._wait_for_room(claim, seconds)
+        lease.calls += 1
+        lease.claim = claim
+        return lease
+
+    def end(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
+        self._withdraw(lease, reason)
+        return asyncio.shield(lease.session.start_closing())
+
+    async def close(self) -> None:
+        self.closed = True
+        self._changed.set()
+        ending = [self.end(lease, "its pool was closed") for lease in self._live]
+        await asyncio.gather(self.spares.close(), *ending)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SandboxClosedError("This pool is closed. Make a new one.")
+
+    def _find(self, claim: Claim) -> Lease | None:
+        lease = self._by_key.get(claim.key)
+        if lease is None or lease.claim.limits == claim.limits:
+            return lease
+        self._withdraw(lease, "its policy was changed")
+        if not lease.calls:
+            self.end(lease, None)
+        return None
+
+    async def _wait_for_room(self, claim: Claim, seconds: float) -> Lease:
+        began = time.monotonic()
+        self._waiting.append(ticket := object())
+        try:
+            while (lease := self._find(claim)) is None:
+                waited = time.monotonic() - began
+                if self._waiting[0] is ticket:
+                    if self._has_room(claim):
+                        return self._open(claim)
+                    self._make_room(patient=waited < PATIENCE_SECONDS)
+                if waited >= seconds:
+                    raise SandboxTimeoutError(
+                        f"No sandbox came free in {seconds:g} s: the pool's {len(self._live)} are "
+                        "all in use. Try again later, or give the Pool a higher max_live."
+                    )
+                self._changed.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(_LOOK_AGAIN_SECONDS, seconds - waited)):
+                        await self._changed.wait()
+                self.check_open()
+            return lease
+        finally:
+            self._waiting.remove(ticket)
+            self._changed.set()
+
+    def _has_room(self, claim: Claim) -> bool:
+        if self._max_live is not None:
+            return len(self._live) < self._max_live
+        starting = sum(lease.session.backend is None for lease in self._live)
+        return not self._live or memory.has_room(claim.settings.policy.memory_mb, starting)
+
+    def _make_room(self, *, patient: bool) -> None:
+        """A parent that waits for its children is in no call, so it gives way like any other."""
+        if any(lease.session.closed for lease in self._live):
+            return
+        idle = [lease for lease in self._live if not lease.calls]
+        candidates = [lease for lease in idle if not lease.claim.is_working()]
+        if candidates := candidates or ([] if patient else idle):
+            oldest = min(candidates, key=lambda lease: lease.last_used)
+            self.end(oldest, "it was idle and its room was needed")
+
+    def _open(self, claim: Claim) -> Lease:
+        # An earlier turn's upload may have been deleted since; that must not end the conversation.
+        inputs = {n: source for n, source in claim.settings.inputs.items() if _is_there(source)}
+        session = Session(replace(claim.settings, inputs=inputs), source=self.spares.take)
+        session.loss_untold = (
+            _losses.pop(claim.key.across_scopes) or self._superseded(claim) or claim.loss
+        )
+        lease = Lease(session, claim, versions=dict(claim.versions))
+        session.resources.callback(self._release, lease)
+        self._by_key[claim.key] = lease
+        self._live.add(lease)
+        _everywhere[lease] = self
+        return lease
+
+    def _superseded(self, claim: Claim) -> str | None:
+        """To a model, a tool of the same name in a later turn is the same tool."""
+        for key, lease in self._by_key.items():
+            earlier = lease.claim.tool == claim.tool and lease.claim.turn != claim.turn
+            if earlier and key.holder == claim.key.holder and key.scope == claim.key.scope:
+                return "the tool's policy, image or inputs were changed"
+        return None
+
+    async def _update(self, lease: Lease, claim: Claim) -> None:
+        """Bring the sandbox what a later turn has added."""
+        session, settings = lease.session, claim.settings
+        if settings.outputs != session.outputs.folder:
+            limit = settings.policy.max_outputs_mb
+            session.outputs = Outputs(settings.outputs, limit, session.exporter)
+        async with lease.updating:
+            added: NamedInputs = {
+                name: source
+                for name, source in settings.inputs.items()
+                if claim.versions.get(name) != lease.versions.get(name) and _is_there(source)
+            }
+            if added:
+                await session.add_inputs(added)
+                lease.versions |= claim.versions
+
+    def _expire(self, lease: Lease) -> None:
+        """One timer that sets itself again costs a call less than a new timer each time."""
+        lease.timer = None
+        if lease.calls or lease.session.closed:
+            return
+        if (left := lease.last_used + self._idle_timeout - time.monotonic()) > 0:
+            loop = asyncio.get_running_loop()
+            lease.timer = loop.call_later(left, self._expire, lease, context=Context())
+        else:
+            self.end(lease, f"it was idle for {self._idle_timeout:g} s")
+
+    def _withdraw(self, lease: Lease, reason: str | None) -> None:
+        if self._by_key.get(key := lease.claim.key) is lease:
+            del self._by_key[key]
+            if reason:
+                _losses.put(key.across_scopes, reason)
+
+    def _release(self, lease: Lease) -> None:
+        self._withdraw(lease, None)
+        if lease.timer is not None:
+            lease.timer.cancel()
+        self._live.remove(lease)
+        del _everywhere[lease]
+        self._changed.set()
+
+
+def _is_there(source: Path | bytes) -> bool:
+    return isinstance(source, bytes) or source.exists()

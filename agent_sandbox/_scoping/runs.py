@@ -1,0 +1,70 @@
+"""Agents' runs, as each integration reports them: who is calling, and when that is over."""
+
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+from agent_sandbox._bridge import abandon
+from agent_sandbox._scoping.leases import end_run
+from agent_sandbox._scoping.recent import Recent
+
+_parked: Recent[Hashable, "Run"] = Recent(100_000)
+
+frameworks: dict[str, Callable[[], bool]] = {}
+"""For each integration that is loaded, whether the code that asks is inside one of its runs."""
+
+
+class Run:
+    """One invocation of a graph, workflow or runner. Its sandboxes go when it ends."""
+
+    def __init__(self, framework: str, *, nested: bool) -> None:
+        self.id = os.urandom(16).hex()
+        self.is_top = not nested and not any(
+            inside() for name, inside in list(frameworks.items()) if name != framework
+        )
+        self.ended = self.paused = False
+        self.agents: set[str] = set()
+        """The names of its agents that have had a sandbox that ends with it."""
+        self.loss: str | None = None
+        """Why an earlier sandbox that its model will expect is gone."""
+
+    def is_working(self) -> bool:
+        return not (self.ended or self.paused)
+
+    def end(self) -> None:
+        self.ended = True
+        if self.agents:
+            abandon(partial(end_run, self.id))
+
+    def park(self, ticket: Hashable) -> None:
+        """Let one later run that shows this ticket carry on with these sandboxes."""
+        if _parked.pop(ticket) is None:  # with two for one ticket, either could get the other's
+            _parked.put(ticket, self)
+
+    def resume(self, ticket: Hashable) -> bool:
+        """Take over from the run that was parked under the ticket, which is then spent."""
+        earlier = _parked.get(ticket)
+        if earlier is None or earlier.is_working() or _parked.pop(ticket) is not earlier:
+            return False
+        if earlier.ended:
+            return False
+        self.id, self.agents = earlier.id, earlier.agents
+        earlier.id, earlier.agents = os.urandom(16).hex(), set()
+        return True
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who makes a call. With no run, it is the application itself, unless `unknown`."""
+
+    run: Run | None = None
+    path: tuple[str, ...] = ()
+    """Agents' names, from the top agent down to the one that calls."""
+    thread: Hashable = None
+    """The framework's own name for the conversation."""
+    unknown: bool = False
+
+
+APPLICATION = Caller()
+UNKNOWN = Caller(unknown=True)

@@ -1,0 +1,228 @@
+"""The code tool without any framework: from a model's arguments to what it reads and sees."""
+
+import asyncio
+import inspect
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Literal, ParamSpec, TypeVar
+
+from pydantic import BaseModel, Field, create_model
+
+from agent_sandbox._bridge import arun, run
+from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError, SandboxTimeoutError
+from agent_sandbox._gate import Allow, Decision, Gate, GateRequest
+from agent_sandbox._images.image import Image
+from agent_sandbox._policy import Policy
+from agent_sandbox._rendering.counting import Model, check_budget, check_model
+from agent_sandbox._result import Display, ErrorInfo, Result
+from agent_sandbox._sandbox.arguments import StrPath, of_type
+from agent_sandbox._sandbox.inputs import Inputs
+from agent_sandbox._sandbox.running import run_code
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.source import language_named, plain_code
+from agent_sandbox._scoping import pictures
+from agent_sandbox._scoping.binding import Binding, Per, SandboxOptions, Visit
+from agent_sandbox._scoping.description import describe
+from agent_sandbox._scoping.pool import Pool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_ARGUMENTS = {"code", "language"}
+# Rendering up to this many characters takes less time than handing it to a thread does.
+_QUICK_TO_RENDER = 2000
+
+
+class TextOptions(SandboxOptions, total=False):
+    max_tokens: int
+    model: Model
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What goes back to the model. `failed` is for a call that was not carried out at all."""
+
+    text: str
+    result: Result
+    images: Sequence[Display] = ()
+    failed: bool = False
+
+
+def failure(name: str, text: str, path: tuple[str, ...] = ()) -> Reply:
+    error = ErrorInfo(name=name, message=text)
+    return Reply(text, Result(status="error", error=error, exit_code=None, scope=path), failed=True)
+
+
+class Presenter:
+    """Turns a Result into a Reply, on the caller's side of the bridge."""
+
+    def __init__(self, max_tokens: int, model: Model, images: bool) -> None:
+        check_budget(max_tokens)
+        check_model(model)
+        self._max_tokens, self._model = max_tokens, model
+        self._images = of_type("images", images, bool)
+        self._has_vocabulary = False
+
+    def present(self, result: Result, *, images: bool = True) -> Reply:
+        made = sum(display.mime.startswith("image/") for display in result.displays)
+        shown = pictures.showable(result.displays) if images and self._images else []
+        told = result
+        if hidden := made - len(shown):
+            note = (
+                f"{hidden} of {made} images cannot be shown to you. A call shows up to "
+                f"{pictures.MOST_IMAGES}, as PNG or JPEG of up to {pictures.MOST_BYTES >> 20} MiB."
+                if images and self._images
+                else "Images are not shown to you. Print what you need to know."
+            )
+            told = result.model_copy(update={"notes": [*result.notes, note]})
+        text = told.render(self._max_tokens, model=self._model)
+        self._has_vocabulary = not callable(self._model)
+        return Reply(text, result, shown, result.status == "denied" or not result.sandbox_id)
+
+    async def apresent(self, result: Result, *, images: bool = True) -> Reply:
+        if self._has_vocabulary and len(result.text) < _QUICK_TO_RENDER and not result.displays:
+            return self.present(result, images=images)
+        return await asyncio.to_thread(self.present, result, images=images)
+
+
+async def outcome(
+    visit: Visit, decision: Decision, work: Callable[[Session], Awaitable[Result]]
+) -> Result:
+    """On the core. What a model can outwait is a Result; a fault of the host's is raised."""
+    if not isinstance(decision, Allow):
+        return visit.refuse(decision)
+    pool = visit.pool
+    try:
+        return await visit.call(work)
+    except SandboxTimeoutError:
+        problem = "Busy", "No sandbox is free, so nothing ran. Try again."
+    except SandboxClosedError:
+        pool._leases.check_open()
+        problem = "Closed", "The sandbox was closed before the code ran."
+    return visit.record(failure(*problem, visit.path).result)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model's call, understood. The gate sees `request`, and exactly that is run."""
+
+    visit: Visit
+    request: GateRequest
+    presenter: Presenter
+    has_stray_arguments: bool
+
+    def finish(self, decision: Decision, *, images: bool = True) -> Reply:
+        result = run(outcome(self.visit, decision, self._run))
+        return self.presenter.present(result, images=images)
+
+    async def afinish(self, decision: Decision, *, images: bool = True) -> Reply:
+        result = await arun(outcome(self.visit, decision, self._run))
+        return await self.presenter.apresent(result, images=images)
+
+    async def _run(self, session: Session) -> Result:
+        code, language = self.request.code or "", self.request.language or ""
+        result = await run_code(session, code, language, None, None)
+        if self.has_stray_arguments:
+            result.notes.append("Arguments other than `code` and `language` were ignored.")
+        return result
+
+
+class CodeTool:
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        image: Image | None = None,
+        backend: str = "auto",
+        inputs: Inputs | None = None,
+        outputs: StrPath | None = None,
+        gate: Gate | None = None,
+        pool: Pool | None = None,
+        per: Per = "agent",
+        max_tokens: int = 2000,
+        model: Model = None,
+        images: bool = True,
+        name: str = "run_code",
+        description: str | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+            raise InvalidArgumentError(
+                f"name must be up to 64 letters, digits, '_' or '-', not {name!r}."
+            )
+        self.name = name
+        self.binding = Binding(
+            policy,
+            name,
+            image=image,
+            backend=backend,
+            inputs=inputs,
+            outputs=outputs,
+            gate=gate,
+            pool=pool,
+            per=per,
+        )
+        self.description = (
+            describe(self.binding)
+            if description is None
+            else of_type("description", description, str)
+        )
+        self.languages = self.binding.settings.image.languages
+        self.has_gate, self.wants_images = self.binding.settings.gate is not None, images
+        self.presenter = Presenter(max_tokens, model, images)
+
+    def schema(self) -> type[BaseModel]:
+        languages: Any = Literal[self.languages]
+        return create_model(
+            self.name,
+            code=(str, Field(description="The source code to run.")),
+            language=(languages, Field(default="python", description="The language of `code`.")),
+        )
+
+    def read(self, arguments: object, visit: Visit) -> Call | Reply:
+        """The call that the arguments ask for, or the reply that says what is wrong with them."""
+        if not isinstance(arguments, Mapping):
+            return self._misshapen("The arguments are not an object.", visit)
+        if not isinstance(code := arguments.get("code"), str):
+            problem = "is not a string" if "code" in arguments else "is missing"
+            return self._misshapen(f"`code` {problem}.", visit)
+        try:
+            named = arguments.get("language")
+            language = language_named("python" if named in (None, "") else named, self.languages)
+        except InvalidArgumentError:
+            return self._misshapen("There is no such `language` here.", visit)
+        # run_code cleans its code again, which must then change nothing that the gate has seen.
+        for _ in range(8):
+            if (plain := plain_code(code, language, self.languages)) == (code, language):
+                request = GateRequest("code", code=code, language=language, scope=visit.path)
+                return Call(visit, request, self.presenter, bool(arguments.keys() - _ARGUMENTS))
+            code, language = plain
+        return self._misshapen("`code` is wrapped in too many Markdown fences.", visit)
+
+    def _misshapen(self, problem: str, visit: Visit) -> Reply:
+        choices = " | ".join(map(json.dumps, self.languages))
+        text = (
+            f'{problem} Call {self.name} with {{"code": "<source code>"}}, '
+            f'and optionally "language": {choices}.'
+        )
+        return failure("InvalidArguments", text, visit.path)
+
+
+def made_from(
+    kind: Callable[P, CodeTool],
+) -> Callable[[Callable[[CodeTool], T]], Callable[P, T]]:
+    """Gives each framework's `sandbox_tool` the one signature, for `help()` and type checkers."""
+
+    def decorate(translate: Callable[[CodeTool], T]) -> Callable[P, T]:
+        @wraps(translate, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def make(*args: P.args, **kwargs: P.kwargs) -> T:
+            return translate(kind(*args, **kwargs))
+
+        returns = inspect.signature(translate).return_annotation
+        vars(make)["__signature__"] = inspect.signature(kind).replace(return_annotation=returns)
+        return make
+
+    return decorate

@@ -1,0 +1,71 @@
+"""`Ask` as LangGraph's interrupt, with each answer bound to the request that was shown."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from langgraph.errors import GraphInterrupt
+from langgraph.types import interrupt
+
+from agent_sandbox._gate import Ask, Decision, Deny
+from agent_sandbox._scoping.approvals import Ledger, verdict
+
+
+@dataclass
+class _Question:
+    entry: Hashable
+    shown: dict[str, object]
+    answer: object = None
+
+
+class Questions(Ledger):
+    """LangGraph matches answers to a step's interrupts by their order alone.
+
+    Calls that run side by side in one step come in any order, so whichever comes first replays
+    the interrupts in the order in which they were first raised.
+    """
+
+    def __init__(self, *, can_pause: bool = True, alone: bool = False) -> None:
+        super().__init__()
+        self._can_pause, self._alone = can_pause, alone
+        self._asked: list[_Question] = []
+        self._answered = 0
+        self._pause: GraphInterrupt | None = None
+
+    def replay(self) -> None:
+        super().replay()
+        self._answered, self._pause = 0, None
+
+    def settle(self, entry: Hashable, decision: Decision, shown: dict[str, object]) -> Decision:
+        """The decision with a person's answer in it. Raises the interrupt until there is one."""
+        with self.lock:
+            question = next((asked for asked in self._asked if asked.entry == entry), None)
+            if question is not None:
+                self._collect(self._asked.index(question) + 1)
+            elif isinstance(decision, Ask) and self._can_pause:
+                question = self._ask(entry, shown | {"description": decision.reason})
+            else:
+                return decision
+        return decision if isinstance(decision, Deny) else verdict(question.answer)
+
+    def _ask(self, entry: Hashable, shown: dict[str, object]) -> _Question:
+        self._collect(len(self._asked))
+        while True:
+            self._asked.append(question := _Question(entry, {"type": "tool_approval", **shown}))
+            self._collect(len(self._asked))
+            # An answer to a question that another process asked. If the step may hold other
+            # calls, it may be theirs, so ask again.
+            if self._alone:
+                return question
+            question.entry = object()
+
+    def _collect(self, count: int) -> None:
+        while self._answered < count:
+            if self._pause is not None:
+                raise GraphInterrupt(*self._pause.args)
+            question = self._asked[self._answered]
+            try:
+                question.answer = interrupt(question.shown)
+            except GraphInterrupt as pause:
+                self._pause = pause
+                raise
+            self._answered += 1
