@@ -46,6 +46,8 @@ class Language:
     exits_by_design: bool = False
     """Its code may end the process. The driver then saves its state in a file, named by a third
     argument, whose first line is `# complete`; the next process picks that up."""
+    interrupted_by_request: bool = False
+    """It is sent the request `interrupt 0`, which has no reply of its own, in place of SIGINT."""
 
 
 LANGUAGES = {
@@ -127,6 +129,13 @@ class Interpreter:
             return
         self._unsent += b"%s %d\n%s" % (verb.encode(), len(body), body)
         self._write()
+
+    def interrupt(self) -> None:
+        if not self._language.interrupted_by_request:
+            self.process.signal(signal.SIGINT)
+        elif self.alive:
+            self._unsent += b"interrupt 0\n"
+            self._write()
 
     def _write(self, resumed: bool = False) -> None:
         with suppress(BlockingIOError):
@@ -271,7 +280,7 @@ class Interpreters:
         """Stop the code but keep its variables, if it lets itself be interrupted."""
         process, mark = interpreter.process, interpreter.mark
         for _ in range(_INTERRUPT_TRIES):
-            process.signal(signal.SIGINT)
+            interpreter.interrupt()
             await self._processes.kill_marked(mark, spare=process.pid)
             await interpreter.answered(within=_INTERRUPT_SECONDS / _INTERRUPT_TRIES)
             if interpreter.reply.done():
