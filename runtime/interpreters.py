@@ -35,6 +35,11 @@ _PYTHON_DRIVER = (
 )
 # The loop runs from line 1 of no file, so that errors give line numbers within the code.
 _BASH_DRIVER = 'source "$0"; set --; eval "$__sandbox_loop"'
+# The driver uses Node's own parser and `import()`. The heap's only limit is the sandbox's.
+_NODE = (
+    *("/usr/bin/node", "--expose-internals", "--experimental-vm-modules"),
+    "--max-old-space-size=1048576",
+)
 _INTERRUPT_SECONDS = 2.0
 _INTERRUPT_TRIES = 4
 _LONGEST_REPLY = 32 * 1024 * 1024
@@ -55,6 +60,8 @@ LANGUAGES = {
     "bash": Language(
         ("/bin/bash", "-c", _BASH_DRIVER, f"{_DRIVERS}/bash.sh"), exits_by_design=True
     ),
+    "javascript": Language((*_NODE, f"{_DRIVERS}/node.js"), interrupted_by_request=True),
+    "r": Language(("/usr/bin/Rscript", "--no-init-file", f"{_DRIVERS}/r.R")),
 }
 
 

@@ -1,26 +1,76 @@
-"""The layer of one program that is taken from the host."""
+"""The layers of the programs that are taken from the host."""
 
+import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from agent_sandbox._errors import ImageError
-from agent_sandbox._images.tree import Tree
-from agent_sandbox._provision.cache import cached, digest, progress, stamps
+from agent_sandbox._images.recipes import Node, Program, R
+from agent_sandbox._images.runtime import runtime_folder
+from agent_sandbox._images.tree import Tree, is_elf
+from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.tools import system_tool
+
+_RECIPES: dict[str, type[Program]] = {"node": Node, "Rscript": R}
+_PYTHONS = ("/usr/bin/python3", "/usr/local/bin/python", "/usr/local/bin/python3")
 
 
-def program_layer(program: str) -> Path:
+def program_layers(programs: Sequence[str]) -> list[Path]:
+    sources = {Path(program).name: _find(program) for program in programs}
+    for name, source in sources.items():
+        if not is_elf(source):
+            _check_script(name, source, beside=list(sources))
+    return [_layer(name, source) for name, source in sources.items()]
+
+
+def _find(program: str) -> Path:
     if (found := shutil.which(program)) is None:
         raise ImageError(
             f"The image names the program {program!r}, which is not on this host's PATH. "
             "Install it, or give its full path."
         )
-    name, source = Path(program).name, Path(found).resolve()
+    if not os.access(found, os.R_OK):
+        raise ImageError(f"The image names the program {found}, which this user cannot read.")
+    return Path(found).resolve()
+
+
+def _check_script(name: str, source: Path, beside: list[str]) -> None:
+    """A script is copied alone, so whatever runs it must be in the image already."""
+    if name in _RECIPES:
+        raise ImageError(
+            f"{source} is a script, such as a version manager's shim, and not {name} itself. "
+            f"Give the full path of the real {name} in the image's programs."
+        )
+    with source.open("rb") as file:
+        line = file.readline(256).decode(errors="replace")
+    words = line[2:].split() if line.startswith("#!") else []
+    if not words:
+        raise ImageError(
+            f"{source} is neither a Linux program nor a script that starts with '#!'. "
+            "Add such a line, or put the file in the image's files."
+        )
+    tools = filter(system_tool, (runtime_folder() / "recipes/tools.txt").read_text().split())
+    paths = [f"{folder}/{tool}" for tool in (*tools, *beside) for folder in ("/bin", "/usr/bin")]
+    available = {*paths, *_PYTHONS}
+    interpreter = words[0]
+    if interpreter in ("/usr/bin/env", "/bin/env"):
+        available |= {Path(path).name for path in available}
+        interpreter = next((w for w in words[1:] if w[0] != "-" and "=" not in w), interpreter)
+    if interpreter not in available:
+        raise ImageError(
+            f"{source} is a script for {interpreter}, which the image lacks. Add that to the "
+            "image's programs, which go to /usr/bin; for a Python tool, name it in packages."
+        )
+
+
+def _layer(name: str, source: Path) -> Path:
+    recipe = (_RECIPES.get(name) or _RECIPES.get(source.name) or Program)(source)
 
     def build(entry: Path) -> None:
         progress(f"Copying {name} into an image")
         tree = Tree(entry)
-        tree.copy(source, f"/usr/bin/{name}")
-        tree.copy_libraries([source])
+        recipe.add_to(tree, f"/usr/bin/{name}")
         tree.open_to_all()
 
-    return cached("layers", digest("program", name, stamps([source])), build)
+    return cached("layers", digest("program", name, recipe.identity()), build)

@@ -8,7 +8,7 @@ from agent_sandbox._errors import ImageError
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import packages_layer
-from agent_sandbox._images.programs import program_layer
+from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.runtime import add_runtime, fingerprint, runtime_files
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.cache import cached, digest
@@ -37,7 +37,7 @@ def build_rootfs(image: Image) -> RootFS:
 def _stack(image: Image) -> Path:
     own_files = [(place, _identity(source)) for place, source in image.files]
     # The base goes over the programs, so that none of their libraries displaces Python's.
-    layers = [*map(program_layer, image.programs), base_layer()]
+    layers = [*program_layers(image.programs), base_layer()]
     if image.packages:
         layers.append(packages_layer(image.packages))
     runtime = runtime_files()
