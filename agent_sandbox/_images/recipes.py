@@ -140,12 +140,8 @@ def _named_in(binary: Path) -> set[Path]:
 
 def _moved(launcher: str) -> str:
     """R's start-up script, with the guest's folders in place of the host's."""
-    for name, folder in {
-        "HOME": "",
-        "SHARE": "/share",
-        "INCLUDE": "/include",
-        "DOC": "/doc",
-    }.items():
+    folders = {"HOME": "", "SHARE": "/share", "INCLUDE": "/include", "DOC": "/doc"}
+    for name, folder in folders.items():
         launcher = re.sub(rf"(?m)^(R_{name}_DIR)=.*", rf"\1={_R_HOME}{folder}", launcher)
     return re.sub(r"(?m)^SED=.*", "SED=/usr/bin/sed", launcher)
 

@@ -131,7 +131,7 @@ local(envir = new.env(parent = baseenv()), {
   }
 
   one_line <- function(call) {
-    attr(call, "srcref") <- NULL
+    if (is.call(call)) attr(call, "srcref") <- NULL
     lines <- deparse(call, width.cutoff = 100, nlines = 2)
     paste0(strtrim(trimws(lines[1], "right"), 200), if (length(lines) > 1) " ...")
   }
@@ -158,9 +158,10 @@ local(envir = new.env(parent = baseenv()), {
     }
     while (length(calls) && is_plumbing(calls[[length(calls)]])) calls <- calls[-length(calls)]
     calls <- Filter(function(call) !identical(call, entry), calls)
-    first <- paste0(place(statement), strtrim(as.character(statement)[1], 200))
+    first <- paste0(place(statement$srcref), strtrim(as.character(statement$srcref)[1], 200))
     lines <- vapply(calls, function(call) paste0(place(attr(call, "srcref")), one_line(call)), "")
-    if (length(calls) && endsWith(first, one_line(calls[[1]]))) lines <- lines[-1]
+    whole <- one_line(statement$expression)
+    if (length(calls) && endsWith(whole, one_line(calls[[1]]))) lines <- lines[-1]
     if ((excess <- length(lines) - most_frames) > 0) {
       half <- seq_len(most_frames / 2)
       lines <- c(lines[half], sprintf("[... %d calls ...]", excess), rev(rev(lines)[half]))
@@ -201,7 +202,7 @@ local(envir = new.env(parent = baseenv()), {
       expressions <- parse(text = code, srcfile = source, keep.source = TRUE, encoding = "UTF-8")
       value <- NULL
       for (n in seq_along(expressions)) {
-        statement <<- attr(expressions, "srcref")[[n]]
+        statement <<- list(expression = expressions[[n]], srcref = attr(expressions, "srcref")[[n]])
         result <- at_top_level(expressions[[n]])
         replace_in_base(".Last.value", result$value)
         if (!result$visible) next

@@ -153,7 +153,7 @@ def test_an_r_error_shows_only_the_code_s_frames(run):
         (JS, "await new Promise(() => setTimeout(() => null.a))", "TypeError", "null.a"),
         (JS, "void Promise.reject(new URIError('unheard'))", "URIError", "unheard"),
         (R, "kept <- 0\n1 +* 2", "SyntaxError", "1 +*"),
-        (R, "stop('\\xff')", "simpleError", "Error: <ff>"),
+        (R, "stop('\\xff is not text')", "simpleError", "Error: <ff>"),
         (R, "library(absent)", "packageNotFoundError", "there is no package called"),
         (R, "stop(errorCondition('own', class = 'mine'))", "mine", "Error: own"),
         (R, "sink('log'); stop('hidden')", "simpleError", "Error: hidden"),
