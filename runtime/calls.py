@@ -41,9 +41,8 @@ class Reporter:
         self._processes = processes
         self._outputs = ChangedOutputs()
 
-    def claim(self, transcript_bytes: int) -> None:
-        self.transcripts = Transcripts(transcript_bytes)
-        self._outputs = ChangedOutputs()  # a fresh mount covers the folder that it watched
+    def watch_new_mount(self) -> None:
+        self._outputs = ChangedOutputs()
 
     def report(self, stream: Stream, outcome: Outcome, transcript: Transcript) -> None:
         texts = {"value": outcome.value} | (outcome.error or {})

@@ -11,7 +11,7 @@ from itertools import islice
 from agent_sandbox._channel.frames import MAX_PAYLOAD, Note
 from agent_sandbox._channel.stream import Stream
 
-from .glances import Glance
+from .glances import FolderGlance
 from .layout import OUTPUTS, WORKSPACE, as_user
 
 # A path, a size, and whether it is a folder.
@@ -95,7 +95,7 @@ async def remove(stream: Stream, request: Note) -> None:
 class ChangedOutputs:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[int, int, int]] = {}
-        self._top = Glance(OUTPUTS)
+        self._top = FolderGlance(OUTPUTS)
 
     def since_last_time(self) -> Iterator[list[Entry]]:
         seen, self._seen = self._seen, {}

@@ -1,4 +1,4 @@
-"""A look at a folder in two system calls. `os.listdir` makes six, and gVisor's are dear."""
+"""Checks that follow every call, and so take a system call or two: `os.listdir` makes six."""
 
 import ctypes
 import os
@@ -11,24 +11,38 @@ _libc = ctypes.CDLL(None)
 _buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
 
 
-class Glance:
+class FolderGlance:
     def __init__(self, folder: str) -> None:
         self._fd = os.open(folder, os.O_RDONLY)
-        self._last: tuple[int, bytes] | None = None
 
     def is_empty(self) -> bool:
-        return self._list() == _DOT_AND_DOT_DOT
+        return _list(self._fd) == _DOT_AND_DOT_DOT
 
-    def ends_differently(self) -> bool:
-        """Whether its length or last name changed, which in /proc any new process does."""
-        if not _DOT_AND_DOT_DOT <= (size := self._list()) < _BUFFER_BYTES // 2:
-            return True
-        last, self._last = (
-            self._last,
-            (size, bytes(memoryview(_buffer)[size - _ENTRY_AFTER_INODE : size])),
+
+class ProcessGlance:
+    def __init__(self) -> None:
+        self._load = os.open("/proc/loadavg", os.O_RDONLY)
+        self._proc = os.open("/proc", os.O_RDONLY)
+        self._has_last_pid = self._last_pid() != b"0"  # Linux has, and gVisor has not
+        self._seen: object = None
+
+    def any_new(self) -> bool:
+        """Whether a process may have started, and still run, since this was last asked."""
+        seen, self._seen = (
+            self._seen,
+            self._last_pid() if self._has_last_pid else self._last_entry(),
         )
-        return self._last != last
+        return self._seen is None or self._seen != seen
 
-    def _list(self) -> int:
-        os.lseek(self._fd, 0, os.SEEK_SET)
-        return int(_libc.getdents64(self._fd, _buffer, ctypes.c_size_t(_BUFFER_BYTES)))
+    def _last_pid(self) -> bytes:
+        return os.pread(self._load, 128, 0).split()[-1]
+
+    def _last_entry(self) -> tuple[int, bytes] | None:
+        if not _DOT_AND_DOT_DOT <= (size := _list(self._proc)) < _BUFFER_BYTES // 2:
+            return None
+        return size, bytes(memoryview(_buffer)[size - _ENTRY_AFTER_INODE : size])
+
+
+def _list(folder: int) -> int:
+    os.lseek(folder, 0, os.SEEK_SET)
+    return int(_libc.getdents64(folder, _buffer, ctypes.c_size_t(_BUFFER_BYTES)))

@@ -22,7 +22,7 @@ from agent_sandbox._channel.frames import Kind, Note
 from agent_sandbox._channel.stream import Stream
 
 from .calls import Outcome, Reporter, shell_status, why_not_started
-from .glances import Glance
+from .glances import ProcessGlance
 from .layout import PRIVATE, USER_ID, WORKSPACE
 from .output import Output
 from .pipes import READ_BYTES, make_fifo
@@ -194,10 +194,10 @@ class Interpreters:
         self._loss_untold: set[str] = set()
         self._turn = asyncio.Lock()
         self._outputs: dict[str, Output] = {}
-        self._pids = Glance("/proc")
+        self._pids = ProcessGlance()
 
     async def preload(self, modules: list[str]) -> Note:
-        python = await self._ready("python")
+        python = await self._ready("python", complaints=2)
         python.ask("preload", json.dumps(modules).encode())
         if (reply := await python.reply) is None:
             return {"problem": "the interpreter died, perhaps for lack of memory"}
@@ -233,12 +233,12 @@ class Interpreters:
 
     def _start_afresh_if_processes_are_left(self, name: str) -> None:
         """A process that outlives its call keeps that call's pipes and mark to itself."""
-        if self._pids.ends_differently():
+        if self._pids.any_new():
             self._outputs.pop(name).close()
             if interpreter := self._running.get(name):
                 interpreter.mark_anew()
 
-    async def _ready(self, name: str, complaints: int = subprocess.DEVNULL) -> Interpreter:
+    async def _ready(self, name: str, complaints: int) -> Interpreter:
         self._retire_if_dead(name)
         if name not in self._running:
             self._running[name] = Interpreter(self._processes, name, complaints)

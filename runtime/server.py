@@ -18,6 +18,7 @@ from .commands import Commands
 from .interpreters import Interpreters
 from .links import Link
 from .processes import Processes
+from .transcripts import Transcripts
 
 Handler = Callable[[Stream, Note], Awaitable[None]]
 
@@ -26,6 +27,7 @@ class Server:
     def __init__(self, *, own_kernel: bool) -> None:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
+        self._disk_mb = 0
         self._processes = Processes()
         self._reporter = Reporter(self._processes)
         self._interpreters = Interpreters(self._processes, self._reporter)
@@ -72,6 +74,7 @@ class Server:
 
     async def _preload(self, stream: Stream, request: Note) -> None:
         """Get ready to be the snapshot that every sandbox of this shape starts from."""
+        self._set_disk_size(request["disk_mb"])
         reply = await self._interpreters.preload(request["modules"])
         gc.collect()
         gc.freeze()  # a collection would copy every page that the clones could share
@@ -81,14 +84,21 @@ class Server:
         """Turn a clone of that snapshot into one particular sandbox."""
         if self._own_kernel:
             system.refresh(request["time"], bytes.fromhex(request["entropy"]))
-        system.mount_writable(request["disk_mb"])
+        self._set_disk_size(request["disk_mb"])
         if volume := request["volume"]:
             await system.mount_inputs(volume["device"], volume["size"])
         self._processes.limit(request["max_processes"])
         self._processes.environment |= request["env"]
-        self._reporter.claim(request["transcript_bytes"])
+        self._reporter.transcripts = Transcripts(request["transcript_bytes"])
         self._interpreters.claim(request["env"])
         stream.write_note({})
+
+    def _set_disk_size(self, disk_mb: int) -> None:
+        """gVisor cannot resize a tmpfs, so another size than the snapshot's is a fresh mount."""
+        if disk_mb != self._disk_mb:
+            self._disk_mb = disk_mb
+            system.mount_writable(disk_mb)
+            self._reporter.watch_new_mount()
 
     async def _relieve_memory(self, stream: Stream, request: Note) -> None:
         self._processes.kill_largest()

@@ -37,8 +37,6 @@ def boot(*, own_kernel: bool) -> None:
         _boot_linux()
     mount_tmpfs("/run", "mode=755")
     os.makedirs(_DISK)
-    # Preloading needs scratch space before the real folders, whose size is not yet known, exist.
-    mount_tmpfs("/tmp", "mode=1777,size=16m")
     os.makedirs("/dev/shm", exist_ok=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):

@@ -14,7 +14,7 @@ from agent_sandbox._errors import (
 )
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
-from agent_sandbox._policy import Policy
+from agent_sandbox._policy import Policy, effective_disk_mb
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import disk_full_error
 from agent_sandbox._sandbox.calls import Call
@@ -29,6 +29,7 @@ from agent_sandbox._sandbox.guest import (
 
 _PRELOAD_SECONDS = 900
 _SNAPSHOT_SECONDS = 600
+_WARM_UP_CALLS = 20
 START_FAILURES = (
     *(MachineFailed, TimeoutError, SandboxLostError),
     *(GuestRefused, ChannelBroken, DeadlineMissed),
@@ -102,21 +103,26 @@ async def _boot_and_snapshot(
 
 
 async def _preload(guest: Guest, modules: tuple[str, ...]) -> None:
+    memory_mb = guest.machine.resources.memory_mb
+    policy = Policy(memory_mb=memory_mb, max_output_bytes=1000)
     try:
-        # Whatever a first call would load or compile is in the snapshot after this one.
-        first = Call(Policy(max_output_bytes=1000), START_SECONDS, None)
-        await first.run(guest, "run_code", None, language="python", code="1")
-        if (outcome := first.outcome())["status"] != "ok":
-            problem = outcome["text"] or outcome["error"]
-        else:
-            reply = await guest.ask("preload", seconds=_PRELOAD_SECONDS, modules=modules)
-            problem = reply.get("problem")
+        reply = await guest.ask(
+            "preload", seconds=_PRELOAD_SECONDS, modules=modules, disk_mb=effective_disk_mb(policy)
+        )
+        problem = reply.get("problem")
     except SandboxLostError:
         problem = "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken
+    # Whatever the first calls would load, open or specialise is in the snapshot after these.
+    for _ in range(0 if problem else _WARM_UP_CALLS):
+        call = Call(policy, START_SECONDS, None)
+        await call.run(guest, "run_code", None, language="python", code="1")
+        if (outcome := call.outcome())["status"] != "ok":
+            problem = outcome["text"] or outcome["error"]
+            break
     if problem:
         raise ImageError(
-            f"The image does not start in {guest.machine.resources.memory_mb} MiB: "
-            f"{str(problem)[:1100]!r}. Check its `packages` and `preload`, or raise memory_mb."
+            f"The image does not start in {memory_mb} MiB: {str(problem)[:1100]!r}. "
+            "Check its `packages` and `preload`, or raise memory_mb."
         )
 
 

@@ -106,8 +106,15 @@ class Warden:
         *,
         stdin: socket.socket | None = None,
         visible_cpus: int | None = None,
+        without_network: bool = False,
     ) -> Ward:
-        request = {"argv": list(map(str, argv)), "cwd": str(cwd), "visible_cpus": visible_cpus}
+        """`without_network` puts it in an empty network namespace, which needs root."""
+        request = {
+            "argv": list(map(str, argv)),
+            "cwd": str(cwd),
+            "visible_cpus": visible_cpus,
+            "without_network": without_network,
+        }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, suppress(ConnectionError):  # a dead warden shows as the ward's exit
             fds = [theirs.fileno(), *([stdin.fileno()] if stdin else [])]

@@ -11,8 +11,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from typing import Any
 
 from . import procfs
@@ -21,6 +21,8 @@ from .limits import FAST_TICK, SLOW_TICK, Limits
 MESSAGE_BYTES = 65536
 _LOG_BYTES = 8192
 _PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWNET = 0x4000_0000
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Ward:
@@ -162,15 +164,32 @@ class Warden:
 
 def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
     everywhere = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(everywhere)[: request["visible_cpus"]])
-    try:
+    with ExitStack() as inherited:
+        if cpus := request["visible_cpus"]:
+            inherited.callback(os.sched_setaffinity, 0, everywhere)
+            os.sched_setaffinity(0, sorted(everywhere)[:cpus])
+        if request["without_network"]:
+            ours, empty = _network_namespaces()
+            inherited.callback(_system_call, _libc.setns, ours, _CLONE_NEWNET)
+            _system_call(_libc.setns, empty, _CLONE_NEWNET)
         process = subprocess.Popen(
             request["argv"], cwd=request["cwd"], stdin=stdin, stdout=log, stderr=log
         )
-    finally:
-        os.sched_setaffinity(0, everywhere)
     process.returncode = 0  # `_reap` collects every child, so Popen must not try to
     return process.pid
+
+
+@cache
+def _network_namespaces() -> tuple[int, int]:
+    """Ours, and an empty one. Making one for each VMM would be much of a restore's time."""
+    ours = os.open("/proc/self/ns/net", os.O_RDONLY)
+    _system_call(_libc.unshare, _CLONE_NEWNET)
+    return ours, os.open("/proc/self/ns/net", os.O_RDONLY)
+
+
+def _system_call(function: Callable[..., int], *arguments: object) -> None:
+    if function(*arguments):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def _kill(pid: int) -> None:
@@ -191,7 +210,7 @@ def _end_all() -> None:
 
 def main() -> None:
     owner, folder = int(sys.argv[1]), sys.argv[2]
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    _system_call(_libc.prctl, _PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     try:
         Warden(socket.socket(fileno=0), owner).serve()
     finally:

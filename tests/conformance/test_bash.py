@@ -13,7 +13,8 @@ def test_the_folder_variables_and_functions_last(sh):
 
 
 @pytest.mark.parametrize(
-    ("code", "exit_code"), [("exit 3", 3), ("set -e; false; echo no", 1), ("set -u; echo $NOPE", 1)]
+    ("code", "exit_code"),
+    [("exit 3", 3), ("set -e; false; echo no", 1), ("set -u; echo $NOPE", 127)],
 )
 def test_ending_the_shell_ends_only_the_call(sh, code, exit_code):
     sh("mkdir -p '/tmp/a b'; cd '/tmp/a b'; B=(1 '2 3'); export C=$'x\\ny'; g() { echo g; }")

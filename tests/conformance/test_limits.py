@@ -109,7 +109,10 @@ def test_a_fork_bomb_is_contained(make_sandbox):
         "import subprocess\nkids = []\nfor _ in range(20): kids.append(subprocess.Popen(['sleep', '60']))"
     )
     assert small_case.error.name == "BlockingIOError"
-    assert sandbox.run_code("[(kid.kill(), kid.wait()) for kid in kids]; len(kids)").value in ("15", "16")
+    assert sandbox.run_code("[(kid.kill(), kid.wait()) for kid in kids]; len(kids)").value in (
+        "15",
+        "16",
+    )
 
     assert not sandbox.run_code("import os\nwhile True: os.fork()", timeout=5).ok
     sandbox.run_code(":(){ :|:& };:; sleep 100", language="bash", timeout=3)

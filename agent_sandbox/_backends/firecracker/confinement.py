@@ -21,6 +21,8 @@ _FIRST_JAIL_UID, _JAIL_UIDS = 0x7000_0000, 0x0800_0000
 class Confinement(ABC):
     """Gives one VMM a root folder, in which every path that it is told is relative."""
 
+    needs_empty_network = False
+
     def __init__(self, binaries: Binaries, folder: Path) -> None:
         self._binaries, self._folder = binaries, folder
         self.root = folder
@@ -36,6 +38,8 @@ class Confinement(ABC):
 class Jail(Confinement):
     """Upstream's jailer: a chroot, a mount namespace and a user id that nothing else has."""
 
+    needs_empty_network = True
+
     def __init__(self, binaries: Binaries, folder: Path) -> None:
         super().__init__(binaries, folder)
         self._uid = _FIRST_JAIL_UID + secrets.randbelow(_JAIL_UIDS)
@@ -45,7 +49,7 @@ class Jail(Confinement):
     def command(self) -> list[str | Path]:
         user = ("--uid", str(self._uid), "--gid", str(self._uid))
         return [
-            *("unshare", "--net", str(self._binaries.jailer), "--id", "vm", *user),
+            *(str(self._binaries.jailer), "--id", "vm", *user),
             *("--exec-file", self._binaries.firecracker, "--chroot-base-dir", self._folder),
             *("--", *_ARGUMENTS),
         ]

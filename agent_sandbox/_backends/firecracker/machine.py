@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import socket
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,7 +51,9 @@ class FirecrackerMachine(Machine):
         for name, path in (self._launcher.drives | (saved or self._launcher.kernel.files)).items():
             os.link(path, self._root / name)
 
-        self.process = warden().spawn(self._jail.command(), self._root)
+        self.process = warden().spawn(
+            self._jail.command(), self._root, without_network=self._jail.needs_empty_network
+        )
         self._api = Api(f"{short_root}/{API_SOCKET}")
         await self._await_api(f"{short_root}/{API_SOCKET}")
         await (self._restore() if snapshot else self._boot())
@@ -83,13 +86,17 @@ class FirecrackerMachine(Machine):
             os.chmod(into / name, 0o444)
 
     async def _await_api(self, path: str) -> None:
-        delay = 0.001
+        """Polling takes CPU from the VMM, so it starts only when the VMM could be ready."""
+        started = time.monotonic()
+        await asyncio.sleep(self._launcher.quickest_start * 0.8)
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             while probe.connect_ex(path):
                 if self.process.exited.done():
                     raise MachineFailed("it exited")
-                await asyncio.sleep(delay := min(delay * 1.3, 0.01))
+                await asyncio.sleep(max(0.001, (time.monotonic() - started) / 10))
+        taken = time.monotonic() - started
+        self._launcher.quickest_start = min(taken, self._launcher.quickest_start or taken)
 
     async def _restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": "memory"}

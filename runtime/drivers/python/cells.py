@@ -61,8 +61,10 @@ class Cells:
         """Import what running and failing need, before there is a snapshot or a user's module."""
         for source in ("1", "1 / 0", "1 +"):
             self.run(source, displays)
+
+    def forget_warm_up(self) -> None:
         self._count = 0
-        del self._main.__dict__["_"]
+        self._main.__dict__.pop("_", None)
 
     def _on_interrupt(self, *_: object) -> None:
         if self._interruptible:

@@ -37,6 +37,7 @@ class Driver:
             elif verb == "preload":
                 self._send(self._preload(_loads(body)))
             else:
+                self._cells.forget_warm_up()
                 self._send(_claim(_loads(body)))
 
     def _run(self, code: str, stdout: str, stderr: str) -> None:
@@ -77,7 +78,7 @@ _dumps, _loads = json.dumps, json.loads
 
 
 def _claim(environment: dict[str, str]) -> dict[str, Any]:
-    os.chdir(os.environ["HOME"])  # a fresh mount now covers the folder that we started in
+    os.chdir(os.environ["HOME"])  # a fresh mount may cover the folder that we started in
     os.environ.update(environment)
     if "TZ" in environment:
         time.tzset()

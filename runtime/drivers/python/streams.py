@@ -28,6 +28,7 @@ class Streams:
         self._stdin: TextIO | None = None
         self._paths = ("", "")
         self._originals = [os.open(os.devnull, os.O_RDWR) for _ in range(3)]
+        self.repair()
         codecs.register_error("sandbox", _replace_surrogates)
         self._track_threads()
         after_import("concurrent.futures.thread", self._track_executors)

@@ -1,0 +1,117 @@
+"""What a host that cannot run a sandbox is told. Each case runs in a process of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from agent_sandbox import Image, Policy, Sandbox, _settings
+from agent_sandbox._backends.gvisor.binary import find_runsc
+from agent_sandbox._bridge import run
+from agent_sandbox._sandbox.selection import Shape, template_for
+
+TRY = """
+import os, sys
+from agent_sandbox import *
+from agent_sandbox._warden import procfs
+try:
+    with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1]) as sandbox:
+        print(sandbox.isolation, sandbox.run_code("6 * 7").value)
+except SandboxError as error:
+    print(type(error).__name__, error)
+print("left:", [pid for child in procfs.children(os.getpid()) for pid in procfs.children(child)])
+"""
+FILL_BEFORE_SNAPSHOT = """
+import os, shutil
+from agent_sandbox import Image, _settings
+from agent_sandbox._images.rootfs import build_rootfs
+build_rootfs(Image.minimal())
+with open(_settings.home() / "ballast", "wb") as ballast:
+    os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(_settings.home()).free - 2**20)
+"""
+
+
+def attempt(backend, *wrapper, code=TRY, **variables):
+    environment = os.environ | {f"AGENT_SANDBOX_{k}": str(v) for k, v in variables.items()}
+    argv = [*wrapper, sys.executable, "-c", code, backend]
+    done = subprocess.run(argv, env=environment, capture_output=True, text=True)
+    assert done.stdout.endswith("left: []\n"), done
+    return done
+
+
+def in_namespaces(script):
+    return ("unshare", "--map-root-user", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh")
+
+
+def test_a_missing_binary_is_one_error_with_its_remedy(backend, tmp_path):
+    variable = {"firecracker": "FIRECRACKER", "gvisor": "RUNSC"}[backend]
+    said = attempt(backend, **{variable: tmp_path / "gone"}).stdout
+    assert said.startswith("BackendUnavailableError")
+    assert (
+        f"AGENT_SANDBOX_{variable} names {tmp_path}/gone, which is not a file. Correct it" in said
+    )
+
+
+def test_auto_gives_each_backends_reason_when_none_works(tmp_path):
+    said = attempt("auto", FIRECRACKER=tmp_path / "gone", RUNSC=tmp_path / "gone").stdout
+    assert "Firecracker cannot start: " in said
+    assert "\ngVisor cannot start: AGENT_SANDBOX_RUNSC" in said
+
+
+def test_auto_says_in_one_line_why_it_fell_to_gvisor(tmp_path):
+    done = attempt("auto", FIRECRACKER=tmp_path / "gone")
+    assert done.stdout.startswith("userspace-kernel 42")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("Using gVisor (userspace-kernel). Firecracker cannot start: ")
+
+
+def test_auto_takes_the_strongest_backend_that_works(backend):
+    options = {} if backend == "firecracker" else {"BACKEND": "gvisor"}
+    done = attempt("auto", **options)
+    isolation = {"firecracker": "microvm", "gvisor": "userspace-kernel"}[backend]
+    assert (done.stdout.split()[:2], done.stderr) == ([isolation, "42"], "")
+
+
+def test_blocked_user_namespaces_are_named_with_their_remedy():
+    said = attempt("gvisor", *in_namespaces("echo 0 >/proc/sys/user/max_user_namespaces")).stdout
+    assert said.startswith("BackendUnavailableError gVisor cannot start: it needs user namespaces")
+    assert "sysctl -w user.max_user_namespaces" in said
+
+
+@pytest.mark.parametrize(
+    ("size", "fill"), [("20m", ""), ("600m", FILL_BEFORE_SNAPSHOT)], ids=["image", "snapshot"]
+)
+def test_a_full_disk_is_one_error_with_its_remedy(tmp_path, size, fill):
+    mount = f"mount -t tmpfs -o mode=700,size={size} cache {tmp_path}"
+    done = attempt(
+        "gvisor", *in_namespaces(mount), code=fill + TRY, HOME=tmp_path, RUNSC=find_runsc().path
+    )
+    assert done.stdout.startswith("FileError [Errno 28] Cannot write to the cache")
+    assert "Free some space" in done.stdout
+
+
+def test_a_long_cache_path_with_spaces_works(backend, tmp_path):
+    home = tmp_path / ("a long name " * 17).strip()
+    home.mkdir()
+    with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=backend):
+        pass
+    # What needs a network or is slow to build comes from the real cache.
+    for section in ("programs", "kernels", "libraries", "layers", "images", "drives"):
+        (home / section).mkdir(mode=0o700)
+        for entry in filter(os.path.isdir, (_settings.home() / section).glob("*")):
+            (home / section / entry.name).symlink_to(entry)
+    assert attempt(backend, HOME=home).stdout.split()[1] == "42"
+    shutil.rmtree(home)
+
+
+def test_a_damaged_snapshot_is_made_again(backend, caplog):
+    policy, image = Policy(memory_mb=200), Image.minimal()
+    snapshot = run(template_for(Shape.of(backend, image, policy))).snapshot
+    for file in snapshot.iterdir():
+        file.chmod(0o644)
+        os.truncate(file, 100)
+    with Sandbox(policy, image=image, backend=backend) as sandbox:
+        assert sandbox.run_code("6 * 7").value == "42"
+    assert "made again" in caplog.text
