@@ -37,8 +37,19 @@ class Program:
         return stamps([*self.binaries, *self.libraries])
 
     def add_to(self, tree: Tree, place: str) -> None:
-        tree.copy(self.source, place)
-        tree.copy_libraries(self.binaries)
+        # A program that finds libraries beside itself, as conda's do, keeps them there: they may
+        # be newer than the system's of the same name.
+        prefix, moved = self.source.parent / "..", Path("/opt", Path(place).name)
+        found = shared_libraries(self.binaries)
+        own = {name for name, path in found.items() if path.is_relative_to(prefix / "lib")}
+        system = system_library_folder()
+        for name, path in found.items():
+            tree.copy(path, moved / path.relative_to(prefix) if name in own else system / name)
+        if own:
+            tree.copy(self.source, moved / "bin" / moved.name)
+            tree.link(place, f"{moved}/bin/{moved.name}")
+        else:
+            tree.copy(self.source, place)
 
     @cached_property
     def binaries(self) -> list[Path]:
@@ -86,7 +97,7 @@ class R(Program):
         tree.write(f"{_R_HOME}/bin/R", _moved((home / "bin/R").read_text()), executable=True)
         tree.link("/usr/bin/R", f"{_R_HOME}/bin/R")
         tree.write(place, self._settings["Rscript"], executable=True)
-        for name in ("Renviron", "ldpaths"):
+        for name in ("Renviron", "ldpaths", "repositories"):
             tree.write(f"{_R_HOME}/etc/{name}", self._settings[name])
         tree.copy_libraries(self.binaries)
         # The C library loads these to convert text, which R needs for Latin-1 files and for PDFs.

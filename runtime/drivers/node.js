@@ -1,5 +1,5 @@
 // The driver for JavaScript; interpreters.py describes the protocol.
-// The code runs on the main thread. A second thread reads requests, so that it can stop a busy loop.
+// The code runs on the main thread. A second reads requests, so that it can stop a busy loop.
 "use strict";
 
 const fs = require("node:fs");
@@ -8,6 +8,7 @@ const threads = require("node:worker_threads");
 const { Buffer, Error, JSON, Map, Object, Promise, String, process } = globalThis;
 const { clearImmediate, clearTimeout, setImmediate, setTimeout } = globalThis;
 const { closeSync, openSync, writeSync } = fs;
+const { O_WRONLY } = fs.constants;
 
 const LONGEST_TEXT = 2 * 1024 * 1024;
 const GRACE_MS = 100;
@@ -135,7 +136,8 @@ function translate(code) {
     body += code.slice(copied, start) + text;
     copied = end;
   }
-  return { names, functions, body: `(async (${GUARD}) => {${prologue}${body}${code.slice(copied)}\n})` };
+  body += code.slice(copied);
+  return { names, functions, body: `(async (${GUARD}) => {${prologue}${body}\n})` };
 }
 
 function serve(requestsPath, repliesPath) {
@@ -145,7 +147,7 @@ function serve(requestsPath, repliesPath) {
   const { inspect, types } = require("node:util");
   const { Script } = require("node:vm");
 
-  const hooks = process.binding("async_wrap");
+  const hooks = require("internal/test/binding").internalBinding("async_wrap");
   const replies = openSync(repliesPath, "w");
   const answered = new Int32Array(new SharedArrayBuffer(4));
   const pause = Atomics.wait.bind(null, new Int32Array(new SharedArrayBuffer(4)), 0, 0);
@@ -154,7 +156,9 @@ function serve(requestsPath, repliesPath) {
   // Each callback belongs to the call that set it up. What it prints after that call is dropped.
   const owners = new AsyncLocalStorage();
   const STOP = Symbol("the call has ended");
+  const provided = {};
   let current = null;
+  let load;
   const isLate = () => current === null || (owners.getStore() ?? current) !== current;
 
   function writeAll(fd, bytes) {
@@ -196,12 +200,20 @@ function serve(requestsPath, repliesPath) {
     return stream;
   }
 
-  // Node has no dup2, but a file that is opened takes the lowest free descriptor.
+  // Node has no dup2, but a file that is opened takes the lowest free descriptor. Another thread
+  // may get there first; if it does not let go soon, this call makes do with another number.
   function redirect(path, index) {
     try {
       closeSync(descriptors[index]);
     } catch {} // the code closed it
-    descriptors[index] = openSync(path, fs.constants.O_WRONLY);
+    const misses = [];
+    let fd;
+    while ((fd = openSync(path, O_WRONLY)) !== index + 1 && misses.length < 100) {
+      misses.push(fd);
+      pause(1);
+    }
+    for (const miss of misses) closeSync(miss);
+    descriptors[index] = fd;
   }
 
   // A child that an earlier call's timer starts must not inherit this call's pipes.
@@ -232,13 +244,12 @@ function serve(requestsPath, repliesPath) {
     const source = "return {require, __filename, __dirname, load: (a, b) => import(a, b)}";
     const { load, ...globals } = here._compile(source, here.filename);
     globals.require.main = here;
-    for (const [name, value] of Object.entries({ ...globals, module: here, exports: here.exports })) {
+    Object.assign(globals, { module: here, exports: here.exports });
+    for (const [name, value] of Object.entries(globals)) {
       if (globalThis[name] === provided[name]) define(name, (provided[name] = value));
     }
     return (name, _, given = {}) => load(name, given.type && { with: given, assert: given });
   }
-  const provided = {};
-  let load;
 
   async function evaluate(call, code) {
     const filename = `<cell ${call.number}>`;
@@ -252,21 +263,23 @@ function serve(requestsPath, repliesPath) {
       const { line, column } = error.loc;
       const message = error.message.replace(/ \(\d+:\d+\)$/, "");
       const from = Math.max(column - 100, 0);
-      const shown = `${cell.lines[line - 1]?.substr(from, 200)}\n${" ".repeat(column - from)}^`;
-      return failure("SyntaxError", message, `${filename}:${line}\n${shown}\nSyntaxError: ${message}`);
+      const marked = `${cell.lines[line - 1]?.substr(from, 200)}\n${" ".repeat(column - from)}^`;
+      const traceback = `${filename}:${line}\n${marked}\nSyntaxError: ${message}`;
+      return failure("SyntaxError", message, traceback);
     }
     const options = { filename, importModuleDynamically: (...given) => load(...given) };
     // Kept, because Node 18 crashes on an `import()` from a script that has been collected.
     cell.scripts = [parts.functions, parts.body].map((source) => new Script(source, options));
     for (const name of parts.names) define(name, globalThis[name]);
-    const [, body] = cell.scripts.map((script) => script.runInThisContext({ displayErrors: false }));
+    const [, body] = cell.scripts.map((part) => part.runInThisContext({ displayErrors: false }));
     const last = await body(() => {
       if (call !== current) throw STOP;
     });
     const value = last?.wait && types.isPromise(last.value) ? await last.value : last?.value;
     await new Promise(setImmediate); // so that a rejection which nothing handles is noticed
     const reply = exitReply(process.exitCode);
-    if (value !== undefined) reply.value = bounded(inspect(value, { depth: 4 }));
+    const shown = { depth: 4, maxStringLength: LONGEST_TEXT };
+    if (value !== undefined) reply.value = bounded(inspect(value, shown));
     return reply;
   }
 
@@ -282,7 +295,8 @@ function serve(requestsPath, repliesPath) {
 
   function exitReply(given) {
     const code = Math.trunc(given ?? 0);
-    return code === 0 ? { exit_code: 0 } : failure("SystemExit", String(given), "", code & 255 || 1);
+    if (code === 0) return { exit_code: 0 };
+    return failure("SystemExit", String(given), "", code & 255 || 1);
   }
 
   function describe(error) {
@@ -301,9 +315,10 @@ function serve(requestsPath, repliesPath) {
 
   // Shows each line of the code beside its frame. Columns go, since translation moves them.
   function withSource(text) {
-    return text.replace(/^( +)at .*?(<cell \d+>):(\d+):\d+(\)?)(.*)$/gm, (all, indent, name, n, end, rest) => {
-      const source = cells.get(name)?.lines[n - 1]?.trim().slice(0, 200) ?? "";
-      return `${all.slice(0, all.lastIndexOf(name))}${name}:${n}${end}${rest}\n${indent}  ${source}`;
+    const frame = /^( +)(at .*?)(<cell \d+>):(\d+):\d+(.*)$/gm;
+    return text.replace(frame, (_, indent, start, name, line, end) => {
+      const source = cells.get(name)?.lines[line - 1]?.trim().slice(0, 200) ?? "";
+      return `${indent}${start}${name}:${line}${end}\n${indent}  ${source}`;
     });
   }
 

@@ -77,6 +77,12 @@ def test_code_prints_and_shows_its_last_value(run, language, code, stdout, value
     assert (result.stdout, result.value) == (stdout, value)
 
 
+@pytest.mark.parametrize("language", [JS, R])
+def test_code_and_values_may_be_larger_than_a_pipe(run, language):
+    text = "ab" * 100_000
+    assert text in run(language, f"'{text}'").value
+
+
 def test_javascript_declarations_last_and_may_be_made_again(run):
     run(JS, "let a = 1, b = 1; function sum() { return a + one() }; function one() { return 1 }")
     run(JS, "const {a, c: [c = 3, ...d]} = await {a: 10, c: []}; let b; class K {}")
@@ -229,6 +235,12 @@ def test_a_child_s_output_is_captured(run, language, code):
     assert (result.stdout, result.stderr) == ("a\nb\nc\n", "e\n")
 
 
+def test_javascript_s_streams_are_in_place_after_the_code_closed_them(run):
+    assert run(JS, "for (const fd of [1, 2]) fs.closeSync(fd)").ok
+    result = run(JS, "void child_process.execSync('echo a; echo b >&2', {stdio: 'inherit'})")
+    assert (result.stdout, result.stderr) == ("a\n", "b\n")
+
+
 # Each waits for the file GO, which the next call makes, and makes DONE when it has had its say.
 LATE_CHILD = "'until [ -e GO ]; do sleep 0.05; done; echo late; echo late >&2; touch DONE'"
 LATE_TIMER = """void setInterval(function () {
@@ -352,14 +364,15 @@ def test_r_plots_have_real_fonts(run):
 
 def test_nothing_of_the_host_s_settings_or_home_is_copied():
     node, r = program_layers(IMAGE.programs)
-    assert [path.name for path in node.iterdir()] == ["usr"]
+    assert {path.name for path in node.iterdir()} <= {"usr", "opt"}
     assert {path.name for path in r.iterdir()} == {"usr", "etc"}
     settings = [path for path in r.rglob("*") if path.parent.name in ("etc", "fonts")]
     ours = {path.name: path for path in settings if path.is_file()}
-    assert set(ours) == {"Renviron", "ldpaths", "fonts.conf"}
-    for name, host in {"Renviron": "R", "ldpaths": "R", "fonts.conf": "fonts"}.items():
+    assert set(ours) == {"Renviron", "ldpaths", "repositories", "fonts.conf"}
+    for name in ours:
         assert not ours[name].is_symlink()
-        assert ours[name].read_bytes() != Path("/etc", host, name).read_bytes()
+        original = Path("/etc", "fonts" if name == "fonts.conf" else "R", name)
+        assert ours[name].read_bytes() != original.read_bytes()
 
 
 def script(folder, name, content):
