@@ -7,7 +7,7 @@ const threads = require("node:worker_threads");
 // Taken now, since the code's declarations are globals and may have any name.
 const { Buffer, Error, JSON, Map, Object, Promise, String, process } = globalThis;
 const { clearImmediate, clearTimeout, setImmediate, setTimeout } = globalThis;
-const { closeSync, openSync, writeSync } = fs;
+const { closeSync, fstatSync, openSync, statSync, writeSync } = fs;
 const { O_WRONLY } = fs.constants;
 
 const LONGEST_TEXT = 2 * 1024 * 1024;
@@ -204,6 +204,10 @@ function serve(requestsPath, repliesPath) {
   // may get there first; if it does not let go soon, this call makes do with another number.
   function redirect(path, index) {
     try {
+      const [held, wanted] = [fstatSync(descriptors[index]), statSync(path)];
+      const isSame = held.ino === wanted.ino && held.dev === wanted.dev;
+      if (isSame && descriptors[index] === index + 1) return;
+      if (process._getActiveRequests().length) pause(20); // lets the thread pool run out of work
       closeSync(descriptors[index]);
     } catch {} // the code closed it
     const misses = [];
