@@ -36,6 +36,7 @@ class Guest:
         self.machine = machine
         self.channel = HostChannel(session=os.urandom(16).hex())
         self.channel.on_broken = lambda _: in_background(machine.close())
+        self.added_input_bytes = 0
         self._relieving: asyncio.Task[Note] | None = None
 
     @classmethod

@@ -98,7 +98,10 @@ class Session:
             raise DeniedError(refusal)
 
     async def add_inputs(self, more: NamedInputs) -> None:
-        """Add or replace inputs, keeping the guest's state. In a running guest they use memory."""
+        """Add or replace inputs, keeping the guest's state. In a running guest they use memory.
+
+        Past a quarter of it the guest is replaced instead, and the next one has them on its volume.
+        """
         if not (more := inputs.visible(more, self.settings.policy.visible_inputs)):
             return
         if self._starting is None:
@@ -106,15 +109,20 @@ class Session:
             return
         guest = await self.guest()
         staged = await self._stage(more)
-        for top in {name.split("/")[0] for name in more}:
-            for relative, path in inputs.host_tree(staged / top):
-                place = str(top / relative)
-                if path.is_dir():
-                    await transfers.act(guest, "receive_input", place, folder=True)
-                    continue
-                with path.open("rb") as file:
-                    runs = inputs.is_executable(path)
-                    await transfers.push(guest, place, file, executable=runs, op="receive_input")
+        tops = {name.split("/")[0] for name in more}
+        paths = [path for top in tops for _, path in inputs.host_tree(staged / top)]
+        guest.added_input_bytes += sum(path.stat().st_size for path in paths)
+        if guest.added_input_bytes > self.settings.policy.memory_mb * MIB // 4:
+            await guest.close("its new inputs were too large to add to it")
+            return
+        for path in paths:
+            place = str(path.relative_to(staged.resolve()))
+            if path.is_dir():
+                await transfers.act(guest, "receive_input", place, folder=True)
+                continue
+            with path.open("rb") as file:
+                runs = inputs.is_executable(path)
+                await transfers.push(guest, place, file, executable=runs, op="receive_input")
         await transfers.act(guest, "publish_inputs", "/inputs")
 
     async def close(self) -> None:
