@@ -34,34 +34,33 @@ class Ledger:
         self.lock = threading.RLock()
         self._replies: dict[Hashable, Future[Reply]] = {}
         self._seen: Counter[Hashable] = Counter()
+        self._attempts: list[object] = []
 
-    def replay(self) -> None:
-        self._seen = Counter()
-
-    def entry(self, call: Call, call_id: str | None = None) -> Hashable:
+    def entry(self, call: Call, call_id: str | None = None, *, attempt: object) -> Hashable:
         """A name for this call that is the same in each replay, and tells repeats apart."""
         name = call_id, call.request.code, call.request.language
         with self.lock:
-            self._seen[name] += 1
-            return *name, self._seen[name]
+            self._attempts.append(attempt)  # kept, so that no later attempt gets its id
+            self._seen[id(attempt), name] += 1
+            return *name, self._seen[id(attempt), name]
 
     def has(self, entry: Hashable) -> bool:
         return entry in self._replies
 
     def once(self, entry: Hashable, work: Callable[[], Reply]) -> Reply:
-        with self._attempt(entry) as first:
+        with self._first_time(entry) as first:
             if first:
                 first.set_result(work())
         return self._replies[entry].result()
 
     async def aonce(self, entry: Hashable, work: Callable[[], Awaitable[Reply]]) -> Reply:
-        with self._attempt(entry) as first:
+        with self._first_time(entry) as first:
             if first:
                 first.set_result(await work())
         return await asyncio.wrap_future(self._replies[entry])
 
     @contextmanager
-    def _attempt(self, entry: Hashable) -> Iterator[Future[Reply] | None]:
+    def _first_time(self, entry: Hashable) -> Iterator[Future[Reply] | None]:
         future: Future[Reply] = Future()
         future.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
         try:

@@ -156,9 +156,13 @@ class Visit:
         return self.binding.pool or default_pool()
 
     def decide(self, request: GateRequest) -> Decision:
+        gate = self.binding.settings.gate
+        return Allow() if gate is None else run(self.decide_from_core(request))
+
+    async def decide_from_core(self, request: GateRequest) -> Decision:
         if (gate := self.binding.settings.gate) is None:
             return Allow()
-        return run(decide(lambda asked: call_back(gate, asked), request))
+        return await decide(lambda asked: call_back(gate, asked), request)
 
     async def adecide(self, request: GateRequest) -> Decision:
         gate = self.binding.settings.gate

@@ -76,7 +76,8 @@ class Lease:
 
 
 _everywhere: dict[Lease, "Leases"] = {}
-_losses: Recent[Key, str] = Recent(100_000)
+_losses: Recent[tuple[object, Key], str] = Recent(100_000)
+"""By pool and key, why a sandbox is gone, until its holder comes back and is told."""
 after_fork(_everywhere.clear)
 
 
@@ -87,7 +88,7 @@ async def end_run(run_id: str) -> None:
 async def end_scope(scope: ScopeId, reason: str | None) -> None:
     """Close all beneath a scope. Without a reason, nobody who comes back is told of a loss."""
     if reason is None:
-        _losses.forget(lambda key: key.scope[: len(scope)] == scope)
+        _losses.forget(lambda loss: loss[1].scope[: len(scope)] == scope)
     await _end_where(lambda lease: lease.claim.key.scope[: len(scope)] == scope, reason)
 
 
@@ -100,6 +101,7 @@ class Leases:
     def __init__(self, warm: int, max_live: int | None, idle_timeout: float) -> None:
         self.spares = Spares(warm)
         self.closed = False
+        self._id = object()
         self._max_live, self._idle_timeout = max_live, idle_timeout
         self._by_key: dict[Key, Lease] = {}
         self._live: set[Lease] = set()
@@ -123,6 +125,8 @@ class Leases:
             if not lease.calls:
                 if claim.is_over() or self._by_key.get(claim.key) is not lease:
                     await self.end(lease, None)
+                elif lease.session.backend is None:  # it never started
+                    await self.end(lease, lease.session.loss_untold)
                 elif lease.timer is None:
                     self._expire(lease)
 
@@ -141,7 +145,7 @@ class Leases:
     async def close(self) -> None:
         self.closed = True
         self._changed.set()
-        ending = [self.end(lease, "its pool was closed") for lease in self._live]
+        ending = [self.end(lease, None) for lease in self._live]
         await asyncio.gather(self.spares.close(), *ending)
 
     def check_open(self) -> None:
@@ -203,7 +207,9 @@ class Leases:
         inputs = {n: source for n, source in claim.settings.inputs.items() if _is_there(source)}
         session = Session(replace(claim.settings, inputs=inputs), source=self.spares.take)
         session.loss_untold = (
-            _losses.pop(claim.key.across_scopes) or self._superseded(claim) or claim.loss
+            _losses.pop((self._id, claim.key.across_scopes))
+            or self._superseded(claim)
+            or claim.loss
         )
         lease = Lease(session, claim, versions=dict(claim.versions))
         session.resources.callback(self._release, lease)
@@ -251,7 +257,7 @@ class Leases:
         if self._by_key.get(key := lease.claim.key) is lease:
             del self._by_key[key]
             if reason:
-                _losses.put(key.across_scopes, reason)
+                _losses.put((self._id, key.across_scopes), reason)
 
     def _release(self, lease: Lease) -> None:
         self._withdraw(lease, None)

@@ -48,4 +48,4 @@ class Recent(Generic[K, V]):
     def _reset(self) -> None:
         self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
         self._weight = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may end a run in the middle of anything

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from agent_sandbox._bridge import abandon
 from agent_sandbox._scoping.leases import end_run
@@ -24,8 +25,11 @@ class Run:
             inside() for name, inside in list(frameworks.items()) if name != framework
         )
         self.ended = self.paused = False
+        self._ticket: Hashable = None
         self.agents: set[str] = set()
         """The names of its agents that have had a sandbox that ends with it."""
+        self.ledgers: dict[Hashable, Any] = {}
+        """By step, what it has done that a replay of it must not do again."""
         self.loss: str | None = None
         """Why an earlier sandbox that its model will expect is gone."""
 
@@ -34,23 +38,24 @@ class Run:
 
     def end(self) -> None:
         self.ended = True
+        if _parked.get(self._ticket) is self:
+            _parked.pop(self._ticket)
         if self.agents:
             abandon(partial(end_run, self.id))
 
     def park(self, ticket: Hashable) -> None:
         """Let one later run that shows this ticket carry on with these sandboxes."""
+        self._ticket = ticket
         if _parked.pop(ticket) is None:  # with two for one ticket, either could get the other's
             _parked.put(ticket, self)
 
     def resume(self, ticket: Hashable) -> bool:
         """Take over from the run that was parked under the ticket, which is then spent."""
         earlier = _parked.get(ticket)
-        if earlier is None or earlier.is_working() or _parked.pop(ticket) is not earlier:
+        if not (earlier and earlier.paused and _parked.pop(ticket) is earlier):
             return False
-        if earlier.ended:
-            return False
-        self.id, self.agents = earlier.id, earlier.agents
-        earlier.id, earlier.agents = os.urandom(16).hex(), set()
+        self.id, self.agents, self.ledgers = earlier.id, earlier.agents, earlier.ledgers
+        earlier.id, earlier.agents, earlier.ledgers = os.urandom(16).hex(), set(), {}
         return True
 
 

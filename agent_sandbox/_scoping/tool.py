@@ -16,7 +16,7 @@ from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError, Sand
 from agent_sandbox._gate import Allow, Decision, Gate, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
-from agent_sandbox._rendering.counting import Model, check_budget, check_model
+from agent_sandbox._rendering.counting import MIN_BUDGET, Model, check_budget, check_model
 from agent_sandbox._result import Display, ErrorInfo, Result
 from agent_sandbox._sandbox.arguments import StrPath, of_type
 from agent_sandbox._sandbox.inputs import Inputs
@@ -67,7 +67,8 @@ class Presenter:
         self._images = of_type("images", images, bool)
         self._has_vocabulary = False
 
-    def present(self, result: Result, *, images: bool = True) -> Reply:
+    def present(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
+        """`parts` is how many replies share the budget."""
         made = sum(display.mime.startswith("image/") for display in result.displays)
         shown = pictures.showable(result.displays) if images and self._images else []
         told = result
@@ -79,14 +80,14 @@ class Presenter:
                 else "Images are not shown to you. Print what you need to know."
             )
             told = result.model_copy(update={"notes": [*result.notes, note]})
-        text = told.render(self._max_tokens, model=self._model)
+        text = told.render(max(self._max_tokens // parts, MIN_BUDGET), model=self._model)
         self._has_vocabulary = not callable(self._model)
         return Reply(text, result, shown, result.status == "denied" or not result.sandbox_id)
 
-    async def apresent(self, result: Result, *, images: bool = True) -> Reply:
+    async def apresent(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
         if self._has_vocabulary and len(result.text) < _QUICK_TO_RENDER and not result.displays:
-            return self.present(result, images=images)
-        return await asyncio.to_thread(self.present, result, images=images)
+            return self.present(result, images=images, parts=parts)
+        return await asyncio.to_thread(self.present, result, images=images, parts=parts)
 
 
 async def outcome(

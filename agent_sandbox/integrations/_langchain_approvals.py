@@ -28,11 +28,12 @@ class Questions(Ledger):
         super().__init__()
         self._can_pause, self._alone = can_pause, alone
         self._asked: list[_Question] = []
+        self.attempt = object()
         self._answered = 0
         self._pause: GraphInterrupt | None = None
 
     def replay(self) -> None:
-        super().replay()
+        self.attempt = object()
         self._answered, self._pause = 0, None
 
     def settle(self, entry: Hashable, decision: Decision, shown: dict[str, object]) -> Decision:

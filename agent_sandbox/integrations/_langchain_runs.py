@@ -23,7 +23,7 @@ _NAMESPACE = "langgraph_checkpoint_ns"
 
 
 class _Node:
-    """One of LangChain's runs. A graph, and a branch that `Send` made, is also an agent's Run."""
+    """One of LangChain's runs. A graph, a branch of `Send` or a tool may also be an agent's Run."""
 
     def __init__(self, parent: "_Node | None", name: str, metadata: Mapping[str, Any]) -> None:
         self.parent, self.name = parent, name
@@ -32,7 +32,7 @@ class _Node:
         self.run: Run | None = None
         self.ticket: Hashable = None
         """What is the same when this run is started again after an interrupt."""
-        self.is_step = self.is_one_tool_call = self.interrupted = False
+        self.is_step = self.is_tool = self.is_one_tool_call = self.interrupted = False
         self.questions: Questions | None = None
         self.lock = threading.Lock()
         self.sharers = 0
@@ -45,7 +45,7 @@ class _Node:
         return nodes
 
     def become_agent(self, ticket: Hashable) -> None:
-        nested = self.namespace is not None or any(node.run for node in self.upwards())
+        nested = self.is_tool or self.namespace is not None or any(n.run for n in self.upwards())
         with self.lock:  # the steps of a graph may start on several threads at once
             if self.run is None:
                 run = Run("langchain", nested=nested)
@@ -70,7 +70,7 @@ class _Tracker(BaseCallbackHandler):
             _start_step(node, _nodes.get(run.get("parent_run_id")), inputs, metadata)
 
     def on_tool_start(self, serialized: Any, input_str: str, **run: Any) -> None:
-        _start(run, {})
+        _start(run, {}).is_tool = True
 
     def on_retriever_start(self, serialized: Any, query: str, **run: Any) -> None:
         _start(run, {})
@@ -85,7 +85,14 @@ class _Tracker(BaseCallbackHandler):
     on_tool_error = on_retriever_error = on_chain_error
 
     def on_chat_model_start(self, serialized: Any, messages: Any, **run: Any) -> None:
-        pass  # or LangChain turns every prompt into a string, for on_llm_start
+        """A tool that consults a model is an agent, though it has no graph."""
+        caller = _nodes.get(run.get("parent_run_id"))
+        lineage = caller.upwards() if caller else []
+        host = next((node for node in lineage if node.is_tool or node.is_step), None)
+        if host and host.is_tool and not host.run:
+            step = next((node for node in lineage if node.is_step), None)
+            alone = step and step.is_one_tool_call
+            host.become_agent(("tool", step.namespace, host.name) if step and alone else None)
 
     def on_llm_end(self, response: LLMResult, **run: Any) -> None:
         for generation in (g for generations in response.generations for g in generations):
@@ -195,6 +202,10 @@ def questions() -> Questions:
     with step.lock:
         step.questions = step.questions or Questions(alone=step.is_one_tool_call)
     return step.questions
+
+
+def is_inside_a_run() -> bool:
+    return _ambient() is not None
 
 
 def takes_images(tool_call_id: str | None) -> bool:

@@ -1,80 +1,89 @@
-"""`Ask` as LlamaIndex's InputRequiredEvent, with each answer bound to one request."""
+"""`Ask` as LlamaIndex's InputRequiredEvent, with each answer bound to one request.
 
-import asyncio
+A plain HumanResponseEvent wakes every waiter of a run, even one that it has woken before, until
+that waiter's step is over. So a run has one question open at a time, and retires each waiter.
+"""
+
 import hashlib
+import os
 from collections import Counter
-from collections.abc import Hashable
 from contextlib import suppress
 
 from workflows import Context
-from workflows.events import HumanResponseEvent, InputRequiredEvent
-from workflows.runtime.types.results import StepWorkerStateContextVar
+from workflows.events import Event, HumanResponseEvent, InputRequiredEvent
+from workflows.runtime.types.results import AddWaiter, StepWorkerStateContextVar
 
-from agent_sandbox._gate import Allow, Ask, Decision, Deny, GateRequest
+from agent_sandbox._gate import Allow, Ask, Decision, Deny
 from agent_sandbox._scoping.approvals import Ledger, verdict
 from agent_sandbox._scoping.runs import Run
+from agent_sandbox._scoping.tool import Call, Reply
 
-_FIRST_LOOK_SECONDS = 0.5
-_LONGEST_LOOK_SECONDS = 60
+_FIRST_LOOK_SECONDS = 0.1
+_LONGEST_LOOK_SECONDS = 5
+
+
+class _NeverSent(Event):
+    """To wait for this is to sleep without holding one of a step's few workers."""
 
 
 class Questions:
-    """One run's questions. A plain HumanResponseEvent wakes every waiter, so they take turns."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._ledgers: dict[Hashable, tuple[object, Ledger]] = {}
+    def __init__(self, run: Run, *, one_call_a_step: bool) -> None:
+        self._run, self._one_call_a_step = run, one_call_a_step
         self._open: str | None = None
         self._looks: Counter[str] = Counter()
+        self._id = os.urandom(8).hex()
 
-    def ledger(self) -> Ledger:
-        """That of the step that is running here, which is the same one in each replay."""
+    async def carry_out(self, call: Call, ctx: Context, tool: str) -> Reply:
+        """Until a person has answered, this suspends the step, which later runs from its top."""
         attempt = StepWorkerStateContextVar.get()
-        last, ledger = self._ledgers.get(_step(), (attempt, Ledger()))
-        if last is not attempt:
-            ledger.replay()
-        self._ledgers[_step()] = attempt, ledger
-        return ledger
-
-    async def settle(
-        self, ctx: Context, entry: Hashable, decision: Decision, request: GateRequest, tool: str
-    ) -> Decision:
-        """The decision with a person's answer in it. Until there is one, this suspends the step."""
-        name = hashlib.sha256(ascii((_step(), entry)).encode()).hexdigest()
+        step = attempt.state.step_name, attempt.state.work_item_id
+        ledger = self._run.ledgers.get(step) or Ledger()
+        entry = ledger.entry(call, attempt=attempt)
+        name = hashlib.sha256(ascii((step, entry)).encode()).hexdigest()
+        decision = Allow() if ledger.has(entry) else await call.visit.adecide(call.request)
         # Once a person has been asked, their answer counts even if the gate has relented since.
-        if not isinstance(decision, Ask) and self._open != name:
-            return decision
-        reason = "" if isinstance(decision, Allow) else decision.reason
-        while self._open not in (None, name):
-            await self._wait_for_turn(ctx, name)
-        self._open, self._run.paused = name, True
-        question = InputRequiredEvent(  # type: ignore[call-arg]  # it takes any field
-            prefix=f"{reason or 'Approval is needed'}\n{request.code}\nRun it? (yes/no) ",
-            tool_name=tool,
-            code=request.code,
-            language=request.language,
-            reason=reason,
-        )
+        asks = not ledger.has(entry) and (isinstance(decision, Ask) or self._open == name)
+        if asks or not self._one_call_a_step:
+            self._run.ledgers[step] = ledger
+        if not asks:
+            return await ledger.aonce(entry, lambda: call.afinish(decision))
+        await self._take_turn(ctx, name)
+        answer = await _ask(ctx, name, call, getattr(decision, "reason", ""), tool)
+        self._run.paused = False
         try:
-            answer = await ctx.wait_for_event(HumanResponseEvent, question, waiter_id=name)
-            answered = verdict(answer.get("response"))
-        except TimeoutError:
-            answered = Deny("nobody answered the request for approval")
-        self._open, self._run.paused = None, False
-        return decision if isinstance(decision, Deny) else answered
+            final = decision if isinstance(decision, Deny) else answer
+            return await ledger.aonce(entry, lambda: call.afinish(final))
+        finally:
+            self._open = None
 
-    async def _wait_for_turn(self, ctx: Context, name: str) -> None:
-        """Wakes at the answer to the open question, and at times in case that came too soon."""
-        looks = self._looks[name]
-        seconds = min(_FIRST_LOOK_SECONDS * 2 ** min(looks, 10), _LONGEST_LOOK_SECONDS)
-        with suppress(TimeoutError):
-            await ctx.wait_for_event(
-                HumanResponseEvent, waiter_id=f"{name}-{looks}", timeout=seconds
-            )
-            await asyncio.sleep(0.05)  # the step that the answer was for wakes at the same time
-        self._looks[name] += 1
+    async def _take_turn(self, ctx: Context, name: str) -> None:
+        while self._open not in (None, name):
+            looks = self._looks[name]
+            with suppress(TimeoutError):
+                await ctx.wait_for_event(
+                    _NeverSent,
+                    waiter_id=f"{name}-{self._id}-{looks}",
+                    requirements={"name": name},  # with any, a restored run tries the step again
+                    timeout=min(_FIRST_LOOK_SECONDS * (looks + 1), _LONGEST_LOOK_SECONDS),
+                )
+            self._looks[name] += 1
+        self._open, self._run.paused = name, True
 
 
-def _step() -> Hashable:
-    state = StepWorkerStateContextVar.get().state
-    return state.step_name, state.work_item_id
+async def _ask(ctx: Context, name: str, call: Call, reason: str, tool: str) -> Decision:
+    question = InputRequiredEvent(  # type: ignore[call-arg]  # it takes any field
+        prefix=f"{reason or 'Approval is needed'}\n{call.request.code}\nRun it? (yes/no) ",
+        tool_name=tool,
+        code=call.request.code,
+        language=call.request.language,
+        reason=reason,
+    )
+    try:
+        event = await ctx.wait_for_event(HumanResponseEvent, question, waiter_id=name)
+        answer = verdict(event.get("response"))
+    except TimeoutError:
+        answer = Deny("nobody answered the request for approval")
+    # Before the order to delete the waiter, which takes effect only if the step completes.
+    retired: AddWaiter[Event] = AddWaiter(waiter_id=name, event_type=_NeverSent, timeout=None)
+    StepWorkerStateContextVar.get().returns.return_values.insert(-1, retired)
+    return answer

@@ -31,10 +31,10 @@ class Flow:
         self.name = workflow.name if isinstance(workflow, BaseWorkflowAgent) else None
         self.name = self.name or type(workflow).__name__
         self.hands_off = isinstance(workflow, AgentWorkflow)
-        self.is_agent = isinstance(workflow, BaseWorkflowAgent | AgentWorkflow)
         self.run = Run("llamaindex", nested=outer is not None)
         self.is_conversation = kept and self.run.is_top
-        self.questions = Questions(self.run)
+        is_agent = isinstance(workflow, BaseWorkflowAgent | AgentWorkflow)
+        self.questions = Questions(self.run, one_call_a_step=is_agent)
         self.has_ticket = False
 
     @property
@@ -42,6 +42,8 @@ class Flow:
         return (*(self.outer.path if self.outer else ()), str(self.name))
 
     def end(self) -> None:
+        if not self.run.paused:
+            self.run.ledgers.clear()  # a later turn's steps have the same names
         if self.is_conversation or self.run.paused:
             self.run.paused = True
         else:

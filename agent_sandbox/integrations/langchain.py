@@ -52,7 +52,7 @@ class _SandboxTool(BaseTool):
         if not self._core.has_gate:
             return self._answer(finish(Allow()), call_id)
         ledger = runs.questions()
-        entry = ledger.entry(call, call_id)
+        entry = ledger.entry(call, call_id, attempt=ledger.attempt)
         decision = ledger.settle(entry, call.visit.decide(call.request), self._shown(call, call_id))
         return self._answer(ledger.once(entry, partial(finish, decision)), call_id)
 
@@ -64,7 +64,7 @@ class _SandboxTool(BaseTool):
         if not self._core.has_gate:
             return self._answer(await finish(Allow()), call_id)
         ledger = runs.questions()
-        entry = ledger.entry(call, call_id)
+        entry = ledger.entry(call, call_id, attempt=ledger.attempt)
         decision = await call.visit.adecide(call.request)
         decision = ledger.settle(entry, decision, self._shown(call, call_id))
         return self._answer(await ledger.aonce(entry, partial(finish, decision)), call_id)

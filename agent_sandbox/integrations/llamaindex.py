@@ -1,12 +1,9 @@
 """A sandbox tool for LlamaIndex's agents and workflows, and an executor for its CodeActAgent."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, Unpack
 
-from agent_sandbox._gate import Allow
 from agent_sandbox._policy import Policy
-from agent_sandbox._scoping.approvals import Ledger
 from agent_sandbox._scoping.tool import CodeTool, Reply, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
@@ -94,9 +91,4 @@ async def _areply(core: CodeTool, arguments: object) -> Reply:
     flow, ctx = runs.current_flow(), runs.step_context()
     if not core.has_gate or flow is None or ctx is None:
         return await call.afinish(await call.visit.adecide(call.request))
-    # An agent's step makes one call, so there is nothing that a replay of it could run twice.
-    ledger = Ledger() if flow.is_agent else flow.questions.ledger()
-    entry = ledger.entry(call)
-    decision = Allow() if ledger.has(entry) else await call.visit.adecide(call.request)
-    decision = await flow.questions.settle(ctx, entry, decision, call.request, core.name)
-    return await ledger.aonce(entry, partial(call.afinish, decision))
+    return await flow.questions.carry_out(call, ctx, core.name)

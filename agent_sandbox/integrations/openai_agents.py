@@ -1,20 +1,36 @@
-"""A sandbox tool for the OpenAI Agents SDK."""
+"""For the OpenAI Agents SDK: a sandbox tool, a ShellTool executor and a sandbox client."""
 
 import json
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Unpack
 
+from agent_sandbox._bridge import arun
 from agent_sandbox._gate import Allow, Ask
+from agent_sandbox._policy import Policy
+from agent_sandbox._scoping import operations
 from agent_sandbox._scoping.pictures import encoded
-from agent_sandbox._scoping.tool import Call, CodeTool, Reply, made_from
+from agent_sandbox._scoping.tool import Call, CodeTool, Reply, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):
-    from agents import FunctionTool, RunContextWrapper, ToolOutputImage, ToolOutputText
+    from agents import (
+        Agent,
+        FunctionTool,
+        RunContextWrapper,
+        ShellCallOutcome,
+        ShellCommandOutput,
+        ShellCommandRequest,
+        ShellResult,
+        ToolApprovalItem,
+        ToolOutputImage,
+        ToolOutputText,
+    )
     from agents.tool_context import ToolContext
 
     from agent_sandbox.integrations import _openai_runs as runs
+    from agent_sandbox.integrations._openai_client import SandboxClient
 
-__all__ = ["sandbox_tool"]
+__all__ = ["SandboxClient", "sandbox_tool", "shell_executor"]
 
 
 @made_from(CodeTool)
@@ -45,7 +61,7 @@ def sandbox_tool(core: CodeTool) -> FunctionTool:
             return call.text
         known = task.decisions.pop((context.tool_call_id, call.request), None) if task else None
         decision = known or await call.visit.adecide(call.request)
-        if isinstance(decision, Ask) and _is_approved(context):
+        if isinstance(decision, Ask) and _is_approved(context, arguments):
             decision = Allow()
         return _output(await call.afinish(decision))
 
@@ -59,11 +75,42 @@ def sandbox_tool(core: CodeTool) -> FunctionTool:
     )
 
 
-def _is_approved(context: ToolContext[Any]) -> bool:
-    status = context.get_approval_status(
-        context.tool_name, context.tool_call_id, tool_namespace=context.tool_namespace
+def shell_executor(
+    policy: Policy | None = None, **options: Unpack[TextOptions]
+) -> Callable[[ShellCommandRequest], Awaitable[ShellResult]]:
+    """An `executor` for ShellTool. It shares an agent's sandbox with a tool of equal options."""
+    core = CodeTool(policy, **options, images=False, name="shell")
+
+    async def execute(request: ShellCommandRequest) -> ShellResult:
+        context, action = request.ctx_wrapper, request.data.action
+        visit = core.binding.visit(runs.identify(context)[0])
+        approved = context.get_approval_status("shell", request.data.call_id) is True
+        seconds = (action.timeout_ms or 0) / 1000
+        outputs = []
+        for command in action.commands:
+            result = await arun(operations.execute(visit, command, seconds, approved=approved))
+            reply = await core.presenter.apresent(result, parts=len(action.commands))
+            ending = ShellCallOutcome("exit", 1 if result.exit_code is None else result.exit_code)
+            if result.status == "timeout":
+                ending = ShellCallOutcome("timeout")
+            outputs.append(ShellCommandOutput(stdout=reply.text, outcome=ending, command=command))
+        return ShellResult(outputs)
+
+    return execute
+
+
+def _is_approved(context: ToolContext[Any], arguments: str) -> bool:
+    """Whether a person approved this very call."""
+    call, agent = context.tool_call, context.agent
+    if call is None or call.arguments != arguments or not isinstance(agent, Agent):
+        return False
+    namespace = context.tool_namespace
+    item = ToolApprovalItem(agent, call, tool_name=call.name, tool_namespace=namespace)
+    return bool(
+        context.get_approval_status(
+            call.name, call.call_id, tool_namespace=namespace, current_invocation=item
+        )
     )
-    return status is True
 
 
 def _parsed(arguments: str) -> object:

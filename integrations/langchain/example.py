@@ -21,12 +21,14 @@ from example_task import QUESTION, SCRIPT, command_line, report
 class ScriptedModel(BaseChatModel):
     """Runs the script, then answers with what the sandbox printed last."""
 
-    _llm_type = "scripted"
+    @property
+    def _llm_type(self):
+        return "scripted"
 
     def bind_tools(self, tools, **options):
         return self
 
-    def _generate(self, messages, stop=None, **options):
+    def _generate(self, messages, stop=None, run_manager=None, **options):
         done = sum(message.type == "tool" for message in messages)
         if done < len(SCRIPT):
             call = {"name": "run_code", "args": {"code": SCRIPT[done]}, "id": f"call-{done}"}

@@ -1,0 +1,65 @@
+"""Commands and files in a caller's sandbox, for the frameworks' own sandbox slots. On the core."""
+
+import io
+import posixpath
+import shlex
+from collections.abc import Mapping
+
+from agent_sandbox._errors import DeniedError
+from agent_sandbox._gate import Allow, Ask, GateRequest, refusal_of
+from agent_sandbox._result import Result
+from agent_sandbox._sandbox import transfers
+from agent_sandbox._sandbox.running import exec_command
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox._scoping.binding import Visit
+from agent_sandbox._scoping.tool import outcome
+
+
+async def execute(
+    visit: Visit,
+    command: str | list[str],
+    timeout: float | None,
+    *,
+    env: Mapping[str, str] | None = None,
+    approved: bool = False,
+) -> Result:
+    """A model chooses `timeout`, so it can only shorten the policy's."""
+    shown = command if isinstance(command, str) else shlex.join(command)
+    request = GateRequest("exec", shown, "bash", env=env or None, scope=visit.path)
+    decision = await visit.decide_from_core(request)
+
+    async def work(session: Session) -> Result:
+        most = session.settings.policy.timeout
+        seconds = min(timeout, most) if timeout and timeout > 0 else most
+        return await exec_command(session, command, None, env, None, seconds, None)
+
+    return await outcome(
+        visit, Allow() if approved and isinstance(decision, Ask) else decision, work
+    )
+
+
+def remarks(result: Result) -> str:
+    """What the sandbox itself has to say, for a slot that passes output on as it is."""
+    said = [result.error.message] if result.error and result.error.message else []
+    return "".join(f"\n[{remark}]" for remark in (*said, *result.notes))
+
+
+async def read_file(visit: Visit, path: str) -> bytes:
+    async def work(session: Session) -> bytes:
+        content = io.BytesIO()
+        await transfers.pull(await session.guest(), path, content, session.largest_transfer)
+        return content.getvalue()
+
+    return await visit.perform(work)
+
+
+async def write_file(visit: Visit, path: str, content: bytes) -> None:
+    path = "/" + posixpath.normpath(path).lstrip("/")  # the gate sees the path that is used
+    decision = await visit.decide_from_core(GateRequest("write", path=path, scope=visit.path))
+    if not isinstance(decision, Allow):
+        raise DeniedError(refusal_of(decision))
+
+    async def work(session: Session) -> None:
+        await transfers.push(await session.guest(), path, io.BytesIO(content))
+
+    await visit.perform(work)

@@ -1,0 +1,84 @@
+"""What a call through each framework's tool costs, beside a tool that does nothing.
+
+The target for each is that framework's no-op tool plus twice a bare `run_code`.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+
+from agents import function_tool
+from agents.tool_context import ToolContext
+from langchain_core.tools import tool
+from llama_index.core.tools import FunctionTool
+from measure import Timing, print_header, print_row
+
+from agent_sandbox import Image, Policy, Pool, scope
+from agent_sandbox.integrations import langchain, llamaindex, openai_agents
+
+ARGUMENTS = {"code": "1 + 1"}
+
+
+async def nothing(code: str) -> str:
+    """Do nothing."""
+    return "2"
+
+
+def call_langchain(made):
+    return made.ainvoke({"type": "tool_call", "id": "1", "name": made.name, "args": ARGUMENTS})
+
+
+def call_llamaindex(made):
+    return made.acall(**ARGUMENTS)
+
+
+def call_openai_agents(made):
+    text = json.dumps(ARGUMENTS)
+    context = ToolContext(None, tool_name=made.name, tool_call_id="1", tool_arguments=text)
+    return made.on_invoke_tool(context, text)
+
+
+FRAMEWORKS = {
+    "LangChain": (langchain, tool, call_langchain),
+    "LlamaIndex": (llamaindex, FunctionTool.from_defaults, call_llamaindex),
+    "OpenAI Agents": (openai_agents, function_tool, call_openai_agents),
+}
+
+
+async def in_turns(*actions, rounds=50, batch=20):
+    taken = [[] for _ in actions]
+    for _ in range(rounds):
+        for action, seconds in zip(actions, taken, strict=True):
+            for _ in range(batch):
+                start = time.perf_counter()
+                await action()
+                seconds.append(time.perf_counter() - start)
+    return [Timing.of(seconds[batch:]) for seconds in taken]
+
+
+async def compare(name, sandbox, options):
+    module, make_no_op, call = FRAMEWORKS[name]
+    made, no_op = module.sandbox_tool(**options), make_no_op(nothing)
+    async with scope() as turn:
+        ours, idle, bare = await in_turns(
+            lambda: call(made), lambda: call(no_op), lambda: sandbox.arun_code(**ARGUMENTS)
+        )
+    assert turn.results[-1].value == "2"
+    baseline = f"no-op tool, {idle}, + 2 x run_code, {bare}"
+    print_row(f"a call in {name}", ours, baseline, Timing(idle.median + 2 * bare.median), 1)
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="auto")
+    backend = parser.parse_args().backend
+    options = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": backend}
+    async with Pool(warm=0) as pool, await pool.aacquire(**options) as sandbox:
+        print_header()
+        for name in FRAMEWORKS:
+            await compare(name, sandbox, options | {"pool": pool})
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

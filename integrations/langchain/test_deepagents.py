@@ -1,0 +1,103 @@
+"""deepagents: the backend, its `task` tool, and LangChain's own suite for sandboxes."""
+
+import json
+
+import pytest
+from deepagents import create_deep_agent
+from langchain_tests import integration_tests
+
+from agent_sandbox import Image, Policy, Pool, scope
+from agent_sandbox.integrations.deepagents import SandboxBackend
+from agent_sandbox.integrations.langchain import sandbox_tool
+
+_GLOB = "deepagents' BaseSandbox.glob returns absolute paths, and the suite expects relative ones"
+DISAGREEMENTS = {
+    "test_glob": _GLOB,
+    "test_glob_basic_pattern": _GLOB,
+    "test_glob_with_directories": "deepagents' BaseSandbox.glob lists no folders",
+    "test_glob_hidden_files_explicitly": _GLOB,
+    "test_glob_with_character_class": _GLOB,
+    "test_glob_with_question_mark": _GLOB,
+    "test_write_existing_file_fails": "deepagents' BaseSandbox.write replaces an existing file",
+}
+
+
+@pytest.mark.slow
+class TestStandard(integration_tests.SandboxIntegrationTests):
+    @pytest.fixture(scope="class")
+    def sandbox(self):
+        with Pool(warm=0) as pool:
+            policy = Policy(memory_mb=256)
+            yield SandboxBackend(policy, image=Image.minimal(), backend="gvisor", pool=pool)
+
+    @pytest.fixture(autouse=True)
+    def _expect_disagreements(self, request):
+        if reason := DISAGREEMENTS.get(request.node.name):
+            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+def task(plan):
+    return ["task", {"description": plan, "subagent_type": "general-purpose"}]
+
+
+def shell(command, **more):
+    return [["execute", {"command": command, **more}]]
+
+
+def test_each_task_has_its_own_sandbox_from_the_tool(options, model, invoke, plans, nothing_left):
+    agent = create_deep_agent(model, [sandbox_tool(**options)])
+    plan = plans.of(plans.mark("parent"), [task(plans.visit(name)) for name in "ab"], plans.LOOK)
+    plans.check_family(invoke(agent, plan))
+    nothing_left()
+
+
+def test_each_task_has_its_own_sandbox_from_the_backend(
+    options, model, invoke, plans, nothing_left
+):
+    def visit(name):
+        write = [["write_file", {"file_path": f"/workspace/{name}.txt", "content": "-"}]]
+        return write, [["glob", {"pattern": "*.txt", "path": "/workspace"}]], shell("ls")
+
+    agent = create_deep_agent(model, backend=SandboxBackend(**options))
+    children = [task(plans.of(*visit(name))) for name in "ab"]
+    write, *look = visit("parent")
+    _, first, second, *parent = json.loads(invoke(agent, plans.of(write, children, *look)))
+    seen = {"a": json.loads(first)[1:], "b": json.loads(second)[1:], "parent": parent}
+    for owner, outputs in seen.items():
+        for output in outputs:
+            assert [name for name in seen if f"{name}.txt" in output] == [owner]
+    nothing_left()
+
+
+def test_a_large_result_is_put_aside_where_the_agent_can_read_it(options, model, invoke, plans):
+    agent = create_deep_agent(model, backend=SandboxBackend(**options))
+    read = [["read_file", {"file_path": "/large_tool_results/1-call-0", "offset": 50_000}]]
+    plan = plans.of(shell("seq 60000"), read)
+    pointer, part = json.loads(invoke(agent, plan))
+    assert "/large_tool_results/" in pointer and "50001" in part
+
+
+def test_a_model_cannot_lengthen_the_policys_timeout(options):
+    with SandboxBackend(**options | {"policy": Policy(memory_mb=256, timeout=0.3)}) as backend:
+        response = backend.execute("sleep 600", timeout=900)
+    assert response.exit_code != 0 and "0.3 s" in response.output
+
+
+def test_the_gate_sees_commands_and_writes(options, gate, nothing_left):
+    with SandboxBackend(**options, gate=gate) as backend:
+        assert "not that" in backend.execute("echo forbidden").output
+        assert backend.upload_files([("/tmp/forbidden", b"")])[0].error == "permission_denied"
+        assert backend.execute("ls /tmp/forbidden*".replace("bid", "b?d")).exit_code == 2
+    nothing_left()
+
+
+def test_the_application_shares_files_with_an_agent_only_on_purpose(options, model, plans):
+    def listing(backend):
+        backend.upload_files([("/workspace/given.txt", b"")])
+        state = create_deep_agent(model, backend=backend).invoke({"messages": [plan]})
+        return state["messages"][-1].text
+
+    plan = plans.of(shell("ls"))
+    assert "given.txt" not in listing(SandboxBackend(**options))
+    with scope():
+        assert "given.txt" in listing(SandboxBackend(**options, per="scope"))

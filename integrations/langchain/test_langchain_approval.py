@@ -1,0 +1,90 @@
+"""The gate, and `Ask` as LangGraph's interrupt."""
+
+import json
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import Command, interrupt
+
+from agent_sandbox.integrations.langchain import sandbox_tool
+
+APPROVE = Command(resume={"type": "approve"})
+
+
+@pytest.fixture
+def agent(options, make_agent, gate):
+    return make_agent(sandbox_tool(**options, gate=gate), checkpointer=InMemorySaver())
+
+
+def test_state_survives_a_sub_agents_pause_and_its_code_runs_once(
+    backend, agent, invoke, plans, pool
+):
+    child = plans.of("x = 10", plans.COUNT, "x")
+    (pause,) = invoke(agent, plans.of("x = 1", [["delegate", {"input": child}]], "x"), "t")
+    assert pause.value["args"] == {"code": plans.COUNT, "language": "python"}
+    assert pause.value["description"] == "it is risky"
+    _, child, parent = json.loads(invoke(agent, APPROVE, "t"))
+    assert (json.loads(child)[1:], parent) == (["11", "11"], "1")
+    assert pool.stats().live == 1
+
+
+def test_parallel_sub_agents_find_their_own_state_after_a_pause(agent, invoke, plans):
+    children = [["delegate", {"input": plans.of(f"x = {n}", plans.COUNT)}] for n in (10, 20)]
+    pauses = invoke(agent, plans.of(children), "t")
+    answer = invoke(agent, Command(resume={pause.id: True for pause in pauses}), "t")
+    assert [json.loads(child)[1] for child in json.loads(answer)] == ["11", "21"]
+
+
+@pytest.mark.parametrize("answer", ["no", {"type": "reject", "message": "too risky"}, 1])
+def test_anything_but_a_yes_is_a_denial(answer, agent, plans):
+    config = {"configurable": {"thread_id": "t"}}
+    agent.invoke({"messages": [plans.of(plans.COUNT)]}, config)
+    message = agent.invoke(Command(resume=answer), config)["messages"][-2]
+    assert message.status == "error" and message.artifact.status == "denied"
+
+
+def test_with_nobody_to_ask_it_is_a_denial(options, make_agent, gate, invoke, plans, pool):
+    run_code = sandbox_tool(**options, gate=gate)
+    asked, denied = json.loads(invoke(make_agent(run_code), plans.of(plans.COUNT, "forbidden")))
+    assert "nobody to ask" in asked and "not that" in denied
+    assert "nobody to ask" in run_code.invoke({"code": plans.COUNT})
+
+
+def graph_of(model, node):
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    graph.add_node("tools", node).add_edge(START, "model").add_edge("tools", "model")
+    return graph.add_conditional_edges("model", tools_condition).compile(InMemorySaver())
+
+
+def test_calls_in_one_node_run_once_and_each_answer_goes_to_the_call_that_was_shown(
+    options, model, gate, invoke, plans
+):
+    graph = graph_of(model, ToolNode([sandbox_tool(**options, gate=gate)]))
+    codes = ["ran.append('free')", *(f"ran.append({n})  # risky" for n in "123")]
+    outcome = invoke(graph, plans.of("ran = []", list(map(plans.code, codes)), "ran"), "t")
+    shown = []
+    while not isinstance(outcome, str):
+        shown.append(code := outcome[0].value["args"]["code"])
+        outcome = invoke(graph, Command(resume="no" if "2" in code else "yes"), "t")
+    assert sorted(shown) == codes[1:]
+    assert sorted(json.loads(outcome)[-1].strip("[]").split(", ")) == ["'free'", "1", "3"]
+
+
+def test_an_answer_is_good_for_neither_other_code_nor_another_question(options, gate):
+    run_code, attempts, outputs = sandbox_tool(**options, gate=gate), iter([1, 2, 2, 2]), []
+
+    def node(state):
+        output = run_code.invoke({"code": f"{next(attempts)}  # risky"})
+        outputs.append((output, interrupt("the application's own question")))
+
+    graph = StateGraph(MessagesState).add_node(node).add_edge(START, "node")
+    graph, config = graph.compile(InMemorySaver()), {"configurable": {"thread_id": "t"}}
+    graph.invoke({"messages": []}, config)
+    (pause,) = graph.invoke(APPROVE, config)["__interrupt__"]
+    assert pause.value["args"]["code"] == "2  # risky"
+    graph.invoke(APPROVE, config)
+    graph.invoke(Command(resume="its answer"), config)
+    assert outputs == [("2", "its answer")]

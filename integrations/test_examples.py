@@ -1,0 +1,56 @@
+"""Each framework's example and README run as written. A loopback server stands in for OpenAI."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.parametrize("framework", ["langchain", "llamaindex", "openai_agents"])
+
+
+@pytest.fixture
+def python(openai_server, tmp_path):
+    openai_server.code = "print(6 * 7)"
+    env = os.environ | {
+        "AGENT_SANDBOX_BACKEND": "gvisor",
+        "OPENAI_API_KEY": "none",
+        "OPENAI_BASE_URL": openai_server.url,
+        "OPENAI_API_BASE": openai_server.url,
+        "XDG_STATE_HOME": str(tmp_path),
+    }
+
+    def run(*arguments):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_the_example_answers_from_the_users_csv(framework, python, tmp_path):
+    (tmp_path / "pets.csv").write_text("name,kind\nRex,dog\nTom,cat\nFido,dog\n")
+    printed = python(HERE / framework / "example.py", "--csv", "pets.csv")
+    assert "3 rows. The commonest values of kind: dog (2), cat (1)." in printed
+    assert "Isolation: userspace-kernel" in printed
+
+
+@pytest.mark.slow
+def test_the_example_runs_with_a_real_client(framework, python, openai_server):
+    assert "Answer: done" in python(HERE / framework / "example.py", "--model", "gpt-4o")
+    assert openai_server.requests[-1]["input"][-1]["output"].strip() == "42"
+
+
+@pytest.mark.slow
+def test_the_readme_runs_as_written(framework, python, openai_server, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (HERE / framework / "README.md").read_text(), re.S)
+    (tmp_path / "sales.csv").write_text("month,total\n1,10\n")
+    assert blocks
+    for block in blocks:
+        openai_server.requests.clear()
+        assert "done" in python("-c", block)
+        assert "42" in str(openai_server.requests[-1]["input"][-1]["output"])

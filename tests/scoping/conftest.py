@@ -1,0 +1,49 @@
+import pytest
+
+from agent_sandbox import Allow, Image, Policy, Pool
+from agent_sandbox._scoping.runs import APPLICATION, Caller, Run
+from agent_sandbox._scoping.tool import CodeTool, Reply
+
+
+class Tool(CodeTool):
+    """The tool core, called as an integration calls it."""
+
+    def reply(self, arguments, caller=APPLICATION):
+        call = self.read(arguments, self.binding.visit(caller))
+        return call if isinstance(call, Reply) else call.finish(call.visit.decide(call.request))
+
+    def __call__(self, code, caller=APPLICATION):
+        return self.reply({"code": code}, caller).result
+
+    async def acall(self, code, caller=APPLICATION):
+        return (await self.read({"code": code}, self.binding.visit(caller)).afinish(Allow())).result
+
+
+@pytest.fixture
+def pool():
+    with Pool(warm=0) as pool:
+        yield pool
+
+
+@pytest.fixture
+def make_tool(request, pool):
+    """On each backend if the test takes `backend`, else on gVisor."""
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
+    defaults = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": backend}
+    return lambda **options: Tool(**defaults | {"pool": pool} | options)
+
+
+@pytest.fixture
+def tool(make_tool):
+    return make_tool()
+
+
+@pytest.fixture
+def agent():
+    """Makes the caller for a new run of an agent."""
+    return lambda name="agent", nested=False: Caller(Run("tests", nested=nested), (name,))
+
+
+@pytest.fixture
+def key(request):
+    return request.node.nodeid
