@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_sandbox import BackendUnavailableError, Image, Policy, Sandbox
+from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
 from agent_sandbox._backends import NAMES, backend_named
 
 # Each size of guest costs a boot, which is slow on an emulated host, so tests keep to these two.
@@ -99,6 +99,20 @@ def make_sandbox(backend):
 @pytest.fixture
 def sandbox(make_sandbox):
     return make_sandbox()
+
+
+@pytest.fixture
+def pool():
+    with Pool(warm=0) as pool:
+        yield pool
+
+
+@pytest.fixture
+def options(request, pool):
+    """A tool's arguments: on each backend if the test takes `backend`, else on gVisor."""
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
+    policy = Policy(memory_mb=MINIMAL_MB)
+    return {"policy": policy, "image": Image.minimal(), "backend": backend, "pool": pool}
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agent_sandbox import Allow, Ask, Deny, Image, Policy, Pool
+from agent_sandbox import Allow, Ask, Deny
 
 
 class Plans:
@@ -71,20 +71,6 @@ class Plans:
 @pytest.fixture(scope="session")
 def plans():
     return Plans()
-
-
-@pytest.fixture
-def pool():
-    with Pool(warm=0) as pool:
-        yield pool
-
-
-@pytest.fixture
-def options(request, pool):
-    """A tool's arguments: on each backend if the test takes `backend`, else on gVisor."""
-    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
-    policy = Policy(memory_mb=256)
-    return {"policy": policy, "image": Image.minimal(), "backend": backend, "pool": pool}
 
 
 @pytest.fixture

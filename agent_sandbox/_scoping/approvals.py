@@ -59,6 +59,10 @@ class Ledger:
                 first.set_result(await work())
         return await asyncio.wrap_future(self._replies[entry])
 
+    async def quiet(self) -> None:
+        """Wait until every call that has begun has its reply."""
+        await asyncio.gather(*map(asyncio.wrap_future, list(self._replies.values())))
+
     @contextmanager
     def _first_time(self, entry: Hashable) -> Iterator[Future[Reply] | None]:
         future: Future[Reply] = Future()

@@ -39,6 +39,7 @@ class Questions(Ledger):
     def settle(self, entry: Hashable, decision: Decision, shown: dict[str, object]) -> Decision:
         """The decision with a person's answer in it. Raises the interrupt until there is one."""
         with self.lock:
+            self._check_not_paused()
             question = next((asked for asked in self._asked if asked.entry == entry), None)
             if question is not None:
                 self._collect(self._asked.index(question) + 1)
@@ -47,6 +48,20 @@ class Questions(Ledger):
             else:
                 return decision
         return decision if isinstance(decision, Deny) else verdict(question.answer)
+
+    async def asettle(
+        self, entry: Hashable, decision: Decision, shown: dict[str, object]
+    ) -> Decision:
+        try:
+            return self.settle(entry, decision, shown)
+        except GraphInterrupt:
+            await self.quiet()  # an async step ends at its first exception, with calls in flight
+            raise
+
+    def _check_not_paused(self) -> None:
+        """Once one call has paused the step, those that have not begun wait for the replay."""
+        if self._pause is not None:
+            raise GraphInterrupt(*self._pause.args)
 
     def _ask(self, entry: Hashable, shown: dict[str, object]) -> _Question:
         self._collect(len(self._asked))
@@ -61,8 +76,6 @@ class Questions(Ledger):
 
     def _collect(self, count: int) -> None:
         while self._answered < count:
-            if self._pause is not None:
-                raise GraphInterrupt(*self._pause.args)
             question = self._asked[self._answered]
             try:
                 question.answer = interrupt(question.shown)

@@ -66,7 +66,7 @@ class _SandboxTool(BaseTool):
         ledger = runs.questions()
         entry = ledger.entry(call, call_id, attempt=ledger.attempt)
         decision = await call.visit.adecide(call.request)
-        decision = ledger.settle(entry, decision, self._shown(call, call_id))
+        decision = await ledger.asettle(entry, decision, self._shown(call, call_id))
         return self._answer(await ledger.aonce(entry, partial(finish, decision)), call_id)
 
     def _shown(self, call: Call, call_id: str | None) -> dict[str, object]:

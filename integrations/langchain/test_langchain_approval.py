@@ -63,7 +63,8 @@ def test_calls_in_one_node_run_once_and_each_answer_goes_to_the_call_that_was_sh
     options, model, gate, invoke, plans
 ):
     graph = graph_of(model, ToolNode([sandbox_tool(**options, gate=gate)]))
-    codes = ["ran.append('free')", *(f"ran.append({n})  # risky" for n in "123")]
+    slowly = "import time; time.sleep(0.1); ran.append"
+    codes = [f"{slowly}('free')", *(f"{slowly}({n})  # risky" for n in "123")]
     outcome = invoke(graph, plans.of("ran = []", list(map(plans.code, codes)), "ran"), "t")
     shown = []
     while not isinstance(outcome, str):

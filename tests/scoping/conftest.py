@@ -1,6 +1,6 @@
 import pytest
 
-from agent_sandbox import Allow, Image, Policy, Pool
+from agent_sandbox import Allow
 from agent_sandbox._scoping.runs import APPLICATION, Caller, Run
 from agent_sandbox._scoping.tool import CodeTool, Reply
 
@@ -20,17 +20,8 @@ class Tool(CodeTool):
 
 
 @pytest.fixture
-def pool():
-    with Pool(warm=0) as pool:
-        yield pool
-
-
-@pytest.fixture
-def make_tool(request, pool):
-    """On each backend if the test takes `backend`, else on gVisor."""
-    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
-    defaults = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": backend}
-    return lambda **options: Tool(**defaults | {"pool": pool} | options)
+def make_tool(options):
+    return lambda **changes: Tool(**options | changes)
 
 
 @pytest.fixture
