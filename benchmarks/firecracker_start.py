@@ -10,6 +10,7 @@ Run it as root, so that the sandboxes are jailed. With real KVM, leave `scripts/
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from measure import Timing, print_header, print_row
 
 from agent_sandbox import Image, Policy, Sandbox
 
-ROUNDS = 15
+ROUNDS, BATCH = 3, 7
 FLOOR = Path(__file__).parent.parent / "scripts/firecracker-floor"
 
 
@@ -34,9 +35,13 @@ def first_result() -> float:
 
 def main() -> None:
     first_result()  # boots and snapshots the image
-    ours = Timing.of([first_result() for _ in range(ROUNDS)])
-    command = [sys.executable, str(FLOOR), "run", sys.argv[1], f"--restores={ROUNDS}"]
-    floor = json.loads(subprocess.check_output(command))
+    command = [sys.executable, str(FLOOR), "run", sys.argv[1], f"--restores={BATCH}"]
+    starts, floors = [], []
+    for _ in range(ROUNDS):  # in turns, so that a change in the machine's load hits both
+        starts += [first_result() for _ in range(BATCH)]
+        floors.append(json.loads(subprocess.check_output(command)))
+    ours = Timing.of(starts)
+    floor = {name: statistics.median(run[name] for run in floors) for name in floors[0]}
     what = f"`Sandbox()` to first result, {'jailed' if os.geteuid() == 0 else 'in namespaces'}"
     print_header()
     print_row(what, ours, "raw restore, unjailed", Timing(floor["restore_s"]), 3)

@@ -13,7 +13,9 @@ class Timing:
 
     @classmethod
     def of(cls, seconds: list[float]) -> "Timing":
-        return cls(statistics.median(seconds), sorted(seconds)[int(0.95 * (len(seconds) - 1) + 0.5)])
+        return cls(
+            statistics.median(seconds), sorted(seconds)[int(0.95 * (len(seconds) - 1) + 0.5)]
+        )
 
     def __str__(self) -> str:
         spread = "" if self.p95 is None else f" (p95 {_milliseconds(self.p95)})"

@@ -90,6 +90,9 @@ async def test_closing_tells_the_peer_and_frees_both_ends(ends):
 async def test_streams_outlive_a_connection_that_is_replaced(ends):
     ours, theirs = await ends.stream()
     sending = asyncio.create_task(theirs.send(data := bytes(range(256)) * (WINDOW // 100)))
+    # A guest blocks to flush, and here it shares a thread with the host, so let the window arrive.
+    while not theirs.congested or ends.guest._queued():
+        await asyncio.sleep(0)
     ours.write(Kind.DATA, b"before ")
     await ends.host.quiesce()
     ours.write(Kind.DATA, b"between")

@@ -24,7 +24,6 @@ class FirecrackerLauncher(Launcher):
 
         self._new_machine = FirecrackerMachine  # imported late, as it brings httpx
         self.binaries, self.kernel = find_binaries(), find_kernel()
-        self.quickest_start = 0.0
         self.confinement = best_confinement(self.binaries)
         entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
         self.drives = {name: entry / name for name in ("root", "placeholder")}

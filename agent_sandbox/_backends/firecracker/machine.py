@@ -86,17 +86,14 @@ class FirecrackerMachine(Machine):
             os.chmod(into / name, 0o444)
 
     async def _await_api(self, path: str) -> None:
-        """Polling takes CPU from the VMM, so it starts only when the VMM could be ready."""
         started = time.monotonic()
-        await asyncio.sleep(self._launcher.quickest_start * 0.8)
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             while probe.connect_ex(path):
                 if self.process.exited.done():
                     raise MachineFailed("it exited")
-                await asyncio.sleep(max(0.001, (time.monotonic() - started) / 10))
-        taken = time.monotonic() - started
-        self._launcher.quickest_start = min(taken, self._launcher.quickest_start or taken)
+                # Ever more rarely, since on a slow host polling takes the CPU that the VMM needs.
+                await asyncio.sleep(max(0.001, (time.monotonic() - started) / 8))
 
     async def _restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": "memory"}

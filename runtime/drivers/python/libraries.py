@@ -31,7 +31,7 @@ def reseed() -> None:
     """Every clone of a snapshot wakes with the same state in each generator."""
     modules: dict[str, Any] = sys.modules
     if "random" in modules:
-        modules["random"].seed(os.urandom(32))
+        modules["random"].seed()
     if "numpy.random" in modules:
         modules["numpy.random"].seed(list(memoryview(os.urandom(32)).cast("I")))
     if "tempfile" in modules:
