@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from agents import (
@@ -19,7 +20,7 @@ from agents.tracing.provider import DefaultTraceProvider
 from langgraph.func import entrypoint
 
 import agent_sandbox.integrations.langchain  # noqa: F401
-from agent_sandbox import scope
+from agent_sandbox import Pool, PoolStats, scope
 from agent_sandbox.integrations.openai_agents import sandbox_tool
 
 
@@ -101,6 +102,20 @@ async def test_twenty_users_of_one_agent_and_one_context_see_only_their_own(
     for user, result in zip(users, await asyncio.gather(*runs), strict=True):
         assert plans.saw_only_itself(result.final_output, user)
     nothing_left()
+
+
+@pytest.mark.slow
+def test_twenty_users_on_threads_leave_only_the_warm_guest(
+    options, make_agent, plans, running_guests, eventually
+):
+    before, users = set(running_guests()), [f"u{n}" for n in range(20)]
+    with Pool(warm=1) as pool, ThreadPoolExecutor(20) as threads:
+        agent = make_agent(sandbox_tool(**options | {"pool": pool}))
+        results = threads.map(lambda user: Runner.run_sync(agent, plans.visit(user)), users)
+        for user, result in zip(users, results, strict=True):
+            assert plans.saw_only_itself(result.final_output, user)
+        eventually(lambda: pool.stats() == PoolStats(warm=1, live=0))
+        eventually(lambda: len(set(running_guests()) - before) == 1)
 
 
 async def test_runs_side_by_side_in_one_turn_do_not_share(options, make_agent, plans, pool):
