@@ -2,12 +2,13 @@
 
 import os
 import platform
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 from agent_sandbox._errors import BackendUnavailableError
-from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
+from agent_sandbox._provision.tools import system_tool
 
 _CAP_SYS_ADMIN = 1 << 21
 _USER_NAMESPACE_SWITCHES = {
@@ -48,9 +49,12 @@ def user_namespace_problem() -> str | None:
     """Why this user cannot have a user namespace, and the remedy; None if it can."""
     if (unshare := system_tool("unshare")) is None:
         return "`unshare` is missing. Install util-linux."
-    try:
-        run_tool(unshare, "--map-root-user", "--mount", "/bin/true", timeout=30)
-    except ToolFailed as error:
+    # Not by `run_tool`: the kernel's word for too many namespaces is "no space left on device".
+    trial = subprocess.run(
+        [unshare, "--map-root-user", "--mount", "/bin/true"], capture_output=True
+    )
+    if trial.returncode:
+        error = trial.stderr.decode(errors="replace").strip()
         for name, (blocking, allowing, why) in _USER_NAMESPACE_SWITCHES.items():
             switch = Path("/proc/sys", *name.split("."))
             if switch.exists() and switch.read_text().strip() == blocking:

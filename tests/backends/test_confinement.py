@@ -1,12 +1,14 @@
 """What holds a guest from outside, with root and without."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
 
 from agent_sandbox import Image, Policy, Sandbox
 from agent_sandbox._warden import procfs
+from agent_sandbox._warden.limits import Limits
 
 SPIN = "while :; do :; done"
 
@@ -60,18 +62,25 @@ runpy.run_module("agent_sandbox._guest", run_name="__main__")
         assert sandbox.exec("cat /tmp/tried /inputs/a /etc/hostname").stdout == "xxkept sandbox\n"
 
 
-def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(
-    gvisor, running_guests, eventually
-):
-    def cpus_allowed():
-        return {len(os.sched_getaffinity(pid)) for pid in procfs.family(vmm)}
+def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests, eventually):
+    before, everywhere = set(running_guests()), len(os.sched_getaffinity(0))
+    # The policy's own limit is out of reach, so that the one under test acts alone.
+    policy = Policy(memory_mb=256, cpus=min(everywhere, 32))
+    with Sandbox(policy, image=Image.minimal(), backend="gvisor") as sandbox:
+        (vmm,) = set(running_guests()) - before
+        # A clock that runs slow makes the guest greedy even on a host too busy to give it two CPUs.
+        limits = Limits(vmm, "runsc-memory", memory_mb=256, cpus=1, now=time.monotonic() / 10)
 
-    vmm = max(running_guests(), key=lambda pid: os.stat(f"/proc/{pid}").st_ctime_ns)
-    spinners = [gvisor.spawn(SPIN) for _ in range(8)]
-    eventually(lambda: cpus_allowed() == {1})
-    for spinner in spinners:
+        def cpus_allowed():
+            limits.slow_tick(time.monotonic() / 10)
+            return {len(os.sched_getaffinity(pid)) for pid in procfs.family(vmm)}
+
+        assert cpus_allowed() == {everywhere} != {1}
+        spinner = sandbox.spawn(SPIN)
+        eventually(lambda: cpus_allowed() == {1})
         spinner.kill()
-    eventually(lambda: cpus_allowed() == {len(os.sched_getaffinity(0))})
+        eventually(lambda: cpus_allowed() == {everywhere})
+        limits.close()
 
 
 def test_gvisor_is_ended_if_it_stays_over_its_memory(gvisor):

@@ -1,0 +1,48 @@
+"""The main job, from an installed copy and outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+CHECKOUT = Path(__file__).parent.parent
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_examples(source, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(*argv):
+        return subprocess.check_output(argv, cwd=tmp_path, env=environment, text=True)
+
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    if source == "wheel":
+        run(find_uv_bin(), "build", "--quiet", "--wheel", "--out-dir", "dist", CHECKOUT)
+        origin = next(tmp_path.glob("dist/*.whl")).as_uri()
+    else:
+        origin = f"git+{CHECKOUT.as_uri()}"
+    run(
+        find_uv_bin(),
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        python,
+        f"agent-microvm[all] @ {origin}",
+    )
+
+    where = run(
+        python, "-c", "from agent_sandbox._images.runtime import *; print(runtime_folder())"
+    )
+    assert Path(where.strip()).is_relative_to(tmp_path)
+    shutil.copytree(CHECKOUT / "integrations", tmp_path / "examples")
+    for framework in ("langchain", "llamaindex", "openai_agents"):
+        output = run(python, f"examples/{framework}/example.py")
+        assert "Answer: " in output
+        assert "microvm" in output or "userspace-kernel" in output
