@@ -120,6 +120,9 @@ def _settle(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(job())
+        except StopIteration as error:  # asyncio cannot carry it, and the waiter would never wake
+            outcome.set_exception(wrapped := RuntimeError("a callback raised StopIteration"))
+            wrapped.__cause__ = error
         except Exception as error:
             outcome.set_exception(error)
 

@@ -87,7 +87,7 @@ def host_files(doing: str, remedy: str = "Check the path and its permissions.") 
     """Turn a bare OSError from the host's file system into one that says what was going on."""
     try:
         yield
-    except SandboxError:
+    except (SandboxError, TimeoutError):
         raise
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -83,7 +83,7 @@ class Commands:
 
 
 def _bash_argv(script: str, mark: int, stack: ExitStack) -> list[str]:
-    if len(encoded := script.encode(errors="replace")) <= _LONGEST_INLINE_SCRIPT:
+    if len(encoded := os.fsencode(script)) <= _LONGEST_INLINE_SCRIPT:
         return ["/bin/bash", "-c", script]
     with open(path := f"{PRIVATE}/script-{mark}", "wb") as file:
         stack.callback(os.unlink, path)

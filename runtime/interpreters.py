@@ -268,7 +268,11 @@ class Interpreters:
             await interpreter.answered(within=request["timeout"])
         finally:
             if timed_out := not interpreter.reply.done():  # or the caller gave up
-                await self._interrupt(interpreter)
+                try:
+                    await self._interrupt(interpreter)
+                except asyncio.CancelledError:  # the caller gave up meanwhile, which it does once
+                    await self._interrupt(interpreter)
+                    raise
         if (reply := interpreter.reply.result()) is None:
             code = interpreter.process.exited.result()
             died = code < 0 or not interpreter.exits_by_design

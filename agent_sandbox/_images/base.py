@@ -85,6 +85,10 @@ def _add_python(tree: Tree, interpreter: Path, stdlib: Path) -> None:
     tree.copy(interpreter, f"/usr/local/bin/{PYTHON_NAME}")
     for alias in ("/usr/local/bin/python", "/usr/local/bin/python3", "/usr/bin/python3"):
         tree.link(alias, f"/usr/local/bin/{PYTHON_NAME}")
+    for library in shared_libraries([interpreter]).values():
+        # Some builds name libpython by its place beside the interpreter, and look nowhere else.
+        if library.name.startswith("libpython"):
+            tree.copy(library, f"/usr/local/lib/{library.name}")
     tree.copy_folder(stdlib, STDLIB, skip=_NOT_STDLIB)
     tree.compile(STDLIB)
 

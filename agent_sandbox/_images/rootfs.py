@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._errors import ImageError
+from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import packages_layer
@@ -35,7 +35,8 @@ def build_rootfs(image: Image) -> RootFS:
 
 
 def _stack(image: Image) -> Path:
-    own_files = [(place, _identity(source)) for place, source in image.files]
+    with host_files("read the image's files"):
+        own_files = [(place, _identity(source)) for place, source in image.files]
     # The base goes over the programs, so that none of their libraries displaces Python's.
     layers = [*program_layers(image.programs), base_layer()]
     if image.packages:

@@ -66,7 +66,8 @@ class Tree:
         """Put the shared libraries of these host files where the guest's loader looks first."""
         folder = system_library_folder()
         for name, path in shared_libraries(binaries).items():
-            self.copy(path, name if name.startswith("/") else folder / name)
+            is_loader = name.startswith("/") and path.name.startswith("ld-")
+            self.copy(path, name if is_loader else folder / os.path.basename(name))
 
     def merge(self, layer: Path) -> None:
         """Lay a cached layer over this tree, sharing its files."""

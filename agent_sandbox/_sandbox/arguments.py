@@ -19,6 +19,8 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 Command = str | Sequence[StrPath]
 
+# Lone surrogates, but for those by which Python stands for bytes that are not UTF-8.
+_HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _VARIABLE_NAME = re.compile(r"[^=\0]+")
 
 
@@ -87,7 +89,7 @@ def path_text(name: str, value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise InvalidArgumentError(f"{name} must be a path, not {value!r}.")
-    return text
+    return _encodable(text)
 
 
 def host_path(name: str, value: object) -> Path:
@@ -112,7 +114,7 @@ def environment(env: object) -> dict[str, str]:
             raise InvalidArgumentError(f"{name!r} cannot be the name of an environment variable.")
         if not isinstance(value, str) or "\0" in value:
             raise InvalidArgumentError(f"env[{name!r}] must be a string with no NUL in it.")
-    return dict(env)
+    return {_encodable(name): _encodable(value) for name, value in env.items()}
 
 
 def command(value: object) -> str | list[str]:
@@ -123,7 +125,12 @@ def command(value: object) -> str | list[str]:
             "command must be a string for bash, or a list of a program and its arguments, "
             f"with no NUL in it; not {value!r:.200}."
         )
-    return value if isinstance(value, str) else list(map(str, words))
+    return _encodable(value) if isinstance(value, str) else [_encodable(str(w)) for w in words]
+
+
+def _encodable(text: str) -> str:
+    """A model's JSON may hold half of an emoji, which no byte string can."""
+    return _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def port(value: object) -> int:

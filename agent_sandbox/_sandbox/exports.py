@@ -4,6 +4,7 @@ A copy is never executable, never goes through a link, and never replaces a file
 did not put there: a name that is taken gets a suffix.
 """
 
+import errno
 import itertools
 import os
 import stat
@@ -15,6 +16,7 @@ from typing import BinaryIO
 
 _FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 _LONGEST_NAME = 255
+_DEEPEST = 64
 
 
 @dataclass
@@ -30,21 +32,24 @@ class Exporter:
         self._ours: dict[Path, tuple[str, tuple[int, ...]]] = {}
 
     @contextmanager
-    def file(self, root: Path, relative: str) -> Iterator[Export]:
-        parent, _, name = relative.rpartition("/")
+    def file(self, root: Path, relative: str, *, called: str | None = None) -> Iterator[Export]:
+        """`called` is the path to give it, where that cannot be the guest's own."""
+        parent, _, name = (called or relative).rpartition("/")
         with self.folder(root, parent) as (folder, fd):
             partial = f".partial-{os.urandom(8).hex()}"
             created = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=fd)
             try:
                 with open(created, "wb") as file:
                     yield (export := Export(file))
-                export.path = folder / self._publish(fd, partial, folder / name)
+                export.path = folder / self._publish(fd, partial, name, root / relative)
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(partial, dir_fd=fd)
 
     @contextmanager
     def folder(self, root: Path, relative: str) -> Iterator[tuple[Path, int]]:
+        if relative.count("/") >= _DEEPEST:  # each level holds a descriptor of the application's
+            raise OSError(errno.ENAMETOOLONG, f"it is more than {_DEEPEST} folders deep")
         root.mkdir(parents=True, exist_ok=True)
         with ExitStack() as opened:
             path, fd = root, os.open(root, _FOLDER)
@@ -55,12 +60,12 @@ class Exporter:
                 opened.callback(os.close, fd)
             yield path, fd
 
-    def _publish(self, fd: int, partial: str, wanted: Path) -> str:
-        name, identity = self._ours.get(wanted, ("", ()))
+    def _publish(self, fd: int, partial: str, wanted: str, key: Path) -> str:
+        name, identity = self._ours.get(key, ("", ()))
         if not name or _identity(fd, name) != identity:  # not ours, or someone has edited it since
-            name = next(name for name in _variants(wanted.name) if _reserve(fd, name))
+            name = next(name for name in _variants(wanted) if _reserve(fd, name))
         os.rename(partial, name, src_dir_fd=fd, dst_dir_fd=fd)
-        self._ours[wanted] = name, _identity(fd, name) or ()
+        self._ours[key] = name, _identity(fd, name) or ()
         return name
 
 

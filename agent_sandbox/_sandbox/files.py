@@ -1,5 +1,6 @@
 """`sandbox.files`."""
 
+import asyncio
 import errno
 import io
 import os
@@ -125,12 +126,26 @@ async def _download(session: Session, given: object, given_target: object) -> No
             await _download_file(guest, path, target, room)
             return
         target.mkdir(parents=True, exist_ok=True)
+        _check_count(entries)
         for entry in entries:
+            await asyncio.sleep(0)  # making folders lets nothing else run
             if entry.is_dir:
                 with session.exporter.folder(target, entry):
                     continue
             with session.exporter.file(target, entry) as export:
                 room -= await transfers.pull(guest, f"{path}/{entry}", export.file, room)
+
+
+def _check_count(entries: _Entries) -> None:
+    """A hostile listing may imply far more folders than it names."""
+    paths: set[int] = set()
+    for entry in entries:
+        path = str(entry)
+        while path and hash(path) not in paths:
+            paths.add(hash(path))
+            path = path.rpartition("/")[0]
+        if len(paths) > transfers.MOST_ENTRIES:
+            raise OSError(errno.E2BIG, "it has too many files and folders")
 
 
 async def _download_file(guest: Guest, path: str, target: Path, most: int) -> None:

@@ -36,12 +36,13 @@ class Outputs:
             path, copy = printable(f"/outputs/{entry}"), None
             if self.folder is not None:
                 try:
-                    if asyncio.get_running_loop().time() > give_up_at:
-                        raise FileError(errno.ETIMEDOUT, "copying the others took too long.")
-                    async with self._turn:
+                    async with asyncio.timeout_at(give_up_at), self._turn:
                         copy = await self._copy(guest, self.folder, entry)
+                except TimeoutError:
+                    notes.append(f"{path} was not copied to the host: copying took too long.")
                 except (FileError, SandboxLostError) as error:
                     notes.append(f"{path} was not copied to the host: {self._reason(error)}")
+                await asyncio.sleep(0)  # a copy that fails at once has let nothing else run
             files.append(OutputFile(path=path, size=entry.size, host_path=copy))
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more files were not copied."]
@@ -57,7 +58,7 @@ class Outputs:
         self._charge(entry, max(earlier, _LEAST_CHARGE + for_folders))
         with (
             host_files(f"write to {folder}"),
-            self._exporter.file(folder, printable(entry)) as export,
+            self._exporter.file(folder, entry, called=printable(entry)) as export,
         ):
             size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
         self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)

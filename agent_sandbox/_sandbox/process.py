@@ -178,6 +178,8 @@ class _Relay:
                     await self.outputs[item[0]]._add(item[1])
                 self.exit_code = field(item, "exit_code", int) % 256
         except SandboxLostError:
+            if not self._opened.done():
+                raise
             self.exit_code = _KILLED
         finally:
             exited.remove_done_callback(self._end_outputs)

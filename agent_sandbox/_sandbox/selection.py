@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from agent_sandbox._sandbox.templates import BootFailed, Template, build_templat
 
 logger = logging.getLogger("agent_sandbox")
 
+_FAILURE_SECONDS = 3600
 _VARIABLES = tuple(
     f"AGENT_SANDBOX_{name}" for name in ("HOME", "FIRECRACKER", "KERNEL", "RUNSC", "DOWNLOADS")
 )
@@ -124,9 +126,12 @@ def _check_isolation(backend: Backend, least: Isolation | None) -> None:
 def _build(
     backend: Backend, shape: Shape, core: asyncio.AbstractEventLoop, has_fallback: bool
 ) -> Template:
-    """A boot that fails can take minutes to, so that is remembered until the host restarts."""
-    failed, booted = _verdict(backend, shape, "failed"), _verdict(backend, shape, "booted")
-    if has_fallback and failed.exists() and not booted.exists():
+    """A boot that fails can take minutes to, so that is remembered for a while."""
+    size = shape.resources
+    failed = _verdict(backend, shape, f"{size.cpus}x{size.memory_mb}.failed")
+    booted = _verdict(backend, shape, "booted")
+    lately = failed.exists() and time.time() - failed.stat().st_mtime < _FAILURE_SECONDS
+    if has_fallback and lately and not booted.exists():
         raise BackendUnavailableError(failed.read_text())
     try:
         template = build_template(backend, shape.image, shape.resources, core)

@@ -13,6 +13,7 @@ from agent_sandbox._bridge import call_back, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
 from agent_sandbox._policy import MIB, effective_disk_mb
+from agent_sandbox._provision.cache import writing_cache
 from agent_sandbox._sandbox import inputs, selection, transfers
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.exports import Exporter
@@ -179,7 +180,8 @@ class Session:
 
     async def _claim(self, guest: Guest) -> None:
         policy = self.settings.policy
-        volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
+        with writing_cache():
+            volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
         await guest.ask(
             "claim",
             volume=volume,

@@ -9,11 +9,12 @@ shopt -s expand_aliases
 __sandbox_save() {
     { set +euxv; } 2>/dev/null
     trap '' INT
-    local __sandbox_name
+    local __sandbox_name __sandbox_names
+    mapfile -t __sandbox_names < <(compgen -v)
     {
         echo '# complete'
         printf 'cd %q\n' "$PWD"
-        for __sandbox_name in $(compgen -v); do
+        for __sandbox_name in "${__sandbox_names[@]}"; do
             case $__sandbox_name in
                 __sandbox_* | BASH* | COMP_* | DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS) ;;
                 HISTCMD | LINENO | PIPESTATUS | PPID | PWD | *RANDOM | SECONDS | SHELLOPTS) ;;
@@ -34,23 +35,36 @@ __sandbox_next() {
     builtin read -r -u 200 verb __sandbox_out __sandbox_err size || exit
     __sandbox_code=
     ((size == 0)) || builtin read -r -N "$size" -u 200 __sandbox_code
-    # If the code replaces the exit trap or the shell is killed, at least the folder is kept.
-    builtin printf 'cd %q\n' "$PWD" >|"$__sandbox_state"
     trap 'exit 130' INT
 }
 
+# To the code, its call is the whole script, so an exit trap of its own runs when the call ends.
+__sandbox_run_exit_trap() {
+    local __sandbox_trap
+    builtin trap -p EXIT >|"$__sandbox_state"
+    IFS= builtin read -rd '' __sandbox_trap <"$__sandbox_state"
+    # If the next call ends the shell without our trap, at least the folder is kept.
+    builtin printf 'cd %q\n' "$PWD" >|"$__sandbox_state"
+    [[ $__sandbox_trap != *__sandbox_save* ]] || return 0
+    trap '__sandbox_save 2>/dev/null' EXIT
+    eval "set -- ${__sandbox_trap#trap -- }"
+    (exit "$__sandbox_status")
+    eval "${1-}"
+}
+
 __sandbox_reply() {
-    builtin set +euxv
     trap : INT
-    builtin printf '{"exit_code": %d}\n' "$1" >&201
+    builtin printf '{"exit_code": %d}\n' "$__sandbox_status" >&201
 }
 
 # The inner loop absorbs a stray `break`.
-__sandbox_loop='while __sandbox_next; do for _ in 1; do eval "$__sandbox_code"; done'
+__sandbox_loop='while __sandbox_next; do { for _ in 1; do eval "$__sandbox_code"; done'
+__sandbox_loop+='; { __sandbox_status=$?; builtin set +euxv; } 2>/dev/null; __sandbox_run_exit_trap; }'
 __sandbox_loop+=' </dev/null >|"$__sandbox_out" 2>|"$__sandbox_err" 200<&- 201>&-'
-__sandbox_loop+='; __sandbox_reply $?; done'
+__sandbox_loop+='; __sandbox_reply; done'
 
 source "$__sandbox_state"
+printf 'cd %q\n' "$PWD" >|"$__sandbox_state"
 trap '__sandbox_save 2>/dev/null' EXIT
 trap : INT
 echo '{}' >&201

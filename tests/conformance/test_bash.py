@@ -87,3 +87,16 @@ def test_git_needs_no_name_pager_or_editor(sh):
     ).ok
     assert sh("touch f && git add f && git commit -qm new && git commit -q --amend").ok
     assert sh("git log").stdout.count("\nAuthor: ") == 201
+
+
+def test_state_survives_an_exit_whatever_the_field_separator(sh):
+    sh("IFS=,; export SEPARATED=1")
+    sh("exit 1")
+    assert sh('unset IFS; echo "$SEPARATED"').stdout == "1\n"
+
+
+def test_an_exit_trap_runs_when_its_call_ends(sh):
+    result = sh("""E=2; trap 'echo "cleanup $?"' EXIT; echo work; false""")
+    assert (result.stdout, result.exit_code) == ("work\ncleanup 1\n", 1)
+    assert not sh("exit 1").state_lost
+    assert sh("echo $E").text == "2\n"

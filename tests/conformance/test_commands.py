@@ -131,3 +131,8 @@ async def test_processes_and_forwards_have_async_twins(shared):
     reader, writer = await asyncio.open_connection("127.0.0.1", await shared.aforward(9))
     assert await reader.read() == b""
     writer.close()
+
+
+def test_half_of_an_emoji_in_a_command_does_no_harm(shared):
+    assert shared.exec("echo \ud83d $V", env={"V": "\ud83d"}).stdout == "\ufffd \ufffd\n"
+    assert shared.exec(["echo", "\ud83d"]).stdout == "\ufffd\n"

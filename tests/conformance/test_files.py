@@ -196,3 +196,15 @@ def test_outputs_past_their_limit_are_not_copied_and_the_model_is_told(make_sand
     assert result.files[0].host_path is None
     assert "max_outputs_mb" in result.render()
     assert os.listdir(tmp_path) == ["a"]
+
+
+def test_outputs_whose_names_are_not_utf8_stay_apart(make_sandbox, tmp_path):
+    result = make_sandbox(outputs=tmp_path).exec(r"cd /outputs; echo 1 >$'\xe8'; echo 2 >$'\xe9'")
+    assert [file.host_path.read_text() for file in result.files] == ["1\n", "2\n"]
+
+
+def test_an_output_that_lies_too_deep_is_not_copied(make_sandbox, tmp_path):
+    deep = "/outputs" + "/d" * 100
+    result = make_sandbox(outputs=tmp_path).exec(f"mkdir -p {deep}; touch {deep}/file")
+    assert "more than 64 folders deep" in result.notes[0]
+    assert os.listdir(tmp_path) == []

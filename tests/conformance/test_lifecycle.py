@@ -261,3 +261,16 @@ print(sandbox.run_code("x").value)
 """
     )
     assert owner.stdout.read().split() == ["3", "1"]
+
+
+async def test_cancelling_while_a_timeout_interrupts_spares_the_sandbox(sandbox):
+    await sandbox.files.awrite("kept", "")
+    interrupted = asyncio.Event()
+    code = "import signal; signal.signal(signal.SIGINT, lambda *_: print())\nwhile True: pass"
+    task = asyncio.create_task(
+        sandbox.arun_code(code, timeout=1, on_output=lambda _: interrupted.set())
+    )
+    await interrupted.wait()
+    task.cancel()
+    result = await sandbox.arun_code("import os; os.listdir()")
+    assert (result.value, result.state_lost) == ("['kept']", True)

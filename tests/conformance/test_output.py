@@ -157,3 +157,8 @@ def test_rich_forms_become_displays_and_their_number_is_bounded(shared):
     many = shared.run_code("for _ in range(40): display(Rich())")
     assert len(many.displays) == 32
     assert "8 displays were left out" in many.render()
+
+
+def test_a_callback_that_raises_stop_iteration_does_not_hang(shared):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        shared.run_code("print()", on_output=lambda _: next(iter(())))

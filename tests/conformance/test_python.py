@@ -196,6 +196,7 @@ def test_a_model_reads_warnings_and_logs_in_every_call(sandbox):
     [
         ("!echo a | tr a b", "b\n"),
         ("name = 'n'\nfor i in range(2):\n    !echo {name}$i", "n0\nn1\n"),
+        ("n = [1]\n!echo {n[0] + 1} x | awk '{print $1}' | awk '{print}'", "2\n"),
         ("lines = !echo a\nprint(lines)", "['a']\n"),
         ("%matplotlib inline\nprint(1)", "1\n"),
         ("display([1], 'a')", "[1]\n'a'\n"),

@@ -24,6 +24,7 @@ class FirecrackerLauncher(Launcher):
 
         self._new_machine = FirecrackerMachine  # imported late, as it brings httpx
         self.binaries, self.kernel = find_binaries(), find_kernel()
+        self.last_start_seconds = 0.0
         self.confinement = best_confinement(self.binaries)
         entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
         self.drives = {name: entry / name for name in ("root", "placeholder")}

@@ -86,14 +86,18 @@ class FirecrackerMachine(Machine):
             os.chmod(into / name, 0o444)
 
     async def _await_api(self, path: str) -> None:
-        started = time.monotonic()
+        """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""
+        started, polled = time.monotonic(), False
+        await asyncio.sleep(self._launcher.last_start_seconds / 2)
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             while probe.connect_ex(path):
                 if self.process.exited.done():
                     raise MachineFailed("it exited")
-                # Ever more rarely, since on a slow host polling takes the CPU that the VMM needs.
-                await asyncio.sleep(max(0.001, (time.monotonic() - started) / 8))
+                await asyncio.sleep(max(0.001, (time.monotonic() - started) / 12))
+                polled = True
+        # If it was ready at the first look, how long it took is not known.
+        self._launcher.last_start_seconds = time.monotonic() - started if polled else 0
 
     async def _restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": "memory"}

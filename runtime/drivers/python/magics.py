@@ -90,10 +90,14 @@ def _namespace() -> dict[str, object]:
 
 def shell(command: str, *, capture: bool = False, expand: bool = True) -> list[str] | None:
     def variable(match: re.Match[str]) -> str:
-        return str(_namespace().get(match[1] or match[2], match[0]))
+        try:
+            value = eval(match[1] or match[2], _namespace())
+        except Exception:
+            return match[0]  # it is the shell's, or awk's
+        return match[0] if callable(value) else str(value)
 
     if expand:
-        command = re.sub(r"(?<!\$)\{([A-Za-z_]\w*)\}|\$([A-Za-z_]\w*)", variable, command)
+        command = re.sub(r"(?<!\$)\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)", variable, command)
     argv = ["/bin/bash", "-c", command]
     if capture:
         done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
