@@ -15,3 +15,16 @@ def notebook(backend):
     """A sandbox of the default image, shared by a module."""
     with Sandbox(Policy(memory_mb=512, timeout=300), image=Image(), backend=backend) as sandbox:
         yield sandbox
+
+
+@pytest.fixture
+def sleepers():
+    """Lists the `sleep` commands that run in a sandbox. Not every host has `ps` to give it."""
+
+    def find(sandbox):
+        script = r"for p in /proc/[0-9]*; do mapfile -d '' argv <$p/cmdline; echo ${argv[*]}; done"
+        commands = sandbox.exec(script).stdout.splitlines()
+        assert any("sandbox-init" in command for command in commands)
+        return [command for command in commands if command.startswith(("sleep", "cat"))]
+
+    return find

@@ -55,14 +55,14 @@ def test_a_spawned_process_talks_through_its_pipes(shared):
     assert (process.stderr.read(), process.wait(), process.exit_code) == (b"bye\n", 5, 5)
 
 
-def test_killing_a_process_ends_all_that_it_started(shared):
+def test_killing_a_process_ends_all_that_it_started(shared, sleepers):
     process = shared.spawn("setsid sleep 4001 & echo started; sleep 4002")
     process.stdout.readline()
     with pytest.raises(SandboxTimeoutError):
         process.wait(timeout=0.05)
     process.kill()
     assert process.wait() == 137
-    assert shared.exec(["pgrep", "-f", "sleep 400"]).stdout == ""
+    assert sleepers(shared) == []
 
 
 def test_unread_output_holds_the_process_back_and_none_is_lost(make_sandbox):

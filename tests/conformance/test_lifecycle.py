@@ -109,7 +109,7 @@ def test_commands_overlap_each_other_and_running_code(sandbox):
     assert (code.result().value, relay.result().status) == ("'met'", "ok")
 
 
-async def test_cancelling_the_caller_stops_the_code(sandbox):
+async def test_cancelling_the_caller_stops_the_code(sandbox, sleepers):
     for call in (
         lambda **hook: sandbox.arun_code("x = 1; print()\nwhile True: x += 0", **hook),
         lambda **hook: sandbox.aexec("echo; sleep 300", **hook),
@@ -121,7 +121,7 @@ async def test_cancelling_the_caller_stops_the_code(sandbox):
         with pytest.raises(asyncio.CancelledError):
             await task
         assert (await sandbox.arun_code("x")).value == "1"
-    assert (await sandbox.aexec(["pgrep", "sleep"])).stdout == ""
+    assert sleepers(sandbox) == []
 
 
 def test_ctrl_c_stops_the_code(sandbox):

@@ -51,7 +51,7 @@ def test_the_policy_gives_the_default_timeout(make_sandbox):
 
 
 @pytest.mark.parametrize("how", ["bash", "exec", "python"])
-def test_a_timeout_ends_that_calls_processes_and_no_others(sandbox, how):
+def test_a_timeout_ends_that_calls_processes_and_no_others(sandbox, sleepers, how):
     sandbox.run_code("sleep 1000 & kept=yes", language="bash")
     sandbox.run_code("import subprocess")
     command = "(setsid sleep 301 >/dev/null &); sleep 300 | cat; sleep 302"
@@ -61,8 +61,8 @@ def test_a_timeout_ends_that_calls_processes_and_no_others(sandbox, how):
         "python": lambda: sandbox.run_code(f"subprocess.run({command!r}, shell=True)", timeout=1),
     }[how]()
     assert (result.status, result.state_lost) == ("timeout", False)
-    left = sandbox.run_code("echo $kept; ps -o args= -C sleep,cat", language="bash")
-    assert left.stdout == "yes\nsleep 1000\n"
+    assert sandbox.run_code("echo $kept", language="bash").stdout == "yes\n"
+    assert sleepers(sandbox) == ["sleep 1000"]
 
 
 def test_a_busy_shell_loop_is_interrupted_and_keeps_its_state(sandbox):
