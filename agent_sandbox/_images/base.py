@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from agent_sandbox._images.runtime import runtime_folder
+from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import (
     PYTHON_NAME,
     STDLIB,
@@ -35,7 +35,7 @@ def base_layer() -> Path:
     stdlib = Path(sysconfig.get_path("stdlib"))
     names = (runtime_folder() / "recipes/tools.txt").read_text().split()
     tools = {name: path for name in names if (path := system_tool(name))}
-    sources = stamps([interpreter, stdlib / "os.py", *tools.values()])
+    sources = [recipes_digest("base"), stamps([interpreter, stdlib / "os.py", *tools.values()])]
 
     def list_libraries(entry: Path) -> None:
         found = shared_libraries(_binaries(interpreter, stdlib, tools))

@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from agent_sandbox._errors import ImageError
+from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.pip_settings import pip_settings
@@ -26,7 +27,8 @@ def packages_layer(packages: tuple[str, ...]) -> Path:
         tree.open_to_all()
 
     abi = sysconfig.get_config_var("SOABI")
-    return cached("layers", digest("packages", sorted(packages), abi, SITE_PACKAGES), build)
+    key = digest(recipes_digest("packages"), sorted(packages), abi, SITE_PACKAGES)
+    return cached("layers", key, build)
 
 
 def _install(packages: tuple[str, ...], target: Path) -> None:

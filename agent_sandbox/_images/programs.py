@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.recipes import Node, Program, R
-from agent_sandbox._images.runtime import runtime_folder
+from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import Tree, is_elf
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import system_tool
@@ -73,4 +73,6 @@ def _layer(name: str, source: Path) -> Path:
         recipe.add_to(tree, f"/usr/bin/{name}")
         tree.open_to_all()
 
-    return cached("layers", digest("program", name, recipe.identity()), build)
+    return cached(
+        "layers", digest(recipes_digest("programs", "recipes"), name, recipe.identity()), build
+    )

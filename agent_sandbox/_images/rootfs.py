@@ -9,7 +9,7 @@ from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import packages_layer
 from agent_sandbox._images.programs import program_layers
-from agent_sandbox._images.runtime import add_runtime, fingerprint, runtime_files
+from agent_sandbox._images.runtime import add_runtime, fingerprint, recipes_digest, runtime_files
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.cache import cached, digest
 from agent_sandbox._provision.tools import ToolFailed
@@ -57,7 +57,12 @@ def _stack(image: Image) -> Path:
                 tree.copy(source, place)
         tree.open_to_all()
 
-    key = digest([layer.name for layer in layers], fingerprint(runtime), own_files)
+    key = digest(
+        recipes_digest("rootfs", "runtime"),
+        [layer.name for layer in layers],
+        fingerprint(runtime),
+        own_files,
+    )
     return cached("images", key, build)
 
 

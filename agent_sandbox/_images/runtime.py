@@ -22,6 +22,14 @@ def runtime_folder() -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parent / "runtime"
 
 
+def recipes_digest(*modules: str) -> str:
+    """For a layer's key, so that a release that builds it differently builds it again."""
+    files = [Path(__file__).with_name(f"{name}.py") for name in ("tree", *modules)]
+    if "recipes" in modules:
+        files += sorted(runtime_folder().glob("recipes/r/*"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
 def runtime_files() -> dict[str, bytes]:
     """Each guest path and its content."""
     import certifi
