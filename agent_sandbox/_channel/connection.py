@@ -1,10 +1,16 @@
 """Moves bytes over a socket without owning it, which asyncio's transports cannot do."""
 
 import asyncio
+import errno
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 _READ_BYTES = 256 * 1024
+# Recent kernels split a larger vsock packet over several buffers, which Firecracker before 1.14
+# can pass on twice (upstream's #5485).
+_VSOCK_SEND_BYTES = 30_000
+_TRY_AGAIN = (errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Connection:
@@ -22,6 +28,8 @@ class Connection:
         self._flush_due = self._waiting_for_room = self._stopped = False
         # A small message must not cost a large allocation, so reads grow only while they fill up.
         self._read_bytes = 4096
+        over_vsock = peer.family == getattr(socket, "AF_VSOCK", None)
+        self._send_bytes = _VSOCK_SEND_BYTES if over_vsock else _READ_BYTES
         peer.setblocking(False)
         self._loop.add_reader(peer.fileno(), self._read)
 
@@ -38,8 +46,8 @@ class Connection:
 
     def flush_and_block(self) -> None:
         self._peer.setblocking(True)
-        self._peer.sendall(self._outbox)
-        self._outbox.clear()
+        while self._outbox:
+            self._send_some()
 
     def stop(self) -> None:
         self._stopped = True
@@ -64,14 +72,18 @@ class Connection:
         if self._stopped:
             return
         try:
-            sent = self._peer.send(self._outbox)
-        except BlockingIOError:
-            sent = 0
-        except OSError:
-            sent = len(self._outbox)  # the reader reports the end, after what is left to read
-        del self._outbox[:sent]
+            while self._outbox:
+                self._send_some()
+        except OSError as error:
+            if error.errno not in _TRY_AGAIN:
+                self._outbox.clear()
+                with suppress(OSError):  # the reader reports the end, after what is left to read
+                    self._peer.shutdown(socket.SHUT_RDWR)
         self._wait_for_room(bool(self._outbox))
         self._on_room()
+
+    def _send_some(self) -> None:
+        del self._outbox[: self._peer.send(self._outbox[: self._send_bytes])]
 
     def _wait_for_room(self, wanted: bool) -> None:
         if wanted and not self._waiting_for_room:
