@@ -30,7 +30,7 @@ async function watch({ path, answered }) {
     await new Promise((resolve) => inspector.post("Runtime.terminateExecution", resolve));
     clearInterval(reminder);
     inspector.disconnect();
-    tell({ verb: "interrupt" });
+    tell({ verb: "interrupt", wasCutShort: true });
   }
 
   tell({ verb: "ready" });
@@ -159,6 +159,8 @@ function serve(requestsPath, repliesPath) {
   const provided = {};
   let current = null;
   let load;
+  // A callback that is cut short skips Node's bookkeeping of what keeps its loop alive.
+  let countsPendingWork = true;
   const isLate = () => current === null || (owners.getStore() ?? current) !== current;
 
   function writeAll(fd, bytes) {
@@ -366,7 +368,8 @@ function serve(requestsPath, repliesPath) {
     paths.forEach(redirect);
     define("stdin", Object.assign(Readable.from([], { objectMode: false }), { fd: 0 }), process);
     process.exitCode = undefined;
-    watcher.unref(); // so that "beforeExit" tells of an `await` that nothing can settle
+    // So that "beforeExit" tells of an `await` that nothing can settle.
+    if (countsPendingWork) watcher.unref();
     owners.run(call, async () => {
       // With async hooks on, Node aborts if a callback is cut short. These turn that check off.
       hooks.async_hook_fields[hooks.constants.kCheck] = 0;
@@ -413,6 +416,7 @@ function serve(requestsPath, repliesPath) {
   const watcher = new threads.Worker(__filename, { workerData, stdout: true, stderr: true });
   watcher.on("error", () => process.reallyExit(1));
   watcher.on("message", (request) => {
+    if (request.wasCutShort) countsPendingWork = false;
     if (request.verb === "ready") send({});
     else if (request.verb === "run") run(request);
     else if (current) abandon(current, failure("Interrupt", ""));

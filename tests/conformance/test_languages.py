@@ -216,6 +216,16 @@ def test_stdin_is_at_its_end_in_every_call(run, language, code, value):
     assert [run(language, code).value for _ in "ab"] == [value, value]
 
 
+def test_javascript_timers_still_fire_after_a_callback_was_cut_short(make_sandbox):
+    sandbox = make_sandbox(image=IMAGE, timeout=240)
+    sandbox.run_code("1", language=JS)
+    for _ in range(3):
+        stuck = "await new Promise(() => setTimeout(() => { for (;;); }))"
+        assert sandbox.run_code(stuck, language=JS, timeout=0.5).status == "timeout"
+        waits = "await new Promise(done => setTimeout(done, 50, 1))"
+        assert sandbox.run_code(waits, language=JS).value == "1"
+
+
 def test_a_question_that_nobody_can_answer_fails(make_sandbox):
     code = "await require('readline/promises').createInterface(process.stdin).question('name? ')"
     result = make_sandbox(image=IMAGE, timeout=240).run_code(code, language=JS)
