@@ -81,7 +81,7 @@ class Warden:
             self._stop()
             return
         owner, stdin = socket.socket(fileno=fds[0]), fds[1:]
-        log, log_end = os.pipe2(os.O_CLOEXEC)
+        log, log_end = _log_pipe()
         try:
             pid = _spawn(json.loads(message), stdin[0] if stdin else subprocess.DEVNULL, log_end)
         except OSError as error:
@@ -160,6 +160,15 @@ class Warden:
         if not watched:
             return None
         return FAST_TICK if any(limits.busy for _, limits in watched) else SLOW_TICK
+
+
+def _log_pipe() -> tuple[int, int]:
+    """The writer can read too, so that a VMM which outlives us gets no SIGPIPE as it exits."""
+    read_end, write_end = os.pipe2(os.O_CLOEXEC)
+    try:
+        return read_end, os.open(f"/proc/self/fd/{write_end}", os.O_RDWR)
+    finally:
+        os.close(write_end)
 
 
 def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
