@@ -3,11 +3,18 @@
 A snapshot is always taken inside that wait, so a restored guest wakes up here.
 """
 
+import ctypes
 import socket
+import struct
 import time
 from typing import Protocol
 
-VSOCK_PORT = 5000
+from agent_sandbox._channel.connection import AF_VSOCK
+
+# Spelled out, because Pythons that are built for old systems cannot make a vsock address.
+_HOST_CID, _HOST_PORT = 2, 5000
+_HOST_ADDRESS = struct.pack("HxxII4x", AF_VSOCK, _HOST_PORT, _HOST_CID)
+_libc = ctypes.CDLL(None)
 _FIRST_READ = 4096
 
 
@@ -37,8 +44,9 @@ class VsockLink:
             redialling = self._host is None
             try:
                 if self._host is None:
-                    self._host = socket.socket(socket.AF_VSOCK)
-                    self._host.connect((socket.VMADDR_CID_HOST, VSOCK_PORT))
+                    self._host = socket.socket(AF_VSOCK)
+                    if _libc.connect(self._host.fileno(), _HOST_ADDRESS, len(_HOST_ADDRESS)):
+                        raise ConnectionError
                 self._host.setblocking(True)
                 if data := self._host.recv(_FIRST_READ):
                     return self._host, data

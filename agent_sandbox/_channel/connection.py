@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+AF_VSOCK = 40  # not every build of Python has the name
 _READ_BYTES = 256 * 1024
 # Recent kernels split a larger vsock packet over several buffers, which Firecracker before 1.14
 # can pass on twice (upstream's #5485).
@@ -28,8 +29,7 @@ class Connection:
         self._flush_due = self._waiting_for_room = self._stopped = False
         # A small message must not cost a large allocation, so reads grow only while they fill up.
         self._read_bytes = 4096
-        over_vsock = peer.family == getattr(socket, "AF_VSOCK", None)
-        self._send_bytes = _VSOCK_SEND_BYTES if over_vsock else _READ_BYTES
+        self._send_bytes = _VSOCK_SEND_BYTES if peer.family == AF_VSOCK else _READ_BYTES
         peer.setblocking(False)
         self._loop.add_reader(peer.fileno(), self._read)
 

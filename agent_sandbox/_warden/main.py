@@ -21,6 +21,7 @@ from .limits import FAST_TICK, SLOW_TICK, Limits
 MESSAGE_BYTES = 65536
 _LOG_BYTES = 8192
 _PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_OPEN = 434
 _CLONE_NEWNET = 0x4000_0000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -61,7 +62,7 @@ class Warden:
         self._on(wake_up, partial(self._reap, wake_up))
         self._on(control, self._start)
         # The control socket alone would not do: the owner's forked children hold it open.
-        self._on(os.pidfd_open(owner), self._stop)
+        self._on(_open_pidfd(owner), self._stop)
 
     def serve(self) -> None:
         while self._running:
@@ -160,6 +161,13 @@ class Warden:
         if not watched:
             return None
         return FAST_TICK if any(limits.busy for _, limits in watched) else SLOW_TICK
+
+
+def _open_pidfd(pid: int) -> int:
+    """Pythons that are built for old systems, as conda's and uv's are, lack `os.pidfd_open`."""
+    if (fd := int(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))) < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_open failed: it needs Linux 5.3 or later")
+    return fd
 
 
 def _log_pipe() -> tuple[int, int]:
