@@ -105,11 +105,13 @@ def test_an_endless_flood_times_out_in_flat_memory(make_sandbox):
 
 @pytest.mark.slow
 def test_a_gigabyte_of_output_raises_the_hosts_memory_by_less_than_100_mb(sandbox):
+    # An emulated host moves 3 MB a second, and this much would show a leak too.
+    megabytes = 150 if "QEMU TCG" in Path("/proc/cpuinfo").read_text() else 1000
     assert sandbox.exec("yes | head -c 17M").dropped_bytes == 2**20
-    code = "for _ in range(1000): print(('x' * 99 + '\\n') * 10_000, end='')"
+    code = f"for _ in range({megabytes}): print(('x' * 99 + '\\n') * 10_000, end='')"
     result, growth = peak_growth_mb(lambda: sandbox.run_code(code, timeout=800))
     print(f"the host's peak memory grew by {growth:.0f} MB")
-    assert (result.status, result.dropped_bytes) == ("ok", 10**9 - 16 * 2**20)
+    assert (result.status, result.dropped_bytes) == ("ok", megabytes * 10**6 - 16 * 2**20)
     assert growth < 100
 
 
