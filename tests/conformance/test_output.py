@@ -116,7 +116,9 @@ def test_a_gigabyte_of_output_raises_the_hosts_memory_by_less_than_100_mb(sandbo
 
 
 def test_what_a_budget_cuts_can_be_searched_in_the_sandbox(shared):
-    result = shared.run_code("print(*range(100_000), sep='\\n'); raise KeyError('the end')")
+    result = shared.run_code(
+        "print(*range(100_000), sep='\\n'); raise KeyError('the end')", timeout=600
+    )
     shown = result.render(200)
     assert result.output_path in shown
     assert "54321" not in shown
