@@ -8,6 +8,7 @@ from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import packages_layer
+from agent_sandbox._images.pip import pip_layer
 from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.runtime import add_runtime, fingerprint, recipes_digest, runtime_files
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
@@ -41,6 +42,8 @@ def _stack(image: Image) -> Path:
     layers = [*program_layers(image.programs), base_layer()]
     if image.packages:
         layers.append(packages_layer(image.packages))
+    if not (layers[-1] / SITE_PACKAGES.lstrip("/") / "pip").is_dir():
+        layers.append(pip_layer())
     runtime = runtime_files()
 
     def build(entry: Path) -> None:

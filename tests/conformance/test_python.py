@@ -219,11 +219,11 @@ def test_timing_magics_run_the_code_and_time_it(shared, code):
     assert result.stdout.startswith("Wall time: ")
 
 
-@pytest.mark.parametrize("code", ["%pip install x", "!pip install x"])
+@pytest.mark.parametrize("code", ["%pip install --no-index x", "!pip install --no-index x"])
 def test_pip_install_fails_in_words(shared, code):
     result = shared.run_code(code)
     assert result.error is None
-    assert "pip" in result.stderr
+    assert "No matching distribution found for x" in result.stderr
     assert "exited with code" in result.stderr
 
 

@@ -1,8 +1,10 @@
 import os
 import subprocess
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
+import pip
 import pytest
 
 from agent_sandbox import Image, ImageError, Policy, Sandbox
@@ -36,7 +38,8 @@ def index(tmp_path, monkeypatch):
 def test_nothing_of_the_hosts_home_etc_or_packages_gets_in():
     tree = build_rootfs(Image.minimal()).tree
     assert not {"home", "root"} & set(os.listdir(tree))
-    assert not list(tree.glob("usr/local/lib*/python*/*-packages/*"))
+    packages = {path.name for path in tree.glob("usr/local/lib*/python*/*-packages/*")}
+    assert packages == {"pip", f"pip-{version('pip')}.dist-info"}
     ours = {
         str(p.relative_to(runtime_folder() / "recipes"))
         for p in runtime_folder().glob("recipes/etc/*")
@@ -67,6 +70,18 @@ def test_packages_come_from_pips_index_and_leave_no_trace_of_it(index):
         assert sandbox.exec(f"{index.name}; cat /opt/note").stdout == "from the wheel\nnote"
     search = subprocess.run(["grep", "-rl", "index-password", build_rootfs(image).tree])
     assert search.returncode == 1
+
+
+def test_the_minimal_image_has_a_pip_that_installs_and_names_no_host_path(index):
+    (wheel,) = index.glob("*.whl")
+    policy, image = Policy(memory_mb=256), Image.minimal()
+    with Sandbox(policy, image=image, backend="gvisor", inputs=[wheel]) as sandbox:
+        said = sandbox.exec("pip -V; pip3 -V; python -m pip -V").stdout
+        assert said.count(f"pip {version('pip')} from {SITE_PACKAGES}/pip ") == 3
+        result = sandbox.exec(f"pip install -q --user --no-index /inputs/*.whl && {index.name}")
+        assert result.stdout == "from the wheel\n"
+    site = build_rootfs(image).tree / SITE_PACKAGES.lstrip("/")
+    assert subprocess.run(["grep", "-rlF", Path(pip.__file__).parent, site]).returncode == 1
 
 
 def test_building_does_not_count_against_a_calls_timeout():
