@@ -4,6 +4,7 @@ import typer
 
 from agent_sandbox._cli.console import show_error
 from agent_sandbox._cli.doctor import doctor
+from agent_sandbox._cli.images import images
 from agent_sandbox._cli.prepare import prepare
 from agent_sandbox._errors import SandboxError
 
@@ -15,6 +16,7 @@ app = typer.Typer(
 )
 for command in (doctor, prepare):
     app.command()(command)
+app.add_typer(images)
 
 
 def main() -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.image import Image
+from agent_sandbox._images.manifest import label
 from agent_sandbox._images.packages import packages_layer
 from agent_sandbox._images.pip import pip_layer
 from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.runtime import add_runtime, fingerprint, recipes_digest, runtime_files
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.cache import cached, digest
+from agent_sandbox._provision.pruning import building
 from agent_sandbox._provision.tools import ToolFailed
 
 _PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")
@@ -27,7 +29,8 @@ class RootFS:
 
 def build_rootfs(image: Image) -> RootFS:
     try:
-        entry = _stack(image)
+        with building():
+            entry = _stack(image)
     except ToolFailed as error:
         raise ImageError(f"Cannot build the image: {error}") from None
     site = entry / "tree" / SITE_PACKAGES.lstrip("/")
@@ -66,7 +69,7 @@ def _stack(image: Image) -> Path:
         fingerprint(runtime),
         own_files,
     )
-    return cached("images", key, build)
+    return cached("images", key, build, label(image))
 
 
 def _identity(source: Path | bytes) -> object:

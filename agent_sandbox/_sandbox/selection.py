@@ -74,15 +74,16 @@ async def template_for(shape: Shape) -> Template:
 
 async def restore(shape: Shape) -> tuple[Template, Guest]:
     template = await template_for(shape)
-    if template.snapshot.is_dir():
-        try:
-            return template, await template.restore()
-        except (BootFailed, FileNotFoundError) as error:
+    try:
+        return template, await template.restore()
+    except (BootFailed, FileNotFoundError) as error:
+        if broken := all(build.exists for build in template.builds):  # else it was only pruned
             logger.warning("A cached snapshot is unusable, so it is made again: %s", error)
     task = _templates.get(shape)
     if task and task.done() and not task.exception() and task.result() is template:
         del _templates[shape]  # unless another caller has already replaced it
-        cache.discard(template.snapshot)
+        if broken:
+            cache.discard(template.snapshot)
     template = await template_for(shape)
     try:
         return template, await template.restore()

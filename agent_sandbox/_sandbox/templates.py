@@ -16,6 +16,8 @@ from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._policy import Policy, effective_disk_mb
 from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.holds import Build, Hold
+from agent_sandbox._provision.pruning import building
 from agent_sandbox._provision.tools import disk_full_error
 from agent_sandbox._sandbox.calls import Call
 from agent_sandbox._sandbox.guest import (
@@ -46,9 +48,21 @@ class Template:
     launcher: Launcher
     resources: Resources
     snapshot: Path
+    builds: tuple[Build, ...]
+    """Its entries in the cache. A guest holds them; while there is none, they may be pruned."""
 
     async def restore(self) -> Guest:
         """A guest that nobody has claimed. It has its limits, but none of a sandbox's settings."""
+        hold = Hold(self.builds)
+        try:
+            guest = await self._restore()
+        except BaseException:
+            hold.release()
+            raise
+        guest.machine.process.exited.add_done_callback(lambda _: hold.release())
+        return guest
+
+    async def _restore(self) -> Guest:
         machine = self.launcher.machine(self.resources)
         try:
             guest = await Guest.start(machine, self.snapshot)
@@ -68,6 +82,14 @@ def build_template(
     backend: Backend, image: Image, resources: Resources, core: asyncio.AbstractEventLoop
 ) -> Template:
     """Blocks, so it runs on a worker thread; only the boot itself goes back to the core loop."""
+    with building() as hold:
+        launcher, snapshot = _build(backend, image, resources, core)
+        return Template(backend, launcher, resources, snapshot, tuple(hold.builds))
+
+
+def _build(
+    backend: Backend, image: Image, resources: Resources, core: asyncio.AbstractEventLoop
+) -> tuple[Launcher, Path]:
     backend.provision()  # before the image, which is slow to build and of no use without it
     rootfs = build_rootfs(image)
     launcher = backend.prepare(rootfs)
@@ -80,7 +102,7 @@ def build_template(
 
     shape = (rootfs.key, rootfs.preload, resources.cpus, resources.memory_mb)
     key = digest(backend.name, launcher.fingerprint, shape)
-    return Template(backend, launcher, resources, cached("snapshots", key, boot))
+    return launcher, cached("snapshots", key, boot)
 
 
 async def _boot_and_snapshot(

@@ -50,7 +50,7 @@ def test_a_killed_build_leaves_no_entry_and_the_next_clears_its_remains(home):
     assert not (home / "things/key").exists()
     with start_builder() as again:
         assert again.communicate("\n")[0] == "building\nfirst second\n"
-    assert {path.name for path in (home / "things").iterdir()} <= {"key", "key.lock"}
+    assert {path.name for path in (home / "things").iterdir()} <= {"key", "key.lock", "key.json"}
 
 
 def test_a_failed_build_leaves_nothing(home):
