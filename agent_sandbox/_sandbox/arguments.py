@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
+from agent_sandbox._audit.sinks import Audit, Sink
 from agent_sandbox._backends import NAMES
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Gate
@@ -35,6 +36,7 @@ class Settings:
     outputs: Path | None
     env: dict[str, str]
     gate: Gate | None
+    audit: Sink | None
 
     @classmethod
     def of(
@@ -47,6 +49,7 @@ class Settings:
         outputs: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         gate: Gate | None = None,
+        audit: Audit | None = None,
     ) -> Self:
         if backend not in ("auto", *NAMES):
             choices = ", ".join(map(repr, ("auto", *NAMES)))
@@ -62,7 +65,20 @@ class Settings:
             folder,
             environment(env),
             callback("gate", gate),
+            _sink(audit),
         )
+
+
+def _sink(audit: Audit | None) -> Sink | None:
+    if audit is None or callable(audit):
+        return audit
+    if not isinstance(audit, str | os.PathLike):
+        raise InvalidArgumentError(
+            f"audit must be a path, or a function that takes an event, not {type(audit).__name__}."
+        )
+    if os.path.isdir(path := host_path("audit", audit)):
+        raise InvalidArgumentError(f"audit must be a file, and {path} is a folder.")
+    return path
 
 
 def of_type(name: str, value: object, kind: type[T]) -> T:

@@ -57,6 +57,10 @@ class Call:
             self._ended |= {"state_lost": True, "killed_for_memory": guest.ran_out_of_memory}
         self._duration = time.perf_counter() - started
 
+    @property
+    def memory_ran_out(self) -> bool:
+        return bool(self._ended.get("memory_ran_out"))
+
     async def _read(self, stream: Stream) -> None:
         while not self._ended:
             if (item := await stream.receive()) is None:
@@ -155,7 +159,7 @@ class Call:
 
     def _notes(self, status: str) -> list[str]:
         notes = []
-        if self._ended.get("memory_ran_out") and status != "out_of_memory":
+        if self.memory_ran_out and status != "out_of_memory":
             notes.append(f"A process was killed. {self._memory_advice()}")
         if self._displays_left_out:
             notes.append(

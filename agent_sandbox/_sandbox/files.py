@@ -80,60 +80,90 @@ async def _permitted(session: Session, kind: str, path: str) -> Guest:
     return await session.guest()
 
 
-async def _read(session: Session, given: object) -> bytes:
-    path, content = _guest_path(given), io.BytesIO()
-    await transfers.pull(await session.guest(), path, content, session.largest_transfer)
+async def read_file(session: Session, path: str) -> bytes:
+    guest, content = await session.guest(), io.BytesIO()
+    async with session.trail.operation("transfer", kind="read", path=path) as recorded:
+        recorded["bytes"] = await transfers.pull(guest, path, content, session.largest_transfer)
     return content.getvalue()
 
 
+async def write_file(session: Session, path: str, content: bytes) -> None:
+    guest = await _permitted(session, "write", path)
+    async with session.trail.operation("transfer", kind="write", path=path) as recorded:
+        await transfers.push(guest, path, io.BytesIO(content))
+        recorded["bytes"] = len(content)
+
+
+async def _read(session: Session, given: object) -> bytes:
+    return await read_file(session, _guest_path(given))
+
+
 async def _write(session: Session, given: object, data: object) -> None:
-    path, content = _guest_path(given), io.BytesIO(arguments.content("data", data))
-    await transfers.push(await _permitted(session, "write", path), path, content)
+    await write_file(session, _guest_path(given), arguments.content("data", data))
 
 
 async def _list(session: Session, given: object) -> _Entries:
-    path = _guest_path(given)
-    return await transfers.list_folder(await session.guest(), path, recursive=False)
+    path, guest = _guest_path(given), await session.guest()
+    async with session.trail.operation("transfer", kind="list", path=path):
+        return await transfers.list_folder(guest, path, recursive=False)
 
 
 async def _remove(session: Session, given: object) -> None:
-    path = _guest_path(given)
-    await transfers.act(await _permitted(session, "remove", path), "remove", path)
+    guest = await _permitted(session, "remove", path := _guest_path(given))
+    async with session.trail.operation("transfer", kind="remove", path=path):
+        await transfers.act(guest, "remove", path)
 
 
 async def _upload(session: Session, given_source: object, given: object) -> None:
     source, path = arguments.host_path("host_path", given_source), _guest_path(given)
-    with host_files(f"upload {source}"):
-        if source.exists() and not (source.is_file() or source.is_dir()):
-            raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
-        for relative, member in host_tree(source):
-            place = _guest_path(path / relative)
-            guest = await _permitted(session, "write", place)
-            if member.is_dir():
-                await transfers.act(guest, "make_folder", place)
-                continue
-            with member.open("rb") as file:
-                await transfers.push(guest, place, file, executable=is_executable(member))
+    session.check_open()
+    uploading = session.trail.operation("transfer", kind="upload", path=path, host_path=source)
+    async with uploading as recorded:
+        with host_files(f"upload {source}"):
+            recorded["bytes"] = await _copy_in(session, source, path)
+
+
+async def _copy_in(session: Session, source: Path, path: str) -> int:
+    if source.exists() and not (source.is_file() or source.is_dir()):
+        raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
+    size = 0
+    for relative, member in host_tree(source):
+        place = _guest_path(path / relative)
+        guest = await _permitted(session, "write", place)
+        if member.is_dir():
+            await transfers.act(guest, "make_folder", place)
+            continue
+        with member.open("rb") as file:
+            await transfers.push(guest, place, file, executable=is_executable(member))
+            size += file.tell()
+    return size
 
 
 async def _download(session: Session, given: object, given_target: object) -> None:
     path, target = _guest_path(given), arguments.host_path("host_path", given_target)
-    guest, room = await session.guest(), session.largest_transfer
-    with host_files(f"download to {target}"):
-        try:
-            entries = await transfers.list_folder(guest, path, recursive=True)
-        except NotADirectoryError:
-            await _download_file(guest, path, target, room)
-            return
-        target.mkdir(parents=True, exist_ok=True)
-        _check_count(entries)
-        for entry in entries:
-            await asyncio.sleep(0)  # making folders lets nothing else run
-            if entry.is_dir:
-                with session.exporter.folder(target, entry):
-                    continue
-            with session.exporter.file(target, entry) as export:
-                room -= await transfers.pull(guest, f"{path}/{entry}", export.file, room)
+    guest = await session.guest()
+    downloading = session.trail.operation("transfer", kind="download", path=path, host_path=target)
+    async with downloading as recorded:
+        with host_files(f"download to {target}"):
+            recorded["bytes"] = await _copy_out(session, guest, path, target)
+
+
+async def _copy_out(session: Session, guest: Guest, path: str, target: Path) -> int:
+    most, size = session.largest_transfer, 0
+    try:
+        entries = await transfers.list_folder(guest, path, recursive=True)
+    except NotADirectoryError:
+        return await _download_file(guest, path, target, most)
+    target.mkdir(parents=True, exist_ok=True)
+    _check_count(entries)
+    for entry in entries:
+        await asyncio.sleep(0)  # making folders lets nothing else run
+        if entry.is_dir:
+            with session.exporter.folder(target, entry):
+                continue
+        with session.exporter.file(target, entry) as export:
+            size += await transfers.pull(guest, f"{path}/{entry}", export.file, most - size)
+    return size
 
 
 def _check_count(entries: _Entries) -> None:
@@ -148,7 +178,7 @@ def _check_count(entries: _Entries) -> None:
             raise OSError(errno.E2BIG, "it has too many files and folders")
 
 
-async def _download_file(guest: Guest, path: str, target: Path, most: int) -> None:
+async def _download_file(guest: Guest, path: str, target: Path, most: int) -> int:
     """The application chose this name itself, so it is replaced, in one step."""
     if target.is_dir():
         raise file_error(errno.EISDIR, f"{target} is a folder. Give the path that the file gets.")
@@ -156,7 +186,8 @@ async def _download_file(guest: Guest, path: str, target: Path, most: int) -> No
     partial = target.with_name(f".partial-{os.urandom(8).hex()}")
     try:
         with partial.open("xb") as file:
-            await transfers.pull(guest, path, file, most)
+            size = await transfers.pull(guest, path, file, most)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+    return size

@@ -26,7 +26,10 @@ class Forwards:
         async with self._turn:
             await self._session.guest()
             if port not in self._host_ports:
-                self._host_ports[port] = await in_background(self._listen(port))
+                opening = self._session.trail.operation("transfer", kind="forward", port=port)
+                async with opening as recorded:
+                    self._host_ports[port] = await in_background(self._listen(port))
+                    recorded["host_port"] = self._host_ports[port]
         return self._host_ports[port]
 
     async def _listen(self, port: int) -> int:
@@ -51,7 +54,10 @@ class Forwards:
     ) -> None:
         with suppress(GuestRefused, SandboxError):  # the client sees its connection close
             guest = await self._session.guest()
-            async with guest.request("connect", port=port) as stream:
+            async with (
+                self._session.trail.operation("transfer", kind="connection", port=port),
+                guest.request("connect", port=port) as stream,
+            ):
                 async with deadline(ANSWER_SECONDS):
                     await answer(stream)
                 await splice(stream, reader, writer)

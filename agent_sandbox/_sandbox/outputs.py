@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+from contextlib import AsyncExitStack
 from pathlib import Path
 
+from agent_sandbox._audit.trail import Trail
 from agent_sandbox._errors import FileError, SandboxLostError, host_files
 from agent_sandbox._policy import MIB
 from agent_sandbox._result import OutputFile
@@ -27,10 +29,33 @@ class Outputs:
         self._turn = asyncio.Lock()
 
     async def collect(
-        self, guest: Guest, entries: list[FileEntry]
+        self, guest: Guest, entries: list[FileEntry], trail: Trail
     ) -> tuple[list[OutputFile], list[str]]:
         """The files, and a note for each that could not be copied."""
-        files, notes = [], []
+        if self.folder is None or not entries:
+            return await self._collect(guest, entries, trail)
+        async with AsyncExitStack() as stack:
+            copying = trail.operation("transfer", kind="outputs", host_path=self.folder)
+            try:
+                recorded = await stack.enter_async_context(copying)
+            except FileError:
+                unrecorded = "No file was copied to the host: the audit log cannot be written."
+                return [_listed(entry, None) for entry in entries], [unrecorded]
+            files, notes = await self._collect(guest, entries, trail)
+            copied = [file for file in files if file.host_path]
+            recorded |= {
+                "files": [{"path": f.path, "host_path": f.host_path} for f in copied],
+                "count": len(copied),
+                "bytes": sum(file.size for file in copied),
+            }
+            if notes:
+                recorded |= {"status": "failed", "problem": " ".join(notes)}
+            return files, notes
+
+    async def _collect(
+        self, guest: Guest, entries: list[FileEntry], trail: Trail
+    ) -> tuple[list[OutputFile], list[str]]:
+        files, notes, is_full = [], [], False
         give_up_at = asyncio.get_running_loop().time() + _SECONDS_FOR_ALL
         for entry in entries:
             path, copy = printable(f"/outputs/{entry}"), None
@@ -42,8 +67,11 @@ class Outputs:
                     notes.append(f"{path} was not copied to the host: copying took too long.")
                 except (FileError, SandboxLostError) as error:
                     notes.append(f"{path} was not copied to the host: {self._reason(error)}")
+                    is_full |= error.errno == errno.EFBIG
                 await asyncio.sleep(0)  # a copy that fails at once has let nothing else run
-            files.append(OutputFile(path=path, size=entry.size, host_path=copy))
+            files.append(_listed(entry, copy))
+        if is_full:
+            trail.mention_limit("max_outputs_mb", self._limit_mb)
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more files were not copied."]
         return files, notes
@@ -72,3 +100,7 @@ class Outputs:
         if error.errno == errno.EFBIG:
             return f"the outputs would exceed their limit of {self._limit_mb} MiB (max_outputs_mb)."
         return printable(error.strerror or str(error))
+
+
+def _listed(entry: FileEntry, copy: Path | None) -> OutputFile:
+    return OutputFile(path=printable(f"/outputs/{entry}"), size=entry.size, host_path=copy)

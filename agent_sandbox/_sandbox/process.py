@@ -1,9 +1,12 @@
 """A command that runs in the background, with pipes to and from it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
+from contextvars import Context
 
+from agent_sandbox._audit.events import request_fields
+from agent_sandbox._audit.trail import fields_of_failure
 from agent_sandbox._bridge import arun, first_of, in_background, run
 from agent_sandbox._channel.frames import Kind, ProtocolError
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
@@ -154,6 +157,15 @@ class _Relay:
             self._task.result()
         return self._opened.result()
 
+    def when_over(self, report: Callable[[dict[str, object]], None]) -> None:
+        def over(task: asyncio.Task[int]) -> None:
+            if error := asyncio.CancelledError() if task.cancelled() else task.exception():
+                report(fields_of_failure(error))
+            else:
+                report({"status": "error" if self.exit_code else "ok", "exit_code": self.exit_code})
+
+        self._task.add_done_callback(over, context=Context())
+
     async def wait(self, timeout: float | None) -> int:
         seconds = None if timeout is None else arguments.seconds(timeout, 0)
         if not (await asyncio.wait([self._task], timeout=seconds))[0]:
@@ -195,5 +207,8 @@ async def spawn(handle: Handle, command: object, cwd: object, env: object) -> Pr
     session = handle.session
     fields, request = command_request(session, "spawn", command, cwd, env)
     await session.require_permission(request)
-    relay = _Relay(await session.guest(), session.settings.policy.max_output_bytes, fields)
+    guest, trail = await session.guest(), session.trail
+    operation = await trail.begin("call", **request_fields(request))
+    relay = _Relay(guest, session.settings.policy.max_output_bytes, fields)
+    relay.when_over(lambda result: trail.finish(operation, **result))
     return Process(handle, relay, await relay.stream())

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 
+from agent_sandbox._audit.events import request_fields, result_fields
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._result import ErrorInfo, Result
 from agent_sandbox._sandbox import arguments
@@ -83,8 +84,14 @@ async def _call(
     async def run() -> Result:
         async with turn:
             guest = await session.guest()
-            await send(call := Call(policy, seconds, live), guest)
-            return await _result(session, guest, call)
+            fields = request_fields(request)
+            async with session.trail.operation("call", timeout=seconds, **fields) as recorded:
+                await send(call := Call(policy, seconds, live), guest)
+                result = await _result(session, guest, call)
+                if session.trail.is_on:
+                    recorded |= result_fields(result)
+                    _mention_limits(session, guest, call, result, seconds)
+                return result
 
     if live is None:
         return await run()
@@ -102,9 +109,24 @@ def denial(reason: str, *, sandbox_id: str = "", scope: tuple[str, ...] = ()) ->
     return Result(status="denied", error=error, exit_code=None, sandbox_id=sandbox_id, scope=scope)
 
 
+def _mention_limits(
+    session: Session, guest: Guest, call: Call, result: Result, seconds: float
+) -> None:
+    trail, policy = session.trail, session.settings.policy
+    if result.status == "timeout":
+        trail.mention_limit("timeout", seconds)
+    # A guest that was ended for its memory says so with its end, since it may have been idle.
+    if (result.status == "out_of_memory" or call.memory_ran_out) and not guest.ran_out_of_memory:
+        trail.mention_limit("memory_mb", policy.memory_mb)
+    if result.dropped_bytes:
+        trail.mention_limit("max_output_bytes", policy.max_output_bytes)
+
+
 async def _result(session: Session, guest: Guest, call: Call) -> Result:
     fields = call.outcome()
-    fields["files"], copy_notes = await session.outputs.collect(guest, call.files.entries)
+    fields["files"], copy_notes = await session.outputs.collect(
+        guest, call.files.entries, session.trail
+    )
     fields["notes"] += copy_notes
     if guest.lost:
         fields["state_lost"] = True

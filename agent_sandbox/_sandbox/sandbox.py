@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Self
 
+from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._gate import Gate
@@ -37,9 +38,17 @@ class Sandbox:
         outputs: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         gate: Gate | None = None,
+        audit: Audit | None = None,
     ) -> None:
         settings = Settings.of(
-            policy, image=image, backend=backend, inputs=inputs, outputs=outputs, env=env, gate=gate
+            policy,
+            image=image,
+            backend=backend,
+            inputs=inputs,
+            outputs=outputs,
+            env=env,
+            gate=gate,
+            audit=audit,
         )
         self._adopt(Session(settings))
 

@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from agent_sandbox._audit.events import Actor, policy_fields, request_fields
+from agent_sandbox._audit.trail import Trail
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import call_back, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
@@ -39,6 +41,8 @@ class Session:
     ) -> None:
         self.id = os.urandom(8).hex()
         self.settings, self.scope = settings, scope
+        actor = Actor(scope, (None,) * len(scope)) if scope else None
+        self.trail = Trail(self.id, settings.audit, actor)
         self.backend: Backend | None = None
         self.exporter = Exporter()
         self.outputs = Outputs(settings.outputs, settings.policy.max_outputs_mb, self.exporter)
@@ -56,6 +60,7 @@ class Session:
         self._loss_told_of: Guest | None = None
         self._starting: asyncio.Task[Guest] | None = None
         self._closing: asyncio.Task[None] | None = None
+        self._why_closed: str | None = None
 
     @property
     def closed(self) -> bool:
@@ -79,6 +84,7 @@ class Session:
         if self._guest is not None and not self._guest.lost:
             return self._guest
         if self._starting is None or self._starting.done():
+            self.trail.note_caller()
             self._starting = in_background(self._start())
         await asyncio.wait([starting := self._starting])  # one caller giving up spares the others
         self.check_open()
@@ -92,7 +98,12 @@ class Session:
         if (gate := self.settings.gate) is None:
             return None
         decision = await decide(lambda asked: call_back(gate, asked), request)
-        return None if isinstance(decision, Allow) else refusal_of(decision)
+        self.trail.note_caller()
+        await self.trail.record_decision(request, decision)
+        if isinstance(decision, Allow):
+            return None
+        await self.trail.record("denial", reason=refusal_of(decision), **request_fields(request))
+        return refusal_of(decision)
 
     async def require_permission(self, request: GateRequest) -> None:
         if refusal := await self.refusal(request):
@@ -130,8 +141,12 @@ class Session:
         if self._owner == os.getpid():
             await asyncio.shield(self.start_closing())
 
-    def start_closing(self) -> asyncio.Task[None]:
-        self._closing = self._closing or in_background(self._close())
+    def start_closing(self, reason: str | None = None) -> asyncio.Task[None]:
+        if self._closing is None:
+            self.trail.note_caller(only_if_traced=True)
+            if self._guest is None or not self._guest.lost:
+                self._why_closed = reason or "it was closed"
+            self._closing = in_background(self._close())
         return self._closing
 
     async def _close(self) -> None:
@@ -141,14 +156,15 @@ class Session:
                 await asyncio.wait([self._starting])
             if self._guest is not None:
                 await self._guest.close()
+                self._mention_end(self._guest)
+        await self.trail.settled()
 
     async def _start(self) -> Guest:
         if (lost := self._guest) is not None:
             await lost.close()
+            self._mention_end(lost)
             if lost is not self._loss_told_of:
-                self.loss_untold = (
-                    "it ran out of memory" if lost.ran_out_of_memory else lost.channel.broken
-                )
+                self.loss_untold = _why_lost(lost)
         if self._inputs:
             await self._stage(self._inputs)
             self._inputs = {}
@@ -167,15 +183,44 @@ class Session:
         except BaseException:
             await guest.close()
             raise
+        await self._record_start(guest, template.backend)
         self.backend, self._guest = template.backend, guest
+        guest.machine.process.exited.add_done_callback(lambda _: self._mention_end(guest))
         self._limit_lifetime(guest)
         return guest
+
+    async def _record_start(self, guest: Guest, backend: Backend) -> None:
+        try:
+            await self.trail.record_start(
+                backend=backend.name,
+                isolation=backend.isolation,
+                packages=self.settings.image.packages,
+                policy=policy_fields(self.settings.policy),
+                env=sorted(self.settings.env),
+                pid=self._owner,
+            )
+        except BaseException:
+            await guest.close()
+            self.trail.mention_end(self._why_closed or "it did not start", lost=False)
+            raise
+
+    def _mention_end(self, guest: Guest) -> None:
+        if guest is not self._guest or not self.trail.has_a_guest:
+            return
+        if guest.ran_out_of_memory:
+            self.trail.mention_limit("memory_mb", self.settings.policy.memory_mb)
+        self.trail.mention_end(self._why_closed or _why_lost(guest), lost=not self._why_closed)
 
     async def _stage(self, more: NamedInputs) -> Path:
         if self._staged is None:
             self._staged = warden().new_folder()
             self.resources.push_async_callback(in_thread, shutil.rmtree, self._staged, True)
-        self._input_bytes = await in_thread(inputs.stage, more, self._staged)
+        files = [
+            {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
+            for name, source in more.items()
+        ]
+        async with self.trail.operation("transfer", kind="inputs", files=files, count=len(files)):
+            self._input_bytes = await in_thread(inputs.stage, more, self._staged)
         return self._staged
 
     async def _claim(self, guest: Guest) -> None:
@@ -195,6 +240,13 @@ class Session:
 
     def _limit_lifetime(self, guest: Guest) -> None:
         if (lifetime := self.settings.policy.max_lifetime) is not None:
-            reason = f"it reached its max_lifetime of {lifetime:g} s"
-            timer = asyncio.get_running_loop().call_later(lifetime, guest.channel.abort, reason)
+            timer = asyncio.get_running_loop().call_later(lifetime, self._expire, guest, lifetime)
             guest.machine.process.exited.add_done_callback(lambda _: timer.cancel())
+
+    def _expire(self, guest: Guest, lifetime: float) -> None:
+        guest.channel.abort(f"it reached its max_lifetime of {lifetime:g} s")
+        self.trail.mention_limit("max_lifetime", lifetime)
+
+
+def _why_lost(guest: Guest) -> str:
+    return "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken or ""

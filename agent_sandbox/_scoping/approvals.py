@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from agent_sandbox._gate import Allow, Deny
+from agent_sandbox._scoping.binding import Approved, Rejected
 from agent_sandbox._scoping.tool import Call, Reply, failure
 
 _YES = ("approve", "approved", "yes", "y")
@@ -23,8 +24,8 @@ def verdict(answer: object) -> Allow | Deny:
             return verdict(several[0])
         answer = kind
     if answer is True or (isinstance(answer, str) and answer.strip().lower() in _YES):
-        return Allow()
-    return Deny("a person did not approve it" + (f": {message}" if message else ""))
+        return Approved()
+    return Rejected("a person did not approve it" + (f": {message}" if message else ""))
 
 
 class Ledger:

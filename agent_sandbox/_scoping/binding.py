@@ -2,20 +2,22 @@
 
 import hashlib
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
+from agent_sandbox._audit.events import Actor, request_fields
+from agent_sandbox._audit.sinks import Audit
+from agent_sandbox._audit.trail import Trail
 from agent_sandbox._bridge import call_back, run
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._gate import Allow, Ask, Decision, Deny, Gate, GateRequest, decide, refusal_of
+from agent_sandbox._gate import Allow, Decision, Deny, Gate, GateRequest, decide, refusal_of
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.arguments import Settings, StrPath, of_type
 from agent_sandbox._sandbox.inputs import Inputs
-from agent_sandbox._sandbox.running import denial
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._scoping.leases import Claim, Key
 from agent_sandbox._scoping.narrowing import narrowed
@@ -30,6 +32,14 @@ Per = Literal["agent", "call", "scope"]
 _NO_TERMS = Terms()
 
 
+class Approved(Allow):
+    """A person's yes to an `Ask`."""
+
+
+class Rejected(Deny):
+    """A person's no."""
+
+
 class SandboxOptions(TypedDict, total=False):
     """The keywords that every integration passes on to a Binding."""
 
@@ -38,6 +48,7 @@ class SandboxOptions(TypedDict, total=False):
     inputs: Inputs | None
     outputs: StrPath | None
     gate: Gate | None
+    audit: Audit | None
     pool: Pool | None
     per: Per
 
@@ -72,7 +83,12 @@ class Binding:
     def visit(self, caller: Caller, turn: Turn | None = None) -> "Visit":
         """`turn` stands in for the current scope on a thread that did not inherit the context."""
         turn = current_turn() or turn
-        return Visit(self, caller, turn, (*(turn.path if turn else ()), *caller.path))
+        keys = turn.path if turn else ()
+        runs: Sequence[str | None] = [run_id[:16] for run_id in caller.run_ids] or [None] * len(
+            caller.path
+        )
+        actor = Actor((*keys, *caller.path), (*(None for _ in keys), *runs))
+        return Visit(self, caller, turn, actor)
 
     def claim(self, caller: Caller, turn: Turn | None) -> Claim:
         terms = turn.terms if turn else _NO_TERMS
@@ -149,7 +165,16 @@ class Visit:
     binding: Binding
     caller: Caller
     turn: Turn | None
-    path: tuple[str, ...]
+    actor: Actor
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.actor.scope
+
+    @property
+    def trail(self) -> Trail:
+        """For what happens before a sandbox is chosen."""
+        return Trail(None, self.binding.settings.audit, self.actor)
 
     @property
     def pool(self) -> Pool:
@@ -162,11 +187,21 @@ class Visit:
     async def decide_from_core(self, request: GateRequest) -> Decision:
         if (gate := self.binding.settings.gate) is None:
             return Allow()
-        return await decide(lambda asked: call_back(gate, asked), request)
+        return await self._ask(lambda asked: call_back(gate, asked), request)
 
     async def adecide(self, request: GateRequest) -> Decision:
         gate = self.binding.settings.gate
-        return Allow() if gate is None else await decide(gate, request)
+        return Allow() if gate is None else await self._ask(gate, request)
+
+    async def refusal(self, request: GateRequest, decision: Decision) -> str | None:
+        """Why the last word on a request stops it, or None."""
+        if isinstance(decision, Approved | Rejected):
+            approved = isinstance(decision, Approved)
+            await self.trail.record("approval", approved=approved, **request_fields(request))
+        if isinstance(decision, Allow):
+            return None
+        await self.trail.record("denial", reason=refusal_of(decision), **request_fields(request))
+        return refusal_of(decision)
 
     async def perform(self, work: Callable[[Session], Awaitable[T]]) -> T:
         """On the core, do something in the caller's sandbox."""
@@ -178,14 +213,15 @@ class Visit:
         kept = None if claim.is_over() else result.output_path
         return self.record(result.model_copy(update={"scope": self.path, "output_path": kept}))
 
-    def refuse(self, decision: Deny | Ask) -> Result:
-        return self.record(denial(refusal_of(decision), scope=self.path))
-
     def record(self, result: Result) -> Result:
         for scope in {turn.scope for turn in self.turn.outwards()} if self.turn else ():
             scope._record(result)
         return result
 
+    async def _ask(self, gate: Gate, request: GateRequest) -> Decision:
+        await self.trail.record_decision(request, decision := await decide(gate, request))
+        return decision
+
     async def _perform(self, claim: Claim, work: Callable[[Session], Awaitable[T]]) -> T:
-        async with self.pool._leases.use(claim) as session:
+        async with self.pool._leases.use(claim, self.actor) as session:
             return await work(session)

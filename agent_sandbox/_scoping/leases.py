@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import after_fork
 from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
 from agent_sandbox._sandbox.arguments import Settings
@@ -113,11 +114,12 @@ class Leases:
         return sum(not lease.session.closed for lease in self._live)
 
     @asynccontextmanager
-    async def use(self, claim: Claim) -> AsyncIterator[Session]:
+    async def use(self, claim: Claim, actor: Actor) -> AsyncIterator[Session]:
         lease = await self.take(claim, WAIT_SECONDS)
         try:
-            await self._update(lease, claim)
-            yield lease.session
+            with lease.session.trail.used_by(actor, claim.settings.audit):
+                await self._update(lease, claim)
+                yield lease.session
         finally:
             lease.calls -= 1
             lease.last_used = time.monotonic()
@@ -140,7 +142,7 @@ class Leases:
 
     def end(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
         self._withdraw(lease, reason)
-        return asyncio.shield(lease.session.start_closing())
+        return asyncio.shield(lease.session.start_closing(reason))
 
     async def close(self) -> None:
         self.closed = True
@@ -158,7 +160,7 @@ class Leases:
             return lease
         self._withdraw(lease, "its policy was changed")
         if not lease.calls:
-            self.end(lease, None)
+            self.end(lease, "its policy was changed")
         return None
 
     async def _wait_for_room(self, claim: Claim, seconds: float) -> Lease:

@@ -1,17 +1,16 @@
 """Commands and files in a caller's sandbox, for the frameworks' own sandbox slots. On the core."""
 
-import io
 import posixpath
 import shlex
 from collections.abc import Mapping
 
 from agent_sandbox._errors import DeniedError
-from agent_sandbox._gate import Allow, Ask, GateRequest, refusal_of
+from agent_sandbox._gate import Ask, GateRequest
 from agent_sandbox._result import Result
-from agent_sandbox._sandbox import transfers
+from agent_sandbox._sandbox import files
 from agent_sandbox._sandbox.running import exec_command
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox._scoping.binding import Visit
+from agent_sandbox._scoping.binding import Approved, Visit
 from agent_sandbox._scoping.tool import outcome
 
 
@@ -34,7 +33,7 @@ async def execute(
         return await exec_command(session, command, None, env, None, seconds, None)
 
     return await outcome(
-        visit, Allow() if approved and isinstance(decision, Ask) else decision, work
+        visit, request, Approved() if approved and isinstance(decision, Ask) else decision, work
     )
 
 
@@ -45,21 +44,12 @@ def remarks(result: Result) -> str:
 
 
 async def read_file(visit: Visit, path: str) -> bytes:
-    async def work(session: Session) -> bytes:
-        content = io.BytesIO()
-        await transfers.pull(await session.guest(), path, content, session.largest_transfer)
-        return content.getvalue()
-
-    return await visit.perform(work)
+    return await visit.perform(lambda session: files.read_file(session, path))
 
 
 async def write_file(visit: Visit, path: str, content: bytes) -> None:
     path = "/" + posixpath.normpath(path).lstrip("/")  # the gate sees the path that is used
-    decision = await visit.decide_from_core(GateRequest("write", path=path, scope=visit.path))
-    if not isinstance(decision, Allow):
-        raise DeniedError(refusal_of(decision))
-
-    async def work(session: Session) -> None:
-        await transfers.push(await session.guest(), path, io.BytesIO(content))
-
-    await visit.perform(work)
+    request = GateRequest("write", path=path, scope=visit.path)
+    if refusal := await visit.refusal(request, await visit.decide_from_core(request)):
+        raise DeniedError(refusal)
+    await visit.perform(lambda session: files.write_file(session, path, content))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Gate
@@ -54,6 +55,7 @@ class Pool:
         outputs: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         gate: Gate | None = None,
+        audit: Audit | None = None,
         timeout: float = WAIT_SECONDS,
     ) -> Sandbox:
         """A started sandbox that nobody has used. It is yours to close, and never gives way.
@@ -61,7 +63,14 @@ class Pool:
         `timeout` bounds the wait for room, after which this raises SandboxTimeoutError.
         """
         settings = Settings.of(
-            policy, image=image, backend=backend, inputs=inputs, outputs=outputs, env=env, gate=gate
+            policy,
+            image=image,
+            backend=backend,
+            inputs=inputs,
+            outputs=outputs,
+            env=env,
+            gate=gate,
+            audit=audit,
         )
         return run(self._acquire(settings, timeout))
 
@@ -88,10 +97,18 @@ class Pool:
         outputs: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         gate: Gate | None = None,
+        audit: Audit | None = None,
         timeout: float = WAIT_SECONDS,
     ) -> Sandbox:
         settings = Settings.of(
-            policy, image=image, backend=backend, inputs=inputs, outputs=outputs, env=env, gate=gate
+            policy,
+            image=image,
+            backend=backend,
+            inputs=inputs,
+            outputs=outputs,
+            env=env,
+            gate=gate,
+            audit=audit,
         )
         return await arun(self._acquire(settings, timeout))
 

@@ -69,6 +69,8 @@ class Caller:
     thread: Hashable = None
     """The framework's own name for the conversation."""
     unknown: bool = False
+    run_ids: tuple[str, ...] = ()
+    """For each name in `path`, the id of its run. They tell parallel invocations apart."""
 
 
 APPLICATION = Caller()

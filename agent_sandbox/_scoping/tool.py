@@ -11,16 +11,17 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from pydantic import BaseModel, Field, create_model
 
+from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError, SandboxTimeoutError
-from agent_sandbox._gate import Allow, Decision, Gate, GateRequest
+from agent_sandbox._gate import Decision, Gate, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
 from agent_sandbox._rendering.counting import MIN_BUDGET, Model, check_budget, check_model
 from agent_sandbox._result import Display, ErrorInfo, Result
 from agent_sandbox._sandbox.arguments import StrPath, of_type
 from agent_sandbox._sandbox.inputs import Inputs
-from agent_sandbox._sandbox.running import run_code
+from agent_sandbox._sandbox.running import denial, run_code
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.source import language_named, plain_code
 from agent_sandbox._scoping import pictures
@@ -91,15 +92,19 @@ class Presenter:
 
 
 async def outcome(
-    visit: Visit, decision: Decision, work: Callable[[Session], Awaitable[Result]]
+    visit: Visit,
+    request: GateRequest,
+    decision: Decision,
+    work: Callable[[Session], Awaitable[Result]],
 ) -> Result:
     """On the core. What a model can outwait is a Result; a fault of the host's is raised."""
-    if not isinstance(decision, Allow):
-        return visit.refuse(decision)
+    if refusal := await visit.refusal(request, decision):
+        return visit.record(denial(refusal, scope=visit.path))
     pool = visit.pool
     try:
         return await visit.call(work)
     except SandboxTimeoutError:
+        await visit.trail.record("limit", limit="max_live")
         problem = "Busy", "No sandbox is free, so nothing ran. Try again."
     except SandboxClosedError:
         pool._leases.check_open()
@@ -117,11 +122,11 @@ class Call:
     has_stray_arguments: bool
 
     def finish(self, decision: Decision, *, images: bool = True) -> Reply:
-        result = run(outcome(self.visit, decision, self._run))
+        result = run(outcome(self.visit, self.request, decision, self._run))
         return self.presenter.present(result, images=images)
 
     async def afinish(self, decision: Decision, *, images: bool = True) -> Reply:
-        result = await arun(outcome(self.visit, decision, self._run))
+        result = await arun(outcome(self.visit, self.request, decision, self._run))
         return await self.presenter.apresent(result, images=images)
 
     async def _run(self, session: Session) -> Result:
@@ -142,6 +147,7 @@ class CodeTool:
         inputs: Inputs | None = None,
         outputs: StrPath | None = None,
         gate: Gate | None = None,
+        audit: Audit | None = None,
         pool: Pool | None = None,
         per: Per = "agent",
         max_tokens: int = 2000,
@@ -163,6 +169,7 @@ class CodeTool:
             inputs=inputs,
             outputs=outputs,
             gate=gate,
+            audit=audit,
             pool=pool,
             per=per,
         )

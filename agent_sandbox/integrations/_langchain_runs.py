@@ -186,10 +186,11 @@ def visit(binding: Binding) -> Visit:
     below = lineage[: lineage.index(agents[0]) + 1]
     if any(node.sharers or (node.is_step and not node.parent) for node in below):
         return binding.visit(UNKNOWN, turn)
-    path = [node.name for node in agents if node is agents[0] or not node.is_step]
+    path = [node for node in reversed(agents) if node is agents[0] or not node.is_step]
+    run_ids = tuple(node.run.id for node in path if node.run)
     thread = config.get("configurable", {}).get("thread_id")
     named = None if thread in (None, "") else str(thread)
-    caller = Caller(agents[0].run, tuple(reversed(path)), named)
+    caller = Caller(agents[0].run, tuple(node.name for node in path), named, run_ids=run_ids)
     return binding.visit(caller, turn)
 
 

@@ -41,6 +41,10 @@ class Flow:
     def path(self) -> tuple[str, ...]:
         return (*(self.outer.path if self.outer else ()), str(self.name))
 
+    @property
+    def run_ids(self) -> tuple[str, ...]:
+        return (*(self.outer.run_ids if self.outer else ()), self.run.id)
+
     def end(self) -> None:
         if not self.run.paused:
             self.run.ledgers.clear()  # a later turn's steps have the same names
@@ -97,7 +101,7 @@ def known_caller() -> Caller:
     """The caller, as far as it can be told without awaiting the Context's store."""
     if (flow := _flow.get()) is None:
         return APPLICATION if step_context() is None else UNKNOWN
-    return Caller(flow.run, flow.path)
+    return Caller(flow.run, flow.path, run_ids=flow.run_ids)
 
 
 async def caller() -> Caller:

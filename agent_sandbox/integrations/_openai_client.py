@@ -19,7 +19,7 @@ from agents.sandbox.types import ExecResult, User
 from agent_sandbox._bridge import arun
 from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError
 from agent_sandbox._policy import Policy
-from agent_sandbox._sandbox import transfers
+from agent_sandbox._sandbox import files, transfers
 from agent_sandbox._sandbox.running import exec_command
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._scoping import operations
@@ -79,7 +79,7 @@ class _Session(BaseSandboxSession):
         self.state = state
         self._run = Run("openai-agents", nested=True)
         self._run.ended = True
-        self._opened = binding.visit(Caller(self._run, ("sandbox",)))
+        self._opened = binding.visit(Caller(self._run, ("sandbox",), run_ids=(self._run.id,)))
         self._env: dict[str, str] = {}
 
     @property
@@ -135,13 +135,11 @@ class _Session(BaseSandboxSession):
         skipped = [f"--exclude=./{path}" for path in self._persist_workspace_skip_relpaths()]
 
         async def pack(session: Session) -> io.BytesIO:
-            archive = io.BytesIO()
             if session.loss_untold:  # an empty workspace must not replace the last snapshot
                 raise OSError(f"The sandbox ended because {session.loss_untold}.")
             await _tar(session, "--anchored", "--no-wildcards", *skipped, "-c", ".")
-            await transfers.pull(await session.guest(), _ARCHIVE, archive, session.largest_transfer)
+            archive = io.BytesIO(await files.read_file(session, _ARCHIVE))
             await transfers.act(await session.guest(), "remove", _ARCHIVE)
-            archive.seek(0)
             return archive
 
         try:
@@ -150,10 +148,10 @@ class _Session(BaseSandboxSession):
             raise sdk.WorkspaceArchiveReadError(path=Path(_ROOT), cause=error) from error
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
-        archive = io.BytesIO(_content(data))
+        archive = _content(data)
 
         async def unpack(session: Session) -> None:
-            await transfers.push(await session.guest(), _ARCHIVE, archive)
+            await files.write_file(session, _ARCHIVE, archive)
             await _tar(session, "-x")  # in the guest, where a hostile archive can harm nothing
             await transfers.act(await session.guest(), "remove", _ARCHIVE)
 

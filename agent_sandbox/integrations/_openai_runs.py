@@ -30,6 +30,7 @@ class Task:
 
     def __init__(self, span: Span[Any], context: RunContextWrapper[Any], *, nested: bool) -> None:
         self.run = Run("openai-agents", nested=nested)
+        self.run.id = _run_id(span)
         self.decisions: dict[Hashable, Decision] = {}
         """What the gate said of calls that are about to run, so that it is asked once."""
         self._context, self._finish = context, span.finish
@@ -88,15 +89,23 @@ def identify(context: RunContextWrapper[Any]) -> tuple[Caller, Task | None]:
     if "agent" not in kinds or "task" in kinds[: kinds.index("agent")]:
         return APPLICATION if whole and not ours else UNKNOWN, None
     # With `include_task_and_turn_spans` off there is no task, and the agent's span stands in.
-    at = kinds.index("agent")
-    at += kinds[at + 1 : at + 2] == ["task"]
+    agents = [at for at, kind in enumerate(kinds) if kind == "agent"]
+    tasks = [at + (kinds[at + 1 : at + 2] == ["task"]) for at in agents]
+    at = tasks[0]
     if not whole and ours[at] is spans[-1]:
         return UNKNOWN, None  # the run is over
     task = getattr(ours[at], "agent_sandbox_task", None) or Task(
         ours[at], context, nested=not whole or at + 1 < len(ours)
     )
-    path = [span.span_data.name for span in reversed(ours) if span.span_data.type == "agent"]
-    return Caller(task.run, tuple(path)), task
+    path = tuple(ours[at].span_data.name for at in reversed(agents))
+    run_ids = tuple(_run_id(ours[at]) for at in reversed(tasks))
+    return Caller(task.run, path, run_ids=run_ids), task
+
+
+def _run_id(span: Span[Any]) -> str:
+    """A sub-agent may need its parent's id before the parent has called a tool and has a Task."""
+    task: Task | None = getattr(span, "agent_sandbox_task", None)
+    return task.run.id if task else vars(span).setdefault("agent_sandbox_id", os.urandom(16).hex())
 
 
 def notice_resumption(context: RunContextWrapper[Any]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
 from agent_sandbox._bridge import arun
-from agent_sandbox._gate import Allow, Ask
+from agent_sandbox._gate import Ask
 from agent_sandbox._policy import Policy
 from agent_sandbox._scoping import operations
+from agent_sandbox._scoping.binding import Approved
 from agent_sandbox._scoping.pictures import encoded
 from agent_sandbox._scoping.tool import Call, CodeTool, Reply, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
@@ -62,7 +63,7 @@ def sandbox_tool(core: CodeTool) -> FunctionTool:
         known = task.decisions.pop((context.tool_call_id, call.request), None) if task else None
         decision = known or await call.visit.adecide(call.request)
         if isinstance(decision, Ask) and _is_approved(context, arguments):
-            decision = Allow()
+            decision = Approved()
         return _output(await call.afinish(decision))
 
     return FunctionTool(
