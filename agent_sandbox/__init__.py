@@ -13,7 +13,7 @@ from agent_sandbox._errors import (
 )
 from agent_sandbox._gate import Allow, Ask, Deny, GateRequest
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import Policy
+from agent_sandbox._policy import Policy, Secret
 from agent_sandbox._rendering.counting import count_tokens
 from agent_sandbox._rendering.cutting import truncate
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
@@ -50,6 +50,7 @@ __all__ = [
     "SandboxLostError",
     "SandboxTimeoutError",
     "Scope",
+    "Secret",
     "count_tokens",
     "default_pool",
     "scope",

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from agent_sandbox._policy import ISOLATION_STRENGTH, Policy
+from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, network, packages, secrets
 from agent_sandbox._sandbox.inputs import NamedInputs, visible
 
 
-def _shorter(outer: float | None, inner: float | None) -> float | None:
+def _lower(outer: float | None, inner: float | None) -> float | None:
     return min((limit for limit in (outer, inner) if limit is not None), default=None)
+
+
+def _in_both(outer: Any, inner: Any) -> Any:
+    """None stands for everything."""
+    if outer is None or inner is None:
+        return inner if outer is None else outer
+    return tuple(name for name in inner if name in outer)
 
 
 def _stronger(outer: Any, inner: Any) -> Any:
@@ -26,8 +33,14 @@ RULES: dict[str, Callable[[Any, Any], Any]] = {
     "max_processes": min,
     "max_output_bytes": min,
     "max_outputs_mb": min,
-    "max_lifetime": _shorter,
+    "max_lifetime": _lower,
     "min_isolation": _stronger,
+    "network": network.intersection,
+    "private_hosts": _in_both,
+    "bandwidth_kbps": _lower,
+    "secrets": secrets.intersection,
+    "allow_install": packages.intersection,
+    "allow_programs": _in_both,
     # No list of globs says "matches both of these", so Limits keeps and applies every list.
     "visible_inputs": lambda outer, inner: inner,
 }

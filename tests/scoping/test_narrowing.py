@@ -1,6 +1,6 @@
 import pytest
 
-from agent_sandbox import Policy
+from agent_sandbox import Policy, Secret
 from agent_sandbox._scoping.narrowing import RULES, narrowed
 
 
@@ -28,11 +28,37 @@ def test_every_field_of_a_policy_has_a_rule():
         ("max_lifetime", 5, None),
         ("min_isolation", "microvm", "userspace-kernel"),
         ("min_isolation", "shared-kernel", None),
+        ("bandwidth_kbps", 64, None),
+        ("network", [], ["example.com"]),
+        ("network", ["GET a.example.com/v1/x/"], ["*.example.com/v1", "example.org"]),
+        ("network", ["*.a.example.com"], ["*.example.com"]),
+        ("private_hosts", ["db.internal"], ["db.internal", "cache.internal"]),
+        ("allow_install", ["types-re*", "httpx[http2]"], ["*"]),
+        ("allow_programs", ["ls"], None),
+        ("secrets", {"A": Secret("a", ["a.example.com"])}, {"A": Secret("a", ["*.example.com"])}),
+        ("secrets", {}, {"A": Secret("a", ["example.com"])}),
     ],
 )
 def test_the_narrower_value_holds_whichever_side_sets_it(name, narrow, wide):
     narrow, wide = Policy(**{name: narrow}), Policy(**{name: wide})
     assert under(narrow, wide).policy == under(wide, narrow).policy == narrow
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other", "both"),
+    [
+        ("network", ["GET example.com"], ["example.com/v1/"], ["GET example.com/v1/"]),
+        ("network", ["GET example.com"], ["POST example.com"], []),
+        ("network", ["example.com/v1"], ["example.com/v10"], []),
+        ("network", ["example.com"], ["example.com:22"], []),
+        ("network", ["example.com"], ["example.com:443"], ["example.com:443/"]),
+        ("allow_install", ["httpx[http2]", "a*"], ["HTTPX", "*b"], ["httpx"]),
+        ("secrets", {"A": Secret("a", ["a.org"])}, {"A": Secret("b", ["a.org"])}, {}),
+    ],
+)
+def test_lists_that_overlap_allow_only_what_both_do(name, one, other, both):
+    one, other = Policy(**{name: one}), Policy(**{name: other})
+    assert under(one, other).policy == under(other, one).policy == Policy(**{name: both})
 
 
 def test_a_field_that_is_unset_narrows_nothing():
