@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 USER_ID = 1000
+# Without privileges the guest program is that user too, and the backend has made every mount.
+PRIVILEGED = os.getuid() == 0
 WORKSPACE = "/workspace"
 OUTPUTS = "/outputs"
 INPUTS = "/inputs"
@@ -34,6 +36,9 @@ ENVIRONMENT = {
 @contextmanager
 def as_user() -> Iterator[None]:
     """Act with the code's own permissions. The block must not await: the whole process switches."""
+    if not PRIVILEGED:
+        yield
+        return
     os.setegid(USER_ID)
     os.seteuid(USER_ID)
     try:

@@ -4,12 +4,13 @@ A snapshot is always taken inside that wait, so a restored guest wakes up here.
 """
 
 import ctypes
+import os
 import socket
 import struct
 import time
 from typing import Protocol
 
-from agent_sandbox._channel.connection import AF_VSOCK
+from agent_sandbox._channel.connection import AF_VSOCK, Peer
 
 # Spelled out, because Pythons that are built for old systems cannot make a vsock address.
 _HOST_CID, _HOST_PORT = 2, 5000
@@ -19,14 +20,40 @@ _FIRST_READ = 4096
 
 
 class Link(Protocol):
-    def __call__(self) -> tuple[socket.socket, bytes]: ...
+    def __call__(self) -> tuple[Peer, bytes]: ...
+
+
+class Pipes:
+    """Standard input and output as one socket, where a container engine gives no real one."""
+
+    family = socket.AF_UNSPEC
+
+    def __init__(self) -> None:
+        self.write_fd = os.dup(1)
+        os.dup2(2, 1)  # a stray print must not land in the channel
+
+    def fileno(self) -> int:
+        return 0
+
+    def setblocking(self, blocking: bool) -> None:
+        for fd in (0, self.write_fd):
+            os.set_blocking(fd, blocking)
+
+    def recv(self, size: int) -> bytes:
+        return os.read(0, size)
+
+    def send(self, data: bytearray) -> int:
+        return os.write(self.write_fd, data)
+
+    def shutdown(self, how: int) -> None:
+        raise SystemExit("the host has gone")
 
 
 class StdioLink:
-    def __init__(self) -> None:
-        self._host = socket.socket(fileno=0)
+    def __init__(self, host: Peer) -> None:
+        self._host = host
 
-    def __call__(self) -> tuple[socket.socket, bytes]:
+    def __call__(self) -> tuple[Peer, bytes]:
         self._host.setblocking(True)
         if not (data := self._host.recv(_FIRST_READ)):
             raise SystemExit("the host has gone")

@@ -10,11 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .layout import ENVIRONMENT, USER_ID
+from .layout import ENVIRONMENT, PRIVILEGED, USER_ID
 
 # Each call marks its processes with a value of RLIMIT_RSS. No kernel enforces that limit, and it
 # is inherited through fork, exec and setsid, so it finds even a daemon that the call started.
 _marks = itertools.count(1 << 50, 1024)
+# A kernel that is shared counts the whole host's kills, and a container's in its cgroup.
+_KILL_COUNTERS = (
+    ("/proc/vmstat",)
+    if PRIVILEGED
+    else ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+)
 
 
 def new_mark() -> int:
@@ -62,7 +68,7 @@ class Processes:
             stderr=stdio[2],
             user=USER_ID,
             group=USER_ID,
-            extra_groups=[],
+            extra_groups=[] if PRIVILEGED else None,
             start_new_session=True,
             preexec_fn=lambda: set_mark(0, mark),
         )
@@ -71,7 +77,11 @@ class Processes:
         self._children[child.pid] = child
         return child
 
-    def limit(self, max_processes: int) -> None:
+    def limit(self, max_processes: int | None) -> None:
+        if max_processes is None:  # a cgroup holds it, and ours would count the host's user too
+            return
+        if not PRIVILEGED:
+            max_processes += 1  # this program counts as one of the user's
         for pid in (0, *self._children):
             resource.prlimit(pid, resource.RLIMIT_NPROC, (max_processes, max_processes))
 
@@ -103,8 +113,9 @@ class Processes:
     def memory_ran_out(self) -> bool:
         """Whether a process has been killed for memory since this was last asked."""
         kills = self._ended_for_memory
-        with suppress(OSError), open("/proc/vmstat") as counters:
-            kills += sum(int(line.split()[1]) for line in counters if line.startswith("oom_kill "))
+        for path in _KILL_COUNTERS:
+            with suppress(OSError), open(path) as lines:
+                kills += sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
         seen, self._memory_kills_seen = self._memory_kills_seen, kills
         return kills > seen
 

@@ -5,16 +5,17 @@ import ctypes
 import fcntl
 import os
 import resource
+import signal
 import socket
 import struct
 import time
 from contextlib import suppress
 
-from .layout import INPUTS, PRIVATE, USER_ID, WRITABLE
+from .layout import INPUTS, PRIVATE, PRIVILEGED, USER_ID, WRITABLE
 
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE = 1, 2, 4, 8, 32, 4096, 16384
 _DISK = f"{PRIVATE}/disk"
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
 _SIOCSIFFLAGS, _IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
@@ -35,14 +36,34 @@ def boot(*, own_kernel: bool) -> None:
     os.umask(0o022)
     if own_kernel:
         _boot_linux()
-    mount_tmpfs("/run", "mode=755")
-    os.makedirs(_DISK)
-    os.makedirs("/dev/shm", exist_ok=True)
+    if PRIVILEGED:
+        mount_tmpfs("/run", "mode=755")
+        os.makedirs(_DISK)
+        os.makedirs("/dev/shm", exist_ok=True)
+    else:
+        os.makedirs(PRIVATE, exist_ok=True)
+        _keep_own_user_out()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (16384, 16384))
-    if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), "cannot set no_new_privs")
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _keep_own_user_out() -> None:
+    """The code may neither trace us nor open our files. Process 1 gets only signals it handles."""
+    _prctl(_PR_SET_DUMPABLE, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl {option} failed")
+
+
+def keep_to_cpus(count: int) -> None:
+    """Under a quota, libraries would still start a thread for each of the host's processors."""
+    allowed = sorted(os.sched_getaffinity(0), key=lambda _: os.urandom(4))
+    os.sched_setaffinity(0, allowed[:count])
 
 
 def _boot_linux() -> None:
@@ -72,6 +93,8 @@ def _boot_linux() -> None:
 
 def mount_writable(disk_mb: int) -> None:
     """Make every writable folder a part of one tmpfs, so that one size bounds them all."""
+    if not PRIVILEGED:
+        return
     mount_tmpfs(_DISK, f"mode=700,size={disk_mb}m")
     for folder in WRITABLE:
         part = f"{_DISK}/{os.path.basename(folder)}"

@@ -5,7 +5,6 @@ import sys
 from agent_sandbox import Image
 from agent_sandbox._backends import backend_named
 from agent_sandbox._cli.console import showing_progress
-from agent_sandbox._images.rootfs import build_rootfs
 
 if __name__ == "__main__":
     images = [Image.minimal()]
@@ -13,4 +12,4 @@ if __name__ == "__main__":
         images += [Image(), Image(packages=(), programs=["node", "Rscript"])]
     with showing_progress("Building"):
         for image in images:
-            backend_named("firecracker").prepare(build_rootfs(image))
+            backend_named("firecracker").prepare(image)

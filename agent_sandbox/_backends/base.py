@@ -4,17 +4,18 @@ import asyncio
 import shutil
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
+from agent_sandbox._backends.features import Feature
 from agent_sandbox._bridge import first_of, in_background
 from agent_sandbox._channel.frames import Note
-from agent_sandbox._images.rootfs import RootFS
+from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
-from agent_sandbox._warden.client import Ward, warden
+from agent_sandbox._warden.client import Exit, warden
 
 T = TypeVar("T")
 
@@ -25,25 +26,46 @@ class MachineFailed(Exception):
 
 @dataclass(frozen=True)
 class Resources:
-    """What is fixed when a guest boots."""
+    """What is fixed when a guest boots.
+
+    The last two are 0 for a backend with snapshots, whose clones are each told their own.
+    """
 
     cpus: int
     memory_mb: int
+    disk_mb: int = 0
+    max_processes: int = 0
+
+
+class Runner(Protocol):
+    """Whatever runs a guest: a process of ours, an engine's container, or another host."""
+
+    exited: asyncio.Future[Exit]
+    on_memory_pressure: Callable[[], object]
+
+    def kill(self) -> None:
+        """End the guest. `exited` is done once nothing of it is left."""
 
 
 class Machine(ABC):
     """One guest as the host sees it: a process, and a private folder that goes with it."""
 
-    process: Ward
+    process: Runner
+    isolation: Isolation | None = None
+    """What it really has, once started, where its backend cannot say."""
     needs_limits_held = False
     """True where nothing but `hold_limits` keeps the guest within its resources."""
+    counts_processes = False
+    """True where `max_processes` is held from outside, and the guest must not try to."""
 
-    def __init__(self, resources: Resources) -> None:
-        self.resources = resources
-        self.folder = warden().new_folder()
+    def __init__(self, resources: Resources, folder: Path) -> None:
+        self.resources, self.folder = resources, folder
         self._closing: asyncio.Task[None] | None = None
         self._cleanup = ExitStack()
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
+
+    async def find_place(self) -> None:  # noqa: B027
+        """Whatever comes before `start` and sets its own deadlines, such as a build elsewhere."""
 
     @abstractmethod
     async def start(self, snapshot: Path | None) -> socket.socket:
@@ -51,11 +73,14 @@ class Machine(ABC):
 
     @abstractmethod
     async def attach_inputs(self, folder: Path) -> Note | None:
-        """Show a staged folder at /inputs, or say which volume the guest should mount there."""
+        """Show a staged folder at /inputs, or say which volume the guest should mount there.
 
-    @abstractmethod
+        Where the guest program cannot mount, this is called again whenever inputs are added.
+        """
+
     async def snapshot(self, into: Path) -> None:
         """Write the state of a guest whose channel is quiet. The guest does not run on."""
+        raise NotImplementedError("its backend lacks snapshots")
 
     async def hold_limits(self) -> None:  # noqa: B027
         """Called once the guest answers, and before any code of the user's runs."""
@@ -84,14 +109,16 @@ class Machine(ABC):
         with self._cleanup:
             if hasattr(self, "process"):
                 self.process.kill()
-                await self.process.wait()
+                await asyncio.shield(self.process.exited)
 
 
 class Launcher(ABC):
     """A backend with its programs at hand and one image in the form that it needs."""
 
-    fingerprint: object
-    """All that must be the same, besides the image, for a snapshot to restore."""
+    fingerprint: object = None
+    """All that must be the same for a snapshot to restore, the image included."""
+    preload: tuple[str, ...] | None
+    """What a new guest is to import. None where guests arrive with that done."""
 
     @abstractmethod
     def machine(self, resources: Resources) -> Machine: ...
@@ -103,15 +130,30 @@ class Backend(ABC):
     name: str
     title: str
     isolation: Isolation
+    lacks: Mapping[Feature, str] = {}
+    """What it can never do, each with the reason. `features.require` makes that a refusal."""
+    variables: tuple[str, ...] = ()
+    """The environment variables that configure it."""
 
     @abstractmethod
     def check_host(self) -> None:
         """Quickly rule out a host that cannot run it, fetching nothing."""
+
+    def lacks_here(self) -> Mapping[Feature, str]:
+        """`lacks`, and the limits that it could not hold on this host."""
+        return self.lacks
 
     @abstractmethod
     def provision(self) -> str:
         """Get its programs, and say which they are."""
 
     @abstractmethod
-    def prepare(self, rootfs: RootFS) -> Launcher:
-        """Do all that can be done without starting a guest."""
+    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+        """Do all that can be done without starting a guest.
+
+        `least` is for a backend that has a choice of places. The caller checks what it gets.
+        """
+
+    def new_folder(self) -> Path:
+        """A private folder that goes when this process does, if not before. Does not block."""
+        return warden().new_folder()

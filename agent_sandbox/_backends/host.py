@@ -4,11 +4,13 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 from agent_sandbox._errors import BackendUnavailableError
-from agent_sandbox._provision.tools import system_tool
+from agent_sandbox._provision.downloads import Download
+from agent_sandbox._provision.tools import ToolFailed, system_tool
 
 _CAP_SYS_ADMIN = 1 << 21
 _USER_NAMESPACE_SWITCHES = {
@@ -19,11 +21,18 @@ _USER_NAMESPACE_SWITCHES = {
 
 
 def require_linux() -> None:
-    if sys.platform != "linux" or platform.machine() != "x86_64":
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise BackendUnavailableError(
-            f"it needs Linux on x86-64, and this is {platform.system()} on {platform.machine()}. "
-            "Run the application on such a host, or in such a virtual machine."
+            f"it needs Linux on x86-64 or aarch64, and this is {platform.system()} on "
+            f'{platform.machine()}. Run the application on such a host, or pass backend="container" '
+            "to use Docker or Podman."
         )
+
+
+def for_this_machine(downloads: Mapping[str, Download]) -> Download:
+    if (download := downloads.get(platform.machine())) is None:
+        raise ToolFailed(f"no build of upstream's is pinned for {platform.machine()}")
+    return download
 
 
 @cache
@@ -32,7 +41,10 @@ def cpu() -> dict[str, str]:
     with open("/proc/cpuinfo") as info:
         first = info.read(16384).partition("\n\n")[0]
     pairs = (line.partition(":") for line in first.splitlines())
-    wanted = ("vendor_id", "cpu family", "model", "stepping", "flags")
+    wanted = (
+        *("vendor_id", "cpu family", "model", "stepping", "flags"),
+        *("CPU implementer", "CPU part", "CPU variant", "CPU revision", "Features"),  # on ARM
+    )
     return {name.strip(): value.strip() for name, _, value in pairs if name.strip() in wanted}
 
 

@@ -9,7 +9,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from .connection import Connection
+from .connection import Connection, Peer
 from .frames import VERSION, Decoder, Frame, Kind, ProtocolError, decode_note, encode, encode_note
 from .stream import ChannelBroken, Stream
 
@@ -80,7 +80,7 @@ class Channel:
     def _queued(self) -> int:
         return len(self._held or b"") + (self._connection.queued if self._connection else 0)
 
-    def _connect(self, peer: socket.socket) -> None:
+    def _connect(self, peer: Peer) -> None:
         self._disconnect()
         self._decoder = Decoder()
         self._connection = Connection(peer, self._receive, self._pump, self._connection_ended)
@@ -210,7 +210,7 @@ class GuestChannel(Channel):
     max_note = 64 * 1024 * 1024
     max_peer_streams = MAX_STREAMS
 
-    def __init__(self, await_host: Callable[[], tuple[socket.socket, bytes]]) -> None:
+    def __init__(self, await_host: Callable[[], tuple[Peer, bytes]]) -> None:
         """`await_host` blocks until the host speaks, and gives the socket and its first bytes."""
         super().__init__(first_stream=2)
         self._await_host = await_host

@@ -5,25 +5,39 @@ import errno
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 AF_VSOCK = 40  # not every build of Python has the name
 _READ_BYTES = 256 * 1024
 # Recent kernels split a larger vsock packet over several buffers, which Firecracker before 1.14
 # can pass on twice (upstream's #5485).
 _VSOCK_SEND_BYTES = 30_000
-_TRY_AGAIN = (errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS)
+_TRY_AGAIN = (errno.EAGAIN, errno.EWOULDBLOCK, errno.ENOMEM, errno.ENOBUFS)
+
+
+class Peer(Protocol):
+    """A socket, or what acts like one. If it writes to another descriptor, that is `write_fd`."""
+
+    @property
+    def family(self) -> int: ...
+    def fileno(self) -> int: ...
+    def setblocking(self, blocking: bool, /) -> None: ...
+    def recv(self, size: int, /) -> bytes: ...
+    def send(self, data: bytearray, /) -> int: ...
+    def shutdown(self, how: int, /) -> None: ...
 
 
 class Connection:
     def __init__(
         self,
-        peer: socket.socket,
+        peer: Peer,
         on_data: Callable[[bytes], None],
         on_room: Callable[[], None],
         on_end: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._peer = peer
+        self._write_fd: int = getattr(peer, "write_fd", peer.fileno())
         self._on_data, self._on_room, self._on_end = on_data, on_room, on_end
         self._outbox = bytearray()
         self._flush_due = self._waiting_for_room = self._stopped = False
@@ -87,7 +101,7 @@ class Connection:
 
     def _wait_for_room(self, wanted: bool) -> None:
         if wanted and not self._waiting_for_room:
-            self._loop.add_writer(self._peer.fileno(), self._flush)
+            self._loop.add_writer(self._write_fd, self._flush)
         elif self._waiting_for_room and not wanted:
-            self._loop.remove_writer(self._peer.fileno())
+            self._loop.remove_writer(self._write_fd)
         self._waiting_for_room = wanted

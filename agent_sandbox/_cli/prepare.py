@@ -9,7 +9,6 @@ from agent_sandbox._backends.base import Backend
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
-from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._sandbox.selection import forget_verdicts
 
@@ -43,7 +42,7 @@ def _build_without_booting(backend: Backend, image: Image) -> str | None:
     """Returns why the backend cannot run on this host, if it cannot."""
     try:
         backend.provision()
-        backend.prepare(build_rootfs(image))
+        backend.prepare(image)
     except BackendUnavailableError as error:
         raise BackendUnavailableError(f"{backend.title} cannot be prepared: {error}") from None
     try:

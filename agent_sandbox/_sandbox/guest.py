@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -32,6 +33,8 @@ class GuestRefused(Exception):
 
 
 class Guest:
+    connection: socket.socket
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.channel = HostChannel(session=os.urandom(16).hex())
@@ -43,9 +46,11 @@ class Guest:
     async def start(cls, machine: Machine, snapshot: Path | None) -> Self:
         guest = cls(machine)
         try:
+            await machine.find_place()
             async with asyncio.timeout(START_SECONDS):
                 with writing_cache():
-                    guest.channel.connect(await machine.start(snapshot))
+                    guest.connection = await machine.start(snapshot)
+                guest.channel.connect(guest.connection)
         except BaseException:
             await guest.close()
             raise

@@ -5,14 +5,16 @@ import logging
 import os
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from agent_sandbox._backends import AUTOMATIC, backend_named
+from agent_sandbox._backends import AUTOMATIC, backend_named, features
 from agent_sandbox._backends.base import Backend, Resources
+from agent_sandbox._backends.features import Feature
 from agent_sandbox._bridge import after_fork, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import ISOLATION_STRENGTH, Isolation, Policy
+from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
 from agent_sandbox._provision import cache
 from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.templates import BootFailed, Template, build_template
@@ -20,29 +22,37 @@ from agent_sandbox._sandbox.templates import BootFailed, Template, build_templat
 logger = logging.getLogger("agent_sandbox")
 
 _FAILURE_SECONDS = 3600
-_VARIABLES = tuple(
-    f"AGENT_SANDBOX_{name}" for name in ("HOME", "FIRECRACKER", "KERNEL", "RUNSC", "DOWNLOADS")
-)
+_VARIABLES = ("AGENT_SANDBOX_HOME", "AGENT_SANDBOX_DOWNLOADS")
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that is settled before a sandbox is claimed. Sandboxes of one shape share a snapshot."""
+    """All that is settled before a sandbox is claimed. Sandboxes of one shape share a snapshot.
+
+    Without snapshots every limit is settled at the start, so a warm guest suits fewer policies.
+    """
 
     backends: tuple[str, ...]
     min_isolation: Isolation | None
+    needs: tuple[Feature, ...]
     image: Image
     resources: Resources
     configuration: tuple[str | None, ...]
 
     @classmethod
     def of(cls, backend: str, image: Image, policy: Policy) -> "Shape":
+        backends = [backend_named(name) for name in candidates(backend)]
+        limits = [policy.cpus, policy.memory_mb]
+        if any("snapshots" in backend.lacks for backend in backends):
+            limits += [effective_disk_mb(policy), policy.max_processes]
+        variables = (*_VARIABLES, *(name for backend in backends for name in backend.variables))
         return cls(
-            candidates(backend),
+            tuple(backend.name for backend in backends),
             policy.min_isolation,
+            features.needed_by(policy),
             image,
-            Resources(policy.cpus, policy.memory_mb),
-            tuple(map(os.environ.get, _VARIABLES)),
+            Resources(*limits),
+            tuple(map(os.environ.get, variables)),
         )
 
 
@@ -75,20 +85,40 @@ async def template_for(shape: Shape) -> Template:
 async def restore(shape: Shape) -> tuple[Template, Guest]:
     template = await template_for(shape)
     try:
-        return template, await template.restore()
+        return await _guest_from(template, shape)
     except (BootFailed, FileNotFoundError) as error:
-        if broken := all(build.exists for build in template.builds):  # else it was only pruned
+        pruned = not all(build.exists for build in template.builds)
+        if broken := None if pruned else template.snapshot:
             logger.warning("A cached snapshot is unusable, so it is made again: %s", error)
     task = _templates.get(shape)
     if task and task.done() and not task.exception() and task.result() is template:
         del _templates[shape]  # unless another caller has already replaced it
         if broken:
-            cache.discard(template.snapshot)
+            cache.discard(broken)
     template = await template_for(shape)
     try:
-        return template, await template.restore()
+        return await _guest_from(template, shape)
     except BootFailed as error:
-        raise BackendUnavailableError(f"{template.backend.title} cannot start: {error}") from None
+        raise _cannot_start(template.backend, error) from None
+
+
+async def _guest_from(template: Template, shape: Shape) -> tuple[Template, Guest]:
+    try:
+        guest = await template.restore()
+        try:
+            features.require_isolation(template.isolation_of(guest), shape.min_isolation)
+        except BackendUnavailableError:
+            await guest.close()
+            raise
+    except BootFailed:
+        raise
+    except BackendUnavailableError as error:
+        raise _cannot_start(template.backend, error) from None
+    return template, guest
+
+
+def _cannot_start(backend: Backend, error: Exception) -> BackendUnavailableError:
+    return BackendUnavailableError(f"{backend.title} cannot start: {error}")
 
 
 def forget_verdicts() -> None:
@@ -102,8 +132,10 @@ def _choose(shape: Shape, core: asyncio.AbstractEventLoop) -> Template:
         backend = backend_named(name)
         has_fallback = name != shape.backends[-1]
         try:
-            _check_isolation(backend, shape.min_isolation)
+            if backend.isolation is not None:
+                features.require_isolation(backend.isolation, shape.min_isolation)
             backend.check_host()
+            features.require(shape.needs, backend.lacks_here())
             template = _build(backend, shape, core, has_fallback)
         except BackendUnavailableError as error:
             reasons.append(f"{backend.title} cannot start: {error}")
@@ -116,26 +148,21 @@ def _choose(shape: Shape, core: asyncio.AbstractEventLoop) -> Template:
     raise BackendUnavailableError("\n".join(reasons))
 
 
-def _check_isolation(backend: Backend, least: Isolation | None) -> None:
-    if least and ISOLATION_STRENGTH[backend.isolation] < ISOLATION_STRENGTH[least]:
-        raise BackendUnavailableError(
-            f"it gives {backend.isolation!r}, and the policy's min_isolation is {least!r}. "
-            "Use a host that can give that, or lower min_isolation."
-        )
-
-
 def _build(
     backend: Backend, shape: Shape, core: asyncio.AbstractEventLoop, has_fallback: bool
 ) -> Template:
     """A boot that fails can take minutes to, so that is remembered for a while."""
     size = shape.resources
+    build = partial(build_template, backend, shape.image, size, shape.min_isolation, core)
+    if backend.name not in AUTOMATIC:
+        return build()
     failed = _verdict(backend, shape, f"{size.cpus}x{size.memory_mb}.failed")
     booted = _verdict(backend, shape, "booted")
     lately = failed.exists() and time.time() - failed.stat().st_mtime < _FAILURE_SECONDS
     if has_fallback and lately and not booted.exists():
         raise BackendUnavailableError(failed.read_text())
     try:
-        template = build_template(backend, shape.image, shape.resources, core)
+        template = build()
     except BootFailed as error:
         with cache.writing_cache():
             failed.write_text(str(error).partition(" It said:")[0])
@@ -148,7 +175,8 @@ def _build(
 
 def _verdict(backend: Backend, shape: Shape, outcome: str) -> Path:
     host_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    key = cache.digest(backend.name, shape.configuration, host_boot)
+    configuration = [os.environ.get(name) for name in (*_VARIABLES, *backend.variables)]
+    key = cache.digest(backend.name, configuration, host_boot)
     return cache.section("verdicts") / f"{key}.{outcome}"
 
 

@@ -1,4 +1,4 @@
-"""Guests that are restored ahead of need. Each is claimed at most once."""
+"""Guests that are restored, or started afresh, ahead of need. Each is claimed at most once."""
 
 import asyncio
 import logging

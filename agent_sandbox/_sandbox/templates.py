@@ -1,4 +1,7 @@
-"""Boot once, claim many: the snapshot that every sandbox of one shape is restored from."""
+"""Boot once, claim many: the snapshot that every sandbox of one shape is restored from.
+
+A backend without snapshots has a template too, from which each guest starts afresh.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -13,8 +16,7 @@ from agent_sandbox._errors import (
     SandboxLostError,
 )
 from agent_sandbox._images.image import Image
-from agent_sandbox._images.rootfs import RootFS, build_rootfs
-from agent_sandbox._policy import Policy, effective_disk_mb
+from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.holds import Build, Hold
 from agent_sandbox._provision.pruning import building
@@ -47,7 +49,8 @@ class Template:
     backend: Backend
     launcher: Launcher
     resources: Resources
-    snapshot: Path
+    snapshot: Path | None
+    """None where the backend has no snapshots, and each guest starts afresh."""
     builds: tuple[Build, ...]
     """Its entries in the cache. A guest holds them; while there is none, they may be pruned."""
 
@@ -67,53 +70,64 @@ class Template:
         try:
             guest = await Guest.start(machine, self.snapshot)
             try:
-                if machine.needs_limits_held:
+                if self.snapshot is None:
+                    await _make_ready(guest, self.launcher.preload, warm_up_calls=0)
+                elif machine.needs_limits_held:
                     await guest.ask("ping")
                     await machine.hold_limits()
             except BaseException:
                 await guest.close()
                 raise
         except START_FAILURES as error:
-            raise await explained(error, machine, "restoring its snapshot failed") from None
+            what = "restoring its snapshot failed" if self.snapshot else "a guest did not start"
+            raise await explained(error, machine, what) from None
         return guest
+
+    def isolation_of(self, guest: Guest) -> Isolation:
+        return guest.machine.isolation or self.backend.isolation or "shared-kernel"
 
 
 def build_template(
-    backend: Backend, image: Image, resources: Resources, core: asyncio.AbstractEventLoop
+    backend: Backend,
+    image: Image,
+    resources: Resources,
+    least: Isolation | None,
+    core: asyncio.AbstractEventLoop,
 ) -> Template:
     """Blocks, so it runs on a worker thread; only the boot itself goes back to the core loop."""
     with building() as hold:
-        launcher, snapshot = _build(backend, image, resources, core)
+        launcher, snapshot = _build(backend, image, resources, least, core)
         return Template(backend, launcher, resources, snapshot, tuple(hold.builds))
 
 
 def _build(
-    backend: Backend, image: Image, resources: Resources, core: asyncio.AbstractEventLoop
-) -> tuple[Launcher, Path]:
+    backend: Backend,
+    image: Image,
+    resources: Resources,
+    least: Isolation | None,
+    core: asyncio.AbstractEventLoop,
+) -> tuple[Launcher, Path | None]:
     backend.provision()  # before the image, which is slow to build and of no use without it
-    rootfs = build_rootfs(image)
-    launcher = backend.prepare(rootfs)
+    launcher = backend.prepare(image, least)
+    if "snapshots" in backend.lacks:
+        return launcher, None
 
     def boot(entry: Path) -> None:
         size = f"{resources.cpus} CPU, {resources.memory_mb} MiB"
         progress(f"Booting the image once on {backend.title} ({size}), to snapshot it")
-        work = _boot_and_snapshot(launcher, rootfs, resources, entry)
+        work = _boot_and_snapshot(launcher, resources, entry)
         asyncio.run_coroutine_threadsafe(work, core).result()
 
-    shape = (rootfs.key, rootfs.preload, resources.cpus, resources.memory_mb)
+    shape = (launcher.preload, resources.cpus, resources.memory_mb)
     key = digest(backend.name, launcher.fingerprint, shape)
     return launcher, cached("snapshots", key, boot)
 
 
-async def _boot_and_snapshot(
-    launcher: Launcher, rootfs: RootFS, resources: Resources, into: Path
-) -> None:
+async def _boot_and_snapshot(launcher: Launcher, resources: Resources, into: Path) -> None:
     machine, guest = launcher.machine(resources), None
     try:
         guest = await Guest.start(machine, None)
-        await guest.ask("ping", seconds=START_SECONDS)
-        await machine.hold_limits()
-        await _preload(guest, rootfs.preload)
+        await _make_ready(guest, launcher.preload, warm_up_calls=_WARM_UP_CALLS)
         async with deadline(ANSWER_SECONDS):
             await guest.channel.quiesce()
         async with deadline(_SNAPSHOT_SECONDS):
@@ -124,7 +138,11 @@ async def _boot_and_snapshot(
         await (guest or machine).close()
 
 
-async def _preload(guest: Guest, modules: tuple[str, ...]) -> None:
+async def _make_ready(guest: Guest, modules: tuple[str, ...] | None, warm_up_calls: int) -> None:
+    await guest.ask("ping", seconds=START_SECONDS)
+    await guest.machine.hold_limits()
+    if modules is None:
+        return
     memory_mb = guest.machine.resources.memory_mb
     policy = Policy(memory_mb=memory_mb, max_output_bytes=1000)
     try:
@@ -135,7 +153,7 @@ async def _preload(guest: Guest, modules: tuple[str, ...]) -> None:
     except SandboxLostError:
         problem = "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken
     # Whatever the first calls would load, open or specialise is in the snapshot after these.
-    for _ in range(0 if problem else _WARM_UP_CALLS):
+    for _ in range(0 if problem else warm_up_calls):
         call = Call(policy, START_SECONDS, None)
         await call.run(guest, "run_code", None, language="python", code="1")
         if (outcome := call.outcome())["status"] != "ok":

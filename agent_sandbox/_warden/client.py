@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from agent_sandbox import _settings
 from agent_sandbox._bridge import after_fork, first_of
@@ -46,11 +47,13 @@ class Ward:
         events.setblocking(False)
         self._loop.add_reader(events.fileno(), self._read)
 
-    async def limit(self, memory_file: str, memory_mb: int, cpus: int) -> bool:
-        """Have the limits held from now on. False if the process has ended instead."""
-        limits = {"memory_file": memory_file, "memory_mb": memory_mb, "cpus": cpus}
+    async def limit(self, kind: Literal["kernel", "processes"], **limits: object) -> bool:
+        """Have the limits held from now on. False if the process has ended instead.
+
+        The guest is a kernel in user space, or processes of the host's; see `limits.KINDS`.
+        """
         with suppress(OSError):
-            self._events.send(json.dumps({"limits": limits}).encode())
+            self._events.send(json.dumps({"kind": kind, "limits": limits}).encode())
         await first_of(self._limited, self.exited)
         return not self.exited.done()
 

@@ -1,7 +1,8 @@
-"""Holds a guest's memory and CPU from outside, for a kernel in user space that does neither."""
+"""Holds a guest's memory and CPU from outside, where no kernel does."""
 
 import os
 import random
+import time
 from contextlib import suppress
 from typing import Literal
 
@@ -22,17 +23,14 @@ Verdict = Literal["fine", "relieve", "kill"]
 class MemoryLimit:
     """Over the limit, the guest is asked to end a process; far over, or for long, it is ended."""
 
-    def __init__(self, kernel: int, memory_file: int, limit_mb: int) -> None:
-        self._kernel, self._file = kernel, memory_file
+    def __init__(self, limit_mb: int) -> None:
         self._limit = limit_mb * _MIB
         self._ceiling = self._limit + max(_LEAST_OVERSHOOT, self._limit // 4)
         self._over_since: float | None = None
         self._last_asked = 0.0
 
-    def check(self, now: float) -> Verdict:
-        used = os.fstat(self._file).st_blocks * 512
-        # The kernel's own heap grows with the guest's files, pipes and sockets.
-        if used + procfs.private_bytes(self._kernel) > self._ceiling:
+    def check(self, now: float, used: int, overhead: int = 0) -> Verdict:
+        if used + overhead > self._ceiling:
             return "kill"
         if used <= self._limit:
             self._over_since = None
@@ -44,9 +42,6 @@ class MemoryLimit:
             return "fine"
         self._last_asked = now
         return "relieve"
-
-    def close(self) -> None:
-        os.close(self._file)
 
 
 class CpuLimit:
@@ -99,13 +94,15 @@ class CpuLimit:
 
 
 class Limits:
+    """For a kernel in user space, whose guest's memory is one file."""
+
     def __init__(self, root: int, memory_file: str, memory_mb: int, cpus: int, now: float) -> None:
         for self._kernel in procfs.children(root):
             if (file := procfs.open_memory_file(self._kernel, memory_file)) is not None:
                 break
         else:
             raise OSError(f"no process of the guest holds a file named {memory_file}")
-        self._memory = MemoryLimit(self._kernel, file, memory_mb)
+        self._file, self._memory = file, MemoryLimit(memory_mb)
         self._cpu = CpuLimit(root, self._kernel, cpus, now)
         self._kernel_cpu = 0.0
         self.busy = True
@@ -118,7 +115,51 @@ class Limits:
             self._cpu.check(now)
 
     def fast_tick(self, now: float) -> Verdict:
-        return self._memory.check(now) if self.busy else "fine"
+        if not self.busy:
+            return "fine"
+        used = os.fstat(self._file).st_blocks * 512
+        # The kernel's own heap grows with the guest's files, pipes and sockets.
+        return self._memory.check(now, used, procfs.private_bytes(self._kernel))
 
     def close(self) -> None:
-        self._memory.close()
+        os.close(self._file)
+
+
+class ProcessLimits:
+    """For a guest of the host's own processes: their memory, and the files in its tmpfs folders."""
+
+    def __init__(self, root: int, folders: list[str], memory_mb: int, now: float) -> None:
+        if len(children := procfs.children(root)) != 1:
+            raise OSError("the guest has no first process")
+        self._init, self._limit = children[0], memory_mb * _MIB
+        self._folders = [os.open(f"/proc/{self._init}/root{path}", os.O_PATH) for path in folders]
+        self._memory = MemoryLimit(memory_mb)
+        self._cpu: dict[int, float] = {}
+        self._next_look, self._over = now, False
+        self.busy = True
+
+    def slow_tick(self, now: float) -> None:
+        before = self._cpu
+        self._cpu = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(self._init)}
+        self.busy = self._over or self._cpu != before
+
+    def fast_tick(self, now: float) -> Verdict:
+        if not self.busy or now < self._next_look:
+            return "fine"
+        started, family = time.process_time(), procfs.family(self._init)
+        disks = map(os.fstatvfs, self._folders)
+        files = sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
+        # The quick figure counts a page once for each forked process that shares it.
+        if (used := files + sum(map(procfs.unbacked_bytes, family))) > self._limit:
+            used = files + sum(map(procfs.share_of_unbacked_bytes, family))
+        self._over = used > self._limit
+        # A guest of many processes must not take all of the time that the others need.
+        self._next_look = now + min(SLOW_TICK, 4 * (time.process_time() - started))
+        return self._memory.check(now, used)
+
+    def close(self) -> None:
+        for folder in self._folders:
+            os.close(folder)
+
+
+KINDS: dict[str, type[Limits | ProcessLimits]] = {"kernel": Limits, "processes": ProcessLimits}

@@ -1,6 +1,7 @@
 """The warden's loop. Each VMM has a socket of its own to the owner, for orders and events."""
 
 import ctypes
+import itertools
 import json
 import os
 import selectors
@@ -16,13 +17,14 @@ from functools import cache, partial
 from typing import Any
 
 from . import procfs
-from .limits import FAST_TICK, SLOW_TICK, Limits
+from .limits import FAST_TICK, KINDS, SLOW_TICK, Limits, ProcessLimits
 
 MESSAGE_BYTES = 65536
 _LOG_BYTES = 8192
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
 _CLONE_NEWNET = 0x4000_0000
+_cpu_turns = itertools.count(os.getpid())
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -31,7 +33,7 @@ class Ward:
 
     def __init__(self, owner: socket.socket, pid: int, log: int) -> None:
         self.owner, self.pid, self.log = owner, pid, log
-        self.limits: Limits | None = None
+        self.limits: Limits | ProcessLimits | None = None
         self.said = b""
         self.exit_code: int | None = None
         self.out_of_memory = False
@@ -105,9 +107,12 @@ class Warden:
         if not message:
             self._selector.unregister(ward.owner)
             ward.kill()
-        elif limits := json.loads(message).get("limits"):
+        else:
+            order = json.loads(message)
             try:
-                ward.limits = Limits(ward.pid, **limits, now=time.monotonic())
+                ward.limits = KINDS[order["kind"]](
+                    ward.pid, **order["limits"], now=time.monotonic()
+                )
                 ward.tell(limited=True)
             except OSError as error:
                 ward.said += f"\nits limits cannot be held: {error}".encode()
@@ -184,7 +189,7 @@ def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
     with ExitStack() as inherited:
         if cpus := request["visible_cpus"]:
             inherited.callback(os.sched_setaffinity, 0, everywhere)
-            os.sched_setaffinity(0, sorted(everywhere)[:cpus])
+            os.sched_setaffinity(0, _next_cpus(sorted(everywhere), cpus))
         if request["without_network"]:
             ours, empty = _network_namespaces()
             inherited.callback(_system_call, _libc.setns, ours, _CLONE_NEWNET)
@@ -194,6 +199,11 @@ def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
         )
     process.returncode = 0  # `_reap` collects every child, so Popen must not try to
     return process.pid
+
+
+def _next_cpus(allowed: list[int], count: int) -> set[int]:
+    """In turn, since some guests stay on theirs."""
+    return {allowed[next(_cpu_turns) % len(allowed)] for _ in range(count)}
 
 
 @cache

@@ -46,6 +46,25 @@ def private_bytes(pid: int) -> int:
     return (resident - shared) * _PAGE
 
 
+def unbacked_bytes(pid: int) -> int:
+    """What it has mapped that no file on a disk stands behind."""
+    return _kibibytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:", b"VmSwap:")) * 1024
+
+
+def share_of_unbacked_bytes(pid: int) -> int:
+    """The same, with each page divided among those who share it. Slow."""
+    share = _kibibytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:"))
+    return share * 1024 or unbacked_bytes(pid)
+
+
+def _kibibytes(path: str, names: tuple[bytes, ...]) -> int:
+    try:
+        with open(path, "rb") as lines:
+            return sum(int(line.split()[1]) for line in lines if line.startswith(names))
+    except OSError:
+        return 0
+
+
 def open_memory_file(pid: int, name: str) -> int | None:
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import http.server
 import io
+import platform
 import socket
 import tarfile
 import threading
@@ -29,6 +30,7 @@ def bare_host(tmp_path, monkeypatch):
     for name in ("FIRECRACKER", "RUNSC", "KERNEL"):
         monkeypatch.delenv(f"AGENT_SANDBOX_{name}", raising=False)
     monkeypatch.setattr("agent_sandbox._provision.debian.codename", lambda: None)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
 
 
 @pytest.fixture
@@ -49,11 +51,11 @@ def upstream(monkeypatch):
 
     def serve(module, content, *, pinned=None, port=None):
         served["content"] = content
-        digest = hashlib.new(module.UPSTREAM.algorithm, pinned or content).hexdigest()
+        real = module.UPSTREAM[platform.machine()]
+        digest = hashlib.new(real.algorithm, pinned or content).hexdigest()
         url = f"http://127.0.0.1:{port or server.server_port}/release"
-        monkeypatch.setattr(
-            module, "UPSTREAM", dataclasses.replace(module.UPSTREAM, url=url, digest=digest)
-        )
+        local = dataclasses.replace(real, url=url, digest=digest)
+        monkeypatch.setitem(module.UPSTREAM, platform.machine(), local)
         monkeypatch.setenv("AGENT_SANDBOX_DOWNLOADS", "1")
         return requests
 
@@ -63,12 +65,15 @@ def upstream(monkeypatch):
         server.shutdown()
 
 
-def test_firecracker_and_its_jailer_are_downloaded_once(upstream):
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_firecracker_and_its_jailer_are_downloaded_once(upstream, monkeypatch, machine):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert firecracker.UPSTREAM[machine].url.endswith(f"-{machine}.tgz")
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as release:
         for name in ("firecracker", "jailer"):
             content = program(f"{name.title()} v1.16.1")
-            member = tarfile.TarInfo(f"release-v1.16.1-x86_64/{name}-v1.16.1-x86_64")
+            member = tarfile.TarInfo(f"release-v1.16.1-{machine}/{name}-v1.16.1-{machine}")
             member.size = len(content)
             release.addfile(member, io.BytesIO(content))
     requests = upstream(firecracker, archive.getvalue())
@@ -90,6 +95,23 @@ def test_a_host_without_debian_downloads_a_kernel(upstream):
     assert {name: path.read_bytes() for name, path in kernel.find_kernel().files.items()} == {
         "vmlinux": b"\x7fELF kernel"
     }
+
+
+def test_an_arm_host_takes_only_an_arm_kernel(upstream, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    upstream(kernel, b"\x7fELF kernel")
+    with pytest.raises(BackendUnavailableError, match=r"not an uncompressed kernel \(an `Image`"):
+        kernel.find_kernel()
+    upstream(kernel, image := bytes(56) + b"ARM\x64")
+    assert kernel.find_kernel().files["vmlinux"].read_bytes() == image
+
+
+def test_an_arm_host_is_not_given_the_x86_runsc(upstream, monkeypatch):
+    requests = upstream(gvisor, program("runsc version release-20250820.0"))
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    with pytest.raises(BackendUnavailableError, match=r"pinned for aarch64.*AGENT_SANDBOX_RUNSC"):
+        gvisor.find_runsc()
+    assert requests == []
 
 
 def test_a_download_with_another_hash_is_neither_run_nor_kept(upstream, tmp_path):

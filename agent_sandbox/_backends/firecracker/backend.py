@@ -11,7 +11,9 @@ from agent_sandbox._backends.firecracker.binary import find_binaries
 from agent_sandbox._backends.firecracker.confinement import best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
 from agent_sandbox._errors import BackendUnavailableError, ImageError
-from agent_sandbox._images.rootfs import RootFS
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.rootfs import RootFS, build_rootfs
+from agent_sandbox._policy import Isolation
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import ToolFailed
 
@@ -31,7 +33,8 @@ class FirecrackerLauncher(Launcher):
         # A snapshot caches blocks of the drive, which are laid out anew each time it is packed.
         layout = (entry / "identity").read_text()
         software = (self.binaries.version, self.kernel.folder.name, BOOT_ARGUMENTS, layout)
-        self.fingerprint = (*software, platform.release(), host.cpu())
+        self.preload = rootfs.preload
+        self.fingerprint = (rootfs.key, *software, platform.release(), host.cpu())
 
     def machine(self, resources: Resources) -> Machine:
         return self._new_machine(self, resources)
@@ -53,19 +56,22 @@ class Firecracker(Backend):
     name = "firecracker"
     title = "Firecracker"
     isolation = "microvm"
+    variables = ("AGENT_SANDBOX_FIRECRACKER", "AGENT_SANDBOX_KERNEL")
 
     def check_host(self) -> None:
         host.require_linux()
         # Some hosts have a /dev/kvm that opens but never runs a guest, so the CPU is asked first.
-        if not {"vmx", "svm"} & set(host.cpu().get("flags", "").split()):
+        # ARM has no flag for it.
+        flags = set(host.cpu().get("flags", "").split())
+        if platform.machine() == "x86_64" and not {"vmx", "svm"} & flags:
             raise BackendUnavailableError(
                 "the CPU offers no hardware virtualization (no vmx or svm flag). Use a bare-metal "
                 "host, or turn on nested virtualization for this one."
             )
         if not os.path.exists("/dev/kvm"):
             raise BackendUnavailableError(
-                "there is no /dev/kvm. Load the kvm_intel or kvm_amd module; in a container, "
-                "pass `--device /dev/kvm`."
+                "there is no /dev/kvm. Load the kvm_intel or kvm_amd module, or on ARM use a "
+                "bare-metal host; in a container, pass `--device /dev/kvm`."
             )
         if not os.access("/dev/kvm", os.R_OK | os.W_OK):
             raise BackendUnavailableError(
@@ -78,8 +84,8 @@ class Firecracker(Backend):
         drives.mke2fs()
         return f"Firecracker {binaries.version} with {kernel.origin}"
 
-    def prepare(self, rootfs: RootFS) -> Launcher:
-        return FirecrackerLauncher(rootfs)
+    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+        return FirecrackerLauncher(build_rootfs(image))
 
 
 BACKEND = Firecracker()

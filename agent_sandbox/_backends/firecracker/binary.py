@@ -1,23 +1,31 @@
 """Finds or fetches Firecracker and its jailer."""
 
+import platform
 import re
 import shutil
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._backends import host
+from agent_sandbox._backends.programs import find_program
 from agent_sandbox._provision.cache import cached, digest, stamps
 from agent_sandbox._provision.downloads import Download
-from agent_sandbox._provision.tools import ToolFailed, configured_file, run_tool
+from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 _RELEASE = "v1.16.1"
-UPSTREAM = Download(
-    "https://github.com/firecracker-microvm/firecracker/releases/download/"
-    f"{_RELEASE}/firecracker-{_RELEASE}-x86_64.tgz",
-    "sha256",
-    "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
-)
+UPSTREAM = {
+    machine: Download(
+        "https://github.com/firecracker-microvm/firecracker/releases/download/"
+        f"{_RELEASE}/firecracker-{_RELEASE}-{machine}.tgz",
+        "sha256",
+        sha256,
+    )
+    for machine, sha256 in {
+        "x86_64": "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+        "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+    }.items()
+}
 _OLDEST = (1, 12, 0)
 _VARIABLE = "AGENT_SANDBOX_FIRECRACKER"
 
@@ -30,24 +38,14 @@ class Binaries:
 
 
 def find_binaries() -> Binaries:
-    if configured := configured_file(_VARIABLE):
-        try:
-            return _adopt(configured)
-        except ToolFailed as error:
-            raise BackendUnavailableError(f"{error}. Correct {_VARIABLE}, or unset it.") from None
-    problems = []
-    if on_path := shutil.which("firecracker"):
-        try:
-            return _adopt(Path(on_path).absolute())
-        except ToolFailed as error:
-            problems.append(str(error))
-    try:
-        return _read(cached("programs", digest("firecracker", UPSTREAM.digest), _download))
-    except ToolFailed as error:
-        problems.append(str(error))
-    raise BackendUnavailableError(
-        f"`firecracker` is missing and cannot be fetched: {'; '.join(problems)}. Put upstream's "
-        f"`firecracker` and `jailer` on the PATH, or set {_VARIABLE} to the first."
+    return find_program(
+        _VARIABLE,
+        ["firecracker"],
+        _adopt,
+        [_upstreams],
+        missing="`firecracker` is missing and cannot be fetched",
+        remedy=f"Put upstream's `firecracker` and `jailer` on the PATH, or set {_VARIABLE} to the "
+        "first.",
     )
 
 
@@ -65,14 +63,19 @@ def _adopt(firecracker: Path) -> Binaries:
     return _read(cached("programs", digest("firecracker", stamps(sources.values())), copy))
 
 
-def _download(entry: Path) -> None:
-    UPSTREAM.save(archive := entry / "release.tgz")
-    with tarfile.open(archive) as release:
-        for name in ("firecracker", "jailer"):
-            member = release.extractfile(f"release-{_RELEASE}-x86_64/{name}-{_RELEASE}-x86_64")
-            (entry / name).write_bytes(member.read() if member else b"")
-    archive.unlink()
-    _finish(entry, UPSTREAM.url)
+def _upstreams() -> Binaries:
+    download, build = host.for_this_machine(UPSTREAM), f"{_RELEASE}-{platform.machine()}"
+
+    def fetch(entry: Path) -> None:
+        download.save(archive := entry / "release.tgz")
+        with tarfile.open(archive) as release:
+            for name in ("firecracker", "jailer"):
+                member = release.extractfile(f"release-{build}/{name}-{build}")
+                (entry / name).write_bytes(member.read() if member else b"")
+        archive.unlink()
+        _finish(entry, download.url)
+
+    return _read(cached("programs", digest("firecracker", download.digest), fetch))
 
 
 def _finish(entry: Path, origin: str) -> None:

@@ -1,24 +1,32 @@
 """Finds or fetches the guest's kernel."""
 
 import lzma
+import platform
 import re
 import shutil
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._backends import host
+from agent_sandbox._backends.programs import find_program
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.cache import cached, digest, stamps
 from agent_sandbox._provision.downloads import Download
-from agent_sandbox._provision.tools import ToolFailed, configured_file, run_tool
+from agent_sandbox._provision.tools import ToolFailed, run_tool
 
-UPSTREAM = Download(
-    "https://s3.amazonaws.com/spec.ccfc.min/firecracker-ci/v1.15/x86_64/vmlinux-6.1.155",
-    "sha256",
-    "e20e46d0c36c55c0d1014eb20576171b3f3d922260d9f792017aeff53af3d4f2",
-)
+UPSTREAM = {
+    machine: Download(
+        f"https://s3.amazonaws.com/spec.ccfc.min/firecracker-ci/v1.15/{machine}/vmlinux-6.1.155",
+        "sha256",
+        sha256,
+    )
+    for machine, sha256 in {
+        "x86_64": "e20e46d0c36c55c0d1014eb20576171b3f3d922260d9f792017aeff53af3d4f2",
+        "aarch64": "e3544b10603acbf3db492cb52e000d22ba202cb4b63b9add027565683e11c591",
+    }.items()
+}
 _VARIABLE = "AGENT_SANDBOX_KERNEL"
 _DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport")
 _SUFFIX_BY_MAGIC = {b"\x28\xb5": ".zst", b"\xfd\x37": ".xz", b"\x1f\x8b": ".gz"}
@@ -39,48 +47,54 @@ class Kernel:
 
 
 def find_kernel() -> Kernel:
-    if configured := configured_file(_VARIABLE):
-
-        def copy(entry: Path) -> None:
-            shutil.copyfile(configured, entry / "vmlinux")
-            _finish(entry, str(configured))
-
-        try:
-            return Kernel(cached("kernels", digest(stamps([configured])), copy))
-        except ToolFailed as error:
-            raise BackendUnavailableError(f"{error}. Correct {_VARIABLE}, or unset it.") from None
-    problems = []
     init = (runtime_folder() / "recipes/initrd-init.sh").read_text()
-    for key, build in (
-        (digest("debian", init), _from_debian),
-        (digest(UPSTREAM.digest), _download),
-    ):
-        try:
-            return Kernel(cached("kernels", key, build))
-        except ToolFailed as error:
-            problems.append(str(error))
-    raise BackendUnavailableError(
-        f"no guest kernel can be fetched: {'; '.join(problems)}. Set {_VARIABLE} to a `vmlinux` "
-        "that has virtio block, virtio vsock and ext4 built in."
+    return find_program(
+        _VARIABLE,
+        [],
+        _adopt,
+        [lambda: Kernel(cached("kernels", digest("debian", init), _from_debian)), _upstreams],
+        missing="no guest kernel can be fetched",
+        remedy=f"Set {_VARIABLE} to a `vmlinux` that has virtio block, virtio vsock and ext4 built "
+        "in.",
     )
 
 
-def _download(entry: Path) -> None:
-    UPSTREAM.save(entry / "vmlinux")
-    _finish(entry, UPSTREAM.url)
+def _adopt(kernel: Path) -> Kernel:
+    def copy(entry: Path) -> None:
+        shutil.copyfile(kernel, entry / "vmlinux")
+        _finish(entry, str(kernel))
+
+    return Kernel(cached("kernels", digest(stamps([kernel])), copy))
+
+
+def _upstreams() -> Kernel:
+    download = host.for_this_machine(UPSTREAM)
+
+    def fetch(entry: Path) -> None:
+        download.save(entry / "vmlinux")
+        _finish(entry, download.url)
+
+    return Kernel(cached("kernels", digest(download.digest), fetch))
+
+
+def _is_arm() -> bool:
+    return platform.machine() == "aarch64"
 
 
 def _from_debian(entry: Path) -> None:
     package_tree = entry / "package"
     # Bookworm's default is 6.1; it also has 6.12, which reseeds itself after a restore.
     series = "6.12-" if debian.codename() == "bookworm" else ""
+    flavour = "arm64" if _is_arm() else "amd64"
     with debian.archive() as archive:
-        depends = archive.dependencies(f"linux-image-{series}cloud-amd64")
+        depends = archive.dependencies(f"linux-image-{series}cloud-{flavour}")
         if not (packages := [name for name in depends if name.startswith("linux-image-")]):
             raise ToolFailed("Debian's archive has no cloud kernel")
         archive.unpack(packages[0], package_tree)
         archive.unpack("busybox-static", package_tree)
-    _extract_elf(next(package_tree.rglob("vmlinuz*")), entry / "vmlinux")
+    # On ARM, Firecracker loads the boot image as it is.
+    extract = shutil.copyfile if _is_arm() else _extract_elf
+    extract(next(package_tree.rglob("vmlinuz*")), entry / "vmlinux")
     (entry / "initrd").write_bytes(_initrd(package_tree))
     shutil.rmtree(package_tree)
     _finish(entry, f"Debian's {packages[0]}")
@@ -129,8 +143,10 @@ def _initrd(package_tree: Path) -> bytes:
 
 def _finish(entry: Path, origin: str) -> None:
     with (entry / "vmlinux").open("rb") as kernel:
-        if kernel.read(4) != b"\x7fELF":
-            raise ToolFailed(f"{origin} is not an uncompressed kernel (a `vmlinux`)")
+        header = kernel.read(64)
+    if not (header[56:60] == b"ARM\x64" if _is_arm() else header.startswith(b"\x7fELF")):
+        form = "an `Image`" if _is_arm() else "a `vmlinux`"
+        raise ToolFailed(f"{origin} is not an uncompressed kernel ({form})")
     (entry / "origin").write_text(origin)
     for file in entry.iterdir():
         file.chmod(0o444)

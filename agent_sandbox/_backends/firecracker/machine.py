@@ -32,7 +32,7 @@ BOOT_ARGUMENTS = (
 
 class FirecrackerMachine(Machine):
     def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
-        super().__init__(resources)
+        super().__init__(resources, warden().new_folder())
         self._launcher = launcher
 
     async def start(self, snapshot: Path | None) -> socket.socket:

@@ -1,21 +1,21 @@
 """Starts guests under `runsc`, with a socket pair as their standard input."""
 
 import json
-import os
-import shutil
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._backends import host
+from agent_sandbox._backends import host, inputs_folder
 from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._errors import BackendUnavailableError
-from agent_sandbox._images.rootfs import RootFS
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
+from agent_sandbox._policy import Isolation
 from agent_sandbox._provision.cache import stamps
-from agent_sandbox._warden.client import warden
+from agent_sandbox._warden.client import Ward, warden
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
 _FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
@@ -37,15 +37,15 @@ _WITHOUT_ROOT = (
 
 
 class GVisorMachine(Machine):
+    process: Ward
     needs_limits_held = True
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
-        super().__init__(resources)
+        super().__init__(resources, warden().new_folder())
         self._launcher = launcher
 
     async def start(self, snapshot: Path | None) -> socket.socket:
-        (self.folder / "inputs").mkdir()
-        (self.folder / "inputs").chmod(0o755)
+        inputs_folder.make(self.folder)
         (self.folder / "config.json").write_text(json.dumps(self._specification()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
@@ -61,17 +61,12 @@ class GVisorMachine(Machine):
         return ours
 
     async def hold_limits(self) -> None:
-        resources = self.resources
-        if not await self.process.limit("runsc-memory", resources.memory_mb, resources.cpus):
+        limits = {"memory_mb": self.resources.memory_mb, "cpus": self.resources.cpus}
+        if not await self.process.limit("kernel", memory_file="runsc-memory", **limits):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
-        def link_staged_copy() -> None:
-            shutil.copytree(
-                folder, self.folder / "inputs", copy_function=os.link, dirs_exist_ok=True
-            )
-
-        await in_thread(link_staged_copy)
+        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
 
     async def snapshot(self, into: Path) -> None:
         arguments = ("checkpoint", f"--image-path={into}", "--compression=none", _CONTAINER)
@@ -111,7 +106,8 @@ class GVisorLauncher(Launcher):
     as_root: bool
 
     def __post_init__(self) -> None:
-        self.fingerprint = (stamps([self.runsc.path]), self.as_root, host.cpu())
+        self.preload = self.rootfs.preload
+        self.fingerprint = (self.rootfs.key, stamps([self.runsc.path]), self.as_root, host.cpu())
 
     def machine(self, resources: Resources) -> Machine:
         return GVisorMachine(self, resources)
@@ -126,6 +122,7 @@ class GVisor(Backend):
     name = "gvisor"
     title = "gVisor"
     isolation = "userspace-kernel"
+    variables = ("AGENT_SANDBOX_RUNSC",)
 
     def check_host(self) -> None:
         host.require_linux()
@@ -136,8 +133,8 @@ class GVisor(Backend):
         runsc = find_runsc()
         return f"runsc {runsc.version} at {runsc.path}"
 
-    def prepare(self, rootfs: RootFS) -> Launcher:
-        return GVisorLauncher(find_runsc(), rootfs, host.is_real_root())
+    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+        return GVisorLauncher(find_runsc(), build_rootfs(image), host.is_real_root())
 
 
 BACKEND = GVisor()

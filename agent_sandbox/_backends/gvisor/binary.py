@@ -2,21 +2,27 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._backends import host
+from agent_sandbox._backends.programs import find_program
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.cache import cached, digest, existing
 from agent_sandbox._provision.downloads import Download
-from agent_sandbox._provision.tools import ToolFailed, configured_file, run_tool
+from agent_sandbox._provision.tools import ToolFailed, run_tool
 
-UPSTREAM = Download(
-    "https://storage.googleapis.com/gvisor/releases/release/20250820.0/x86_64/runsc",
-    "sha512",
-    "d6c12a4cb4f714bfcba6fd6611ad4ca73fd88dce790a083d2ceda807cd7e074c"
-    "0131d5dd2a3490399e8be91feed9afe450793e9708dacddc4afc99ee6e5c3d2e",
-)
+# No hash of the aarch64 build is on record, so there it comes from the PATH or from Debian.
+UPSTREAM = {
+    "x86_64": Download(
+        "https://storage.googleapis.com/gvisor/releases/release/20250820.0/x86_64/runsc",
+        "sha512",
+        "d6c12a4cb4f714bfcba6fd6611ad4ca73fd88dce790a083d2ceda807cd7e074c"
+        "0131d5dd2a3490399e8be91feed9afe450793e9708dacddc4afc99ee6e5c3d2e",
+    )
+}
 _OLDEST = "20240729"
 _VARIABLE = "AGENT_SANDBOX_RUNSC"
 
@@ -28,28 +34,25 @@ class Runsc:
 
 
 def find_runsc() -> Runsc:
-    if configured := configured_file(_VARIABLE):
-        try:
-            return _checked(configured)
-        except ToolFailed as error:
-            raise BackendUnavailableError(f"{error}. Correct {_VARIABLE}, or unset it.") from None
-    problems = []
-    sources = {digest("runsc", UPSTREAM.digest): _download, digest("runsc", "debian"): _unpack}
-    if on_path := shutil.which("runsc"):
-        try:
-            return _checked(Path(on_path).absolute())
-        except ToolFailed as error:
-            problems.append(str(error))
-    # What is already here comes first, or a host with no internet would try to download each time.
-    for key in sorted(sources, key=lambda key: not existing("programs", key)):
-        try:
-            return _checked(cached("programs", key, sources[key]) / "runsc")
-        except ToolFailed as error:
-            problems.append(str(error))
-    raise BackendUnavailableError(
-        f"`runsc` is missing and cannot be fetched: {'; '.join(problems)}. Install gVisor "
-        f"{_OLDEST} or later on the PATH, or set {_VARIABLE} to its `runsc`."
+    return find_program(
+        _VARIABLE,
+        ["runsc"],
+        _checked,
+        [partial(_fetched, key, fetch) for key, fetch in _sources()],
+        missing="`runsc` is missing and cannot be fetched",
+        remedy=f"Install gVisor {_OLDEST} or later on the PATH, or set {_VARIABLE} to its `runsc`.",
     )
+
+
+def _sources() -> list[tuple[str, Callable[[Path], None]]]:
+    pinned = [download.digest for download in UPSTREAM.values()]
+    sources = {digest("runsc", *pinned): _download, digest("runsc", "debian"): _unpack}
+    # What is already here comes first, or a host with no internet would try to download each time.
+    return sorted(sources.items(), key=lambda source: not existing("programs", source[0]))
+
+
+def _fetched(key: str, fetch: Callable[[Path], None]) -> Runsc:
+    return _checked(cached("programs", key, fetch) / "runsc")
 
 
 def _checked(path: Path) -> Runsc:
@@ -62,7 +65,7 @@ def _checked(path: Path) -> Runsc:
 
 
 def _download(entry: Path) -> None:
-    UPSTREAM.save(entry / "runsc")
+    host.for_this_machine(UPSTREAM).save(entry / "runsc")
     (entry / "runsc").chmod(0o755)
 
 

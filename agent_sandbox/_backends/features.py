@@ -1,0 +1,52 @@
+"""What not every backend can do, and the one place where a lack becomes a refusal."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._policy import ISOLATION_STRENGTH, Isolation, Policy
+
+Feature = Literal[
+    "snapshots",
+    "pause",
+    "mounts",  # by the guest program, which is then the guest's root
+    "shared_disk",  # one size for all writable folders, rather than a part of it for each
+    "cpus",
+    "memory_mb",
+    "disk_mb",
+    "max_processes",
+]
+
+_LIMITS: tuple[Feature, ...] = ("cpus", "memory_mb", "disk_mb", "max_processes")
+_WHAT_IT_TAKES_TO: dict[Feature, str] = {
+    "snapshots": "fork, save or load a sandbox",
+    "pause": "pause a sandbox",
+    "mounts": "enforce the policy's allow_programs",
+    "shared_disk": "give the writable folders one size",
+    **{limit: f"enforce the policy's {limit}" for limit in _LIMITS},
+}
+
+
+def needed_by(policy: Policy) -> tuple[Feature, ...]:
+    """A limit that is left unset has a default, which must hold too."""
+    return _LIMITS if dict(policy).get("allow_programs") is None else (*_LIMITS, "mounts")
+
+
+def require(needs: Iterable[Feature], lacks: Mapping[Feature, str], who: str = "it") -> None:
+    for feature in needs:
+        if feature in lacks:
+            raise BackendUnavailableError(
+                f"{who} cannot {_WHAT_IT_TAKES_TO[feature]}: {lacks[feature]}"
+            )
+
+
+def is_at_least(isolation: Isolation, least: Isolation | None) -> bool:
+    return least is None or ISOLATION_STRENGTH[isolation] >= ISOLATION_STRENGTH[least]
+
+
+def require_isolation(isolation: Isolation, least: Isolation | None) -> None:
+    if not is_at_least(isolation, least):
+        raise BackendUnavailableError(
+            f"it gives {isolation!r}, and the policy's min_isolation is {least!r}. "
+            "Use a host that can give that, or lower min_isolation."
+        )
