@@ -8,6 +8,7 @@ from agent_sandbox._backends.base import Backend
 _MODULES = {
     "firecracker": "agent_sandbox._backends.firecracker.backend",
     "gvisor": "agent_sandbox._backends.gvisor.backend",
+    "bubblewrap": "agent_sandbox._backends.bubblewrap.backend",
 }
 NAMES = tuple(_MODULES)
 # What `auto` may choose, the strongest first.

@@ -36,6 +36,11 @@ class Resources:
     disk_mb: int = 0
     max_processes: int = 0
 
+    @property
+    def run_mb(self) -> int:
+        """For /run, where the guest program keeps long output and scripts, if it cannot mount."""
+        return min(self.memory_mb // 4, 128)
+
 
 class Runner(Protocol):
     """Whatever runs a guest: a process of ours, an engine's container, or another host."""

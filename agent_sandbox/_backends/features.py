@@ -25,6 +25,12 @@ _WHAT_IT_TAKES_TO: dict[Feature, str] = {
     "shared_disk": "give the writable folders one size",
     **{limit: f"enforce the policy's {limit}" for limit in _LIMITS},
 }
+WITHOUT_PRIVILEGES: Mapping[Feature, str] = {
+    "snapshots": 'it has no snapshots. Use backend="auto".',
+    "pause": 'it cannot stop a guest and go on later. Use backend="auto".',
+    "mounts": 'its guest has no privileges, so nothing can hide a program. Use backend="auto", or '
+    "leave allow_programs unset.",
+}
 
 
 def needed_by(policy: Policy) -> tuple[Feature, ...]:

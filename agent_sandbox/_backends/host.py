@@ -2,6 +2,7 @@
 
 import os
 import platform
+import secrets
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, system_tool
 
 _CAP_SYS_ADMIN = 1 << 21
+# Above the ranges that systemd and /etc/subuid hand out.
+_FIRST_UNUSED_UID, _UNUSED_UIDS = 0x7000_0000, 0x0800_0000
 _USER_NAMESPACE_SWITCHES = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0", "AppArmor blocks them"),
     "kernel.unprivileged_userns_clone": ("0", "1", "they are off for ordinary users"),
@@ -24,8 +27,8 @@ def require_linux() -> None:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise BackendUnavailableError(
             f"it needs Linux on x86-64 or aarch64, and this is {platform.system()} on "
-            f'{platform.machine()}. Run the application on such a host, or pass backend="container" '
-            "to use Docker or Podman."
+            f"{platform.machine()}. Run the application on such a host, or use Docker or Podman by "
+            'backend="container".'
         )
 
 
@@ -55,6 +58,10 @@ def is_real_root() -> bool:
     capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
     all_ids = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
     return all_ids and bool(int(capabilities, 16) & _CAP_SYS_ADMIN)
+
+
+def unused_uid() -> int:
+    return _FIRST_UNUSED_UID + secrets.randbelow(_UNUSED_UIDS)
 
 
 def user_namespace_problem() -> str | None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 from abc import ABC, abstractmethod
 from functools import cache
 from pathlib import Path
@@ -14,8 +13,6 @@ logger = logging.getLogger("agent_sandbox")
 
 API_SOCKET = "api"
 _ARGUMENTS = ("--api-sock", API_SOCKET, "--level", "Warn")
-# Above the ranges that systemd and /etc/subuid hand out.
-_FIRST_JAIL_UID, _JAIL_UIDS = 0x7000_0000, 0x0800_0000
 
 
 class Confinement(ABC):
@@ -42,7 +39,7 @@ class Jail(Confinement):
 
     def __init__(self, binaries: Binaries, folder: Path) -> None:
         super().__init__(binaries, folder)
-        self._uid = _FIRST_JAIL_UID + secrets.randbelow(_JAIL_UIDS)
+        self._uid = host.unused_uid()
         self.root = folder / "firecracker/vm/root"
         self.root.mkdir(parents=True)
 

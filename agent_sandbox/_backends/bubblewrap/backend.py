@@ -1,0 +1,148 @@
+"""Starts guests under `bwrap`, with a socket pair as their standard input."""
+
+import ctypes
+import logging
+import os
+import platform
+import re
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from agent_sandbox._backends import host, inputs_folder
+from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.bubblewrap import seccomp
+from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
+from agent_sandbox._backends.programs import find_program
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.rootfs import RootFS, build_rootfs
+from agent_sandbox._images.runtime import INIT
+from agent_sandbox._policy import Isolation
+from agent_sandbox._provision.tools import ToolFailed, run_tool
+from agent_sandbox._warden.client import Ward, warden
+
+logger = logging.getLogger("agent_sandbox")
+
+_VARIABLE = "AGENT_SANDBOX_BWRAP"
+_LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
+
+
+class BubblewrapMachine(Machine):
+    process: Ward
+
+    def __init__(self, launcher: "BubblewrapLauncher", resources: Resources) -> None:
+        super().__init__(resources, warden().new_folder())
+        self._launcher = launcher
+
+    async def start(self, snapshot: Path | None) -> socket.socket:
+        inputs_folder.make(self.folder)
+        (self.folder / "seccomp").write_bytes(seccomp.program(platform.machine()))
+        ours, theirs = socket.socketpair()
+        self._cleanup.enter_context(ours)
+        with theirs:
+            self.process = warden().spawn(
+                self._launcher.command(self.resources),
+                self.folder,
+                stdin=theirs,
+                visible_cpus=self.resources.cpus,
+            )
+        return ours
+
+    async def hold_limits(self) -> None:
+        limits = {"folders": ["/workspace", "/run"], "memory_mb": self.resources.memory_mb}
+        if not await self.process.limit("processes", **limits):
+            raise MachineFailed("it exited")
+
+    async def attach_inputs(self, folder: Path) -> None:
+        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
+
+
+@dataclass
+class BubblewrapLauncher(Launcher):
+    bwrap: Path
+    rootfs: RootFS
+    as_root: bool
+    landlock: bool
+
+    def __post_init__(self) -> None:
+        self.preload = self.rootfs.preload
+
+    def machine(self, resources: Resources) -> Machine:
+        return BubblewrapMachine(self, resources)
+
+    def command(self, resources: Resources) -> list[str | Path]:
+        from agent_sandbox._backends.bubblewrap import enter  # it imports only on Linux
+
+        stage, user = enter.STAGE, str(enter.USER_ID)
+        numbers = (resources.disk_mb, resources.run_mb, host.unused_uid() if self.as_root else 0)
+        writable = [("--bind", f"{stage}/disk/{os.path.basename(f)}", f) for f in enter.WRITABLE]
+        return [
+            *(sys.executable, "-I", "-S", enter.__file__, self.rootfs.tree),
+            *map(str, numbers),
+            *(self.bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
+            *("--unshare-cgroup", "--uid", user, "--gid", user, "--hostname", "sandbox"),
+            *("--ro-bind", f"{stage}/root", "/", "--ro-bind", f"{stage}/inputs", "/inputs"),
+            *("--proc", "/proc", "--dev", "/dev", "--bind", f"{stage}/run", "/run"),
+            *(word for mount in writable for word in mount),
+            *("--remount-ro", "/dev", "--chdir", "/", "--seccomp", str(enter.FILTER_FD)),
+            *("--as-pid-1", "--new-session", "--die-with-parent"),
+            *(INIT, "stdio", *(["landlock"] if self.landlock else [])),
+        ]
+
+
+class Bubblewrap(Backend):
+    name = "bubblewrap"
+    title = "Bubblewrap"
+    isolation = "shared-kernel"
+    lacks = WITHOUT_PRIVILEGES
+    variables = (_VARIABLE,)
+
+    def check_host(self) -> None:
+        host.require_linux()
+        if problem := host.user_namespace_problem():
+            raise BackendUnavailableError(problem)
+
+    def lacks_here(self) -> Mapping[Feature, str]:
+        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14):
+            return self.lacks
+        why = "before Linux 5.14, it counts all of a user's processes. Use a newer kernel."
+        return {**self.lacks, "max_processes": why}
+
+    def provision(self) -> str:
+        path, version = _find_bwrap()
+        return f"bubblewrap {version} at {path}"
+
+    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+        bwrap, _ = _find_bwrap()
+        return BubblewrapLauncher(bwrap, build_rootfs(image), host.is_real_root(), _has_landlock())
+
+
+def _find_bwrap() -> tuple[Path, str]:
+    def checked(path: Path) -> tuple[Path, str]:
+        said = run_tool(path, "--version", timeout=60).decode(errors="replace")
+        if not (match := re.match(r"bubblewrap (\S+)", said)):
+            raise ToolFailed(f"{path} is not bubblewrap")
+        return path, match[1]
+
+    remedy = f"Install the `bubblewrap` package, or set {_VARIABLE} to its `bwrap`."
+    return find_program(_VARIABLE, ["bwrap"], checked, missing="`bwrap` is missing", remedy=remedy)
+
+
+@cache
+def _has_landlock() -> bool:
+    """Its first version would forbid moving a file from one folder to another."""
+    if ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL)) >= 2:
+        return True
+    logger.warning(
+        "Bubblewrap's guests have namespaces and seccomp, but no Landlock. That needs Linux 5.19 "
+        "or later, with `landlock` among the security modules that it starts."
+    )
+    return False
+
+
+BACKEND = Bubblewrap()
