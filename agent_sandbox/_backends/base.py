@@ -134,7 +134,8 @@ class Backend(ABC):
 
     name: str
     title: str
-    isolation: Isolation
+    isolation: Isolation | None
+    """None where it depends on what is found at the start, and each machine says what it has."""
     lacks: Mapping[Feature, str] = {}
     """What it can never do, each with the reason. `features.require` makes that a refusal."""
     variables: tuple[str, ...] = ()

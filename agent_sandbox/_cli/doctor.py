@@ -1,34 +1,36 @@
 """`agent-sandbox doctor`: tries each backend for real."""
 
+from typing import Annotated
+
 import typer
 from rich.text import Text
 
 from agent_sandbox import _settings
-from agent_sandbox._backends import NAMES, backend_named
+from agent_sandbox._backends import AUTOMATIC, NAMES, backend_named
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import Policy
+from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._sandbox.selection import candidates, forget_verdicts
 
 
-def doctor() -> None:
-    """Say what this host can run, why not the rest, and the remedy. Exits 0 where `auto` works."""
+def doctor(
+    only: Annotated[
+        str | None, typer.Option("--backend", help=f"Try only this one: {', '.join(NAMES)}.")
+    ] = None,
+) -> None:
+    """Say what this host can run, why not the rest, and the remedy. Exits 0 where `auto` works.
+
+    With a backend named, it exits 0 where that one works.
+    """
+    if only is not None and only != "auto":
+        Sandbox(backend=only)  # to refuse a name that is none
+        raise typer.Exit(0 if _report(backend_named(only)) else 1)
     automatic = candidates("auto")
     forget_verdicts()
-    working = []
-    for backend in map(backend_named, NAMES):
-        try:
-            with showing_progress(f"Trying {backend.title}"):
-                mark, details = ("works", "green"), _try(backend)
-            working.append(backend.name)
-        except SandboxError as error:
-            mark = ("cannot start", "red")
-            details = str(error).removeprefix(f"{backend.title} cannot start: ")
-        name = (f"{backend.title} ({backend.isolation}) ", "bold")
-        stdout.print(Text.assemble(name, mark, f": {details}"))
+    working = [name for name in AUTOMATIC if _report(backend_named(name))]
     stdout.print(f"The cache is at {_settings.home()}")
     if chosen := next((backend_named(name) for name in automatic if name in working), None):
         stdout.print(f'backend="auto" uses {chosen.title}, with isolation "{chosen.isolation}".')
@@ -37,11 +39,25 @@ def doctor() -> None:
         raise typer.Exit(1)
 
 
-def _try(backend: Backend) -> str:
+def _report(backend: Backend) -> bool:
+    isolation, works = backend.isolation, False
+    try:
+        with showing_progress(f"Trying {backend.title}"):
+            (isolation, details), works = _try(backend), True
+    except SandboxError as error:
+        details = str(error).removeprefix(f"{backend.title} cannot start: ")
+    name = f"{backend.title} ({isolation}) " if isolation else f"{backend.title} "
+    mark = ("works", "green") if works else ("cannot start", "red")
+    stdout.print(Text.assemble((name, "bold"), mark, f": {details}"))
+    return works
+
+
+def _try(backend: Backend) -> tuple[Isolation, str]:
     backend.check_host()
     programs = backend.provision()
     with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=backend.name) as sandbox:
         result = sandbox.run_code("import os; print(os.uname().release)")
     if not result.ok:
         raise SandboxError(f"a guest started, but its code failed: {result.error or result.text!r}")
-    return f"{programs}; the guest's kernel says it is {result.stdout.strip()[:80]!r}"
+    kernel = result.stdout.strip()[:80]
+    return sandbox.isolation, f"{programs}; the guest's kernel says it is {kernel!r}"

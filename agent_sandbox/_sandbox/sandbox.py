@@ -75,7 +75,9 @@ class Sandbox:
     @property
     def isolation(self) -> Isolation:
         """What really stands between the code and the host. Asking starts the sandbox."""
-        return self._started_backend().isolation
+        while self._session.isolation is None:
+            run(self._session.guest())
+        return self._session.isolation
 
     def run_code(
         self,

@@ -6,15 +6,17 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from agent_sandbox._audit.events import Actor, policy_fields, request_fields
 from agent_sandbox._audit.trail import Trail
+from agent_sandbox._backends import backend_named
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import call_back, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
-from agent_sandbox._policy import MIB, effective_disk_mb
+from agent_sandbox._policy import MIB, Isolation, effective_disk_mb
 from agent_sandbox._provision.cache import writing_cache
 from agent_sandbox._sandbox import inputs, selection, transfers
 from agent_sandbox._sandbox.arguments import Settings
@@ -24,7 +26,6 @@ from agent_sandbox._sandbox.inputs import NamedInputs
 from agent_sandbox._sandbox.outputs import Outputs
 from agent_sandbox._sandbox.selection import Shape
 from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
-from agent_sandbox._warden.client import warden
 
 GuestSource = Callable[[Shape], Awaitable[tuple[Template, Guest]]]
 
@@ -44,6 +45,7 @@ class Session:
         actor = Actor(scope, (None,) * len(scope)) if scope else None
         self.trail = Trail(self.id, settings.audit, actor)
         self.backend: Backend | None = None
+        self.isolation: Isolation | None = None
         self.exporter = Exporter()
         self.outputs = Outputs(settings.outputs, settings.policy.max_outputs_mb, self.exporter)
         self.code_turn = asyncio.Lock()
@@ -121,6 +123,10 @@ class Session:
             return
         guest = await self.guest()
         staged = await self._stage(more)
+        if self.backend is not None and "mounts" in self.backend.lacks:
+            with writing_cache():
+                await guest.machine.attach_inputs(staged)
+            return
         tops = {name.split("/")[0] for name in more}
         paths = [path for top in tops for _, path in inputs.host_tree(staged / top)]
         guest.added_input_bytes += sum(path.stat().st_size for path in paths)
@@ -128,7 +134,7 @@ class Session:
             await guest.close("its new inputs were too large to add to it")
             return
         for path in paths:
-            place = str(path.relative_to(staged.resolve()))
+            place = path.relative_to(staged.resolve()).as_posix()
             if path.is_dir():
                 await transfers.act(guest, "receive_input", place, folder=True)
                 continue
@@ -168,10 +174,7 @@ class Session:
         if self._inputs:
             await self._stage(self._inputs)
             self._inputs = {}
-        # A replacement never has weaker isolation than the guest before it.
-        backend = self.backend.name if self.backend else self.settings.backend
-        shape = Shape.of(backend, self.settings.image, self.settings.policy)
-        template, guest = await self._source(shape)
+        template, guest = await self._source(self._shape())
         try:
             await self._claim(guest)
         except START_FAILURES as error:
@@ -183,17 +186,27 @@ class Session:
         except BaseException:
             await guest.close()
             raise
-        await self._record_start(guest, template.backend)
+        isolation = template.isolation_of(guest)
+        await self._record_start(guest, template.backend, isolation)
+        self.isolation = isolation
         self.backend, self._guest = template.backend, guest
         guest.machine.process.exited.add_done_callback(lambda _: self._mention_end(guest))
         self._limit_lifetime(guest)
         return guest
 
-    async def _record_start(self, guest: Guest, backend: Backend) -> None:
+    def _shape(self) -> Shape:
+        """A replacement never has weaker isolation than the guest before it."""
+        backend = self.backend.name if self.backend else self.settings.backend
+        shape = Shape.of(backend, self.settings.image, self.settings.policy)
+        if self.backend is not None and self.backend.isolation is None:
+            return replace(shape, min_isolation=self.isolation)
+        return shape
+
+    async def _record_start(self, guest: Guest, backend: Backend, isolation: Isolation) -> None:
         try:
             await self.trail.record_start(
                 backend=backend.name,
-                isolation=backend.isolation,
+                isolation=isolation,
                 packages=self.settings.image.packages,
                 policy=policy_fields(self.settings.policy),
                 env=sorted(self.settings.env),
@@ -213,7 +226,7 @@ class Session:
 
     async def _stage(self, more: NamedInputs) -> Path:
         if self._staged is None:
-            self._staged = warden().new_folder()
+            self._staged = backend_named(self._shape().backends[0]).new_folder()
             self.resources.push_async_callback(in_thread, shutil.rmtree, self._staged, True)
         files = [
             {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
@@ -234,7 +247,7 @@ class Session:
             entropy=os.urandom(64).hex(),
             env=self.settings.env,
             disk_mb=effective_disk_mb(policy),
-            max_processes=policy.max_processes,
+            max_processes=None if guest.machine.counts_processes else policy.max_processes,
             transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),
         )
 
