@@ -57,6 +57,23 @@ class Plans:
         assert self.saw_only_itself(second, "b"), second
         assert parent == self.marked("parent")
 
+    def audited_family(self):
+        """Two parallel sub-agents, each with one of its own that runs code before it does."""
+
+        def delegate(*turns):
+            return ["delegate", {"input": self.of(*turns)}]
+
+        return self.of([delegate([delegate(f"'{n}{n}'")], f"'{n}'") for n in "ab"], "'top'")
+
+    def check_audit(self, events, traces):
+        calls = {event["code"].strip("'"): event for event in events if event["event"] == "call"}
+        runs = {name: event["runs"] for name, event in calls.items()}
+        assert [len(calls[name]["scope"]) for name in ("top", "a", "aa")] == [1, 2, 3]
+        for child, parent in (("a", "top"), ("b", "top"), ("aa", "a"), ("bb", "b")):
+            assert runs[child][:-1] == runs[parent]
+        assert len({ids[-1] for ids in runs.values()}) == 5
+        assert [parent for name, parent in traces.family() if name == "call"] == ["app"] * 5
+
     def next_move(self, plan, outputs):
         """The calls to make, as (id, name, arguments); or the final answer."""
         made = 0

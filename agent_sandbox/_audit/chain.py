@@ -7,7 +7,7 @@ import re
 from agent_sandbox._audit.events import Event
 
 OPENING = b'{"version":'
-SEAL = re.compile(rb',"hash":"([0-9a-f]{64})"\}$\n?', re.MULTILINE)
+SEAL = re.compile(rb',"hash":"([0-9a-f]{64})"\}\r?$\n?', re.MULTILINE)
 SEAL_BYTES = len(b',"hash":""}\n') + 64
 
 

@@ -15,7 +15,7 @@ Event = dict[str, Any]
 VERSION = 1
 LONGEST_TEXT = 1024
 MOST_ITEMS = 256
-_RESERVED = {"version", "time", "event", "sandbox", "scope", "runs", "operation", "prev", "hash"}
+ENVELOPE = {"version", "time", "event", "sandbox", "scope", "runs", "operation", "prev", "hash"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Actor:
 def new_event(
     kind: str, sandbox: str | None, actor: Actor, operation: str | None, fields: Event
 ) -> Event:
-    if taken := _RESERVED & fields.keys():
+    if taken := ENVELOPE & fields.keys():
         raise ValueError(f"Every event has {min(taken)!r} already.")
     return {
         "version": VERSION,

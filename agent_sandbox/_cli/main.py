@@ -2,6 +2,7 @@
 
 import typer
 
+from agent_sandbox._cli.audit import audit
 from agent_sandbox._cli.console import show_error
 from agent_sandbox._cli.doctor import doctor
 from agent_sandbox._cli.images import images
@@ -14,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (doctor, prepare):
+for command in (doctor, prepare, audit):
     app.command()(command)
 app.add_typer(images)
 

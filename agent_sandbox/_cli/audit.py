@@ -1,0 +1,61 @@
+"""`agent-sandbox audit`: shows a log, or checks its chain."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agent_sandbox._audit.reading import Line, read
+from agent_sandbox._cli.audit_tree import Tree
+from agent_sandbox._cli.console import stderr, stdout
+from agent_sandbox._errors import InvalidArgumentError
+
+
+def audit(
+    file: Annotated[Path, typer.Argument(help="The file that was given as audit=.")],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the hash chain, and show no tree.")
+    ] = False,
+    full: Annotated[bool, typer.Option("--full", help="Show all code and every field.")] = False,
+) -> None:
+    """Show an audit log as a tree of agents, calls, requests and denials. Times are in UTC."""
+    if verify:
+        _verify(file)
+    else:
+        _show(file, Tree(full=full))
+
+
+def _verify(file: Path) -> None:
+    count, last = 0, None
+    for line in read(file):
+        if line.flaw or line.event is None:
+            raise InvalidArgumentError(_broken(file, line))
+        if line.event["event"] == "torn":
+            stderr.print(f"A write was cut short before line {line.number}.", style="yellow")
+        count, last = count + 1, line.event["hash"]
+    if not count:
+        raise InvalidArgumentError(f"{file} holds no events, so there is no chain to check.")
+    stdout.print(f"The chain holds: {count} event{'s' * (count > 1)}. The last hash is {last}.")
+
+
+def _show(file: Path, tree: Tree) -> None:
+    first_flawed, count, unread = None, 0, None
+    for line in read(file):
+        first_flawed = first_flawed or (line if line.flaw else None)
+        if line.event is None:
+            unread = unread or line
+        else:
+            tree.add(line.event)
+            count += 1
+    for text in tree.lines():
+        stdout.print(text)
+    if unread:
+        raise InvalidArgumentError(f"{_broken(file, unread)} Only what can be read is shown.")
+    if first_flawed:  # no error, since an excerpt made with grep is worth showing
+        stderr.print(_broken(file, first_flawed), style="yellow")
+    if not count:
+        stderr.print(f"{file} holds no events.")
+
+
+def _broken(file: Path, line: Line) -> str:
+    return f"The chain of {file} breaks at line {line.number}: {line.flaw}."

@@ -1,0 +1,139 @@
+"""A log's events as a tree. Any of their text may be a guest's, so none is printed as it is."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from agent_sandbox._audit.events import ENVELOPE, Event
+
+_WIDEST = 100
+_USUAL: list[tuple[str, object]] = [("exit_code", 0), ("secrets", [])]
+_STYLES = {"denial": "bold red", "limit": "yellow", "torn": "yellow", "gate": "yellow"}
+# For each kind, the fields that open its line without their names, and those left to --full.
+_SHOWN = {
+    "start": (("backend",), {"isolation", "packages", "policy", "env", "pid"}),
+    "end": (("reason",), {"lost"}),
+    "call": (("kind", "language", "code"), {"timeout"}),
+    "result": (("status", "error", "problem"), {"output_chars", "state_lost", "files"}),
+    "transfer": (("kind", "path"), {"count"}),
+    "gate": (("decision", "kind", "code", "path", "reason"), {"language"}),
+    "approval": (("kind", "code"), {"language"}),
+    "denial": (("kind", "method", "host", "code", "path", "reason"), {"language"}),
+    "request": (("method", "host", "path"), set()),
+    "limit": (("limit", "value"), set()),
+    "torn": ((), {"sha256"}),
+}
+
+
+@dataclass
+class _Node:
+    label: Text
+    children: list["_Node"] = field(default_factory=list)
+    groups: dict[Hashable, "_Node"] = field(default_factory=dict)
+    code: list[str] = field(default_factory=list)
+    sandbox: str | None = None
+    """The one that was named last beneath this."""
+    awaits_result: bool = False
+
+    def group(self, key: Hashable, name: str, detail: str | None) -> "_Node":
+        if key not in self.groups:
+            label = Text.assemble((_harmless(name), "bold"))
+            if detail:
+                label.append(f" {_harmless(detail)}", "dim")
+            self.children.append(self.groups.setdefault(key, _Node(label)))
+        return self.groups[key]
+
+
+class Tree:
+    def __init__(self, *, full: bool) -> None:
+        self._full = full
+        self._root = _Node(Text())
+        self._operations: dict[str | None, _Node] = {}
+
+    def add(self, event: Event) -> None:
+        kind, operation = event["event"], self._operations.get(event.get("operation"))
+        if kind == "result" and operation and operation.awaits_result:
+            style = "green" if event.get("status") == "ok" else "red"
+            operation.label.append(" -> ", "dim").append(self._details(event), style)
+            operation.awaits_result = False
+            return
+        if kind == "gate" and event.get("decision") != "ask" and not self._full:
+            return  # the call or the denial that follows says the same
+        parent = operation or self._owner(event)
+        parent.children.append(node := _Node(self._label(event, parent)))
+        if self._full and "code" in event:
+            node.code = str(event["code"]).split("\n")
+        node.sandbox = event.get("sandbox")
+        may_open = kind in ("call", "transfer") or kind not in _SHOWN
+        if may_open and event.get("operation") and not operation:
+            self._operations[event["operation"]], node.awaits_result = node, True
+
+    def lines(self) -> Iterator[Text]:
+        for node in self._root.children:
+            yield from _drawn(node, "", "")
+
+    def _owner(self, event: Event) -> _Node:
+        node, sandbox = self._root, event.get("sandbox")
+        for name, run in zip(event["scope"], event["runs"], strict=True):
+            node = node.group((name, run), str(name), run and f"(run {run[:8]})")
+        if node is self._root:
+            node = node.group(sandbox, "sandbox" if sandbox else "no sandbox", sandbox)
+            node.sandbox = sandbox
+        return node
+
+    def _label(self, event: Event, parent: _Node) -> Text:
+        kind, sandbox = event["event"], event.get("sandbox")
+        style = "red" if event.get("lost") else _STYLES.get(kind, "cyan")
+        time = _harmless(event["time"][:19].replace("T", " "))
+        label = Text.assemble((time, "dim"), " ", (_harmless(kind[:_WIDEST]), style))
+        if details := self._details(event):
+            label.append(f" {details}")
+        if sandbox and sandbox != parent.sandbox:
+            label.append(f" (sandbox {_harmless(sandbox)})", "dim")
+            parent.sandbox = sandbox
+        return label
+
+    def _details(self, event: Event) -> str:
+        leading, minor = _SHOWN.get(event["event"], ((), set()))
+        hidden = {*ENVELOPE, *leading, *({"code"} if self._full else minor)}
+        words = [
+            self._value(name, event[name])
+            for name in leading
+            if name in event and not (self._full and name == "code")
+        ]
+        words += [
+            f"{_harmless(name)}={self._value(name, value)}"
+            for name, value in event.items()
+            if name not in hidden and (self._full or (name, value) not in _USUAL)
+        ]
+        return " ".join(words)
+
+    def _value(self, name: str, value: object) -> str:
+        if name == "duration" and isinstance(value, float):
+            return f"{value:.3f}s"
+        if name == "files" and isinstance(value, list) and not self._full:
+            value = ", ".join(str(f.get("path") if isinstance(f, dict) else f) for f in value)
+        text = str(value)
+        cut = "" if self._full or len(text) <= _WIDEST else f"... ({len(text)} characters)"
+        text = _harmless(text[:_WIDEST] if cut else text)
+        return f"`{text}`{cut}" if name == "code" else text + cut
+
+
+def _drawn(node: _Node, branch: str, indent: str) -> Iterator[Text]:
+    line = Text.assemble((branch, "dim"), node.label)
+    yield line.append(" -> no result", "yellow") if node.awaits_result else line
+    for code in node.code:
+        yield Text.assemble((f"{indent}{'│' if node.children else ' '} > ", "dim"), _harmless(code))
+    for child in node.children:
+        corner, below = ("└─ ", "   ") if child is node.children[-1] else ("├─ ", "│  ")
+        yield from _drawn(child, indent + corner, indent + below)
+
+
+def _harmless(text: str) -> str:
+    """Spells out whatever is not printable: C0 and C1 codes, bidi controls, line separators."""
+    return text if text.isprintable() else "".join(map(_spelled, text))
+
+
+def _spelled(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]
