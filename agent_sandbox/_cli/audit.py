@@ -1,5 +1,7 @@
 """`agent-sandbox audit`: shows a log, or checks its chain."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -47,7 +49,9 @@ def _show(file: Path, tree: Tree) -> None:
         else:
             tree.add(line.event)
             count += 1
-    for text in tree.lines():
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack a guest's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for text in tree.lines(ascii_only=stdout.options.ascii_only):
         stdout.print(text)
     if unread:
         raise InvalidArgumentError(f"{_broken(file, unread)} Only what can be read is shown.")

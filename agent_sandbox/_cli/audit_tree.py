@@ -69,9 +69,9 @@ class Tree:
         if may_open and event.get("operation") and not operation:
             self._operations[event["operation"]], node.awaits_result = node, True
 
-    def lines(self) -> Iterator[Text]:
+    def lines(self, *, ascii_only: bool) -> Iterator[Text]:
         for node in self._root.children:
-            yield from _drawn(node, "", "")
+            yield from _drawn(node, "", "", "|+`-" if ascii_only else "│├└─")
 
     def _owner(self, event: Event) -> _Node:
         node, sandbox = self._root, event.get("sandbox")
@@ -120,14 +120,16 @@ class Tree:
         return f"`{text}`{cut}" if name == "code" else text + cut
 
 
-def _drawn(node: _Node, branch: str, indent: str) -> Iterator[Text]:
+def _drawn(node: _Node, branch: str, indent: str, strokes: str) -> Iterator[Text]:
+    down, fork, last, across = strokes
     line = Text.assemble((branch, "dim"), node.label)
     yield line.append(" -> no result", "yellow") if node.awaits_result else line
     for code in node.code:
-        yield Text.assemble((f"{indent}{'│' if node.children else ' '} > ", "dim"), _harmless(code))
+        margin = f"{indent}{down if node.children else ' '} > "
+        yield Text.assemble((margin, "dim"), _harmless(code))
     for child in node.children:
-        corner, below = ("└─ ", "   ") if child is node.children[-1] else ("├─ ", "│  ")
-        yield from _drawn(child, indent + corner, indent + below)
+        corner, below = (last, " ") if child is node.children[-1] else (fork, down)
+        yield from _drawn(child, f"{indent}{corner}{across} ", f"{indent}{below}  ", strokes)
 
 
 def _harmless(text: str) -> str:

@@ -105,14 +105,15 @@ async def test_requests_and_unknown_events_are_shown_under_their_call(audit, log
     assert novelty.startswith("   └─ ") and novelty.endswith("novelty size=3")
 
 
-@pytest.mark.parametrize("options", [[], ["--full"]])
-async def test_no_text_in_a_log_reaches_the_terminal_as_a_control_code(log, options):
-    evil = "\x1b]0;t\x07\x9b2J\r\x08\x7f\u202e\u2066\u2028[blink]:smile:"
+@pytest.mark.parametrize(("options", "encoding"), [([], "utf-8"), (["--full"], "ascii")])
+async def test_no_text_in_a_log_reaches_the_terminal_as_a_control_code(log, options, encoding):
+    evil = "\x1b]0;t\x07\x9b2J\r\x08\x7f\u202e\u2066\u2028[blink]:smile:é"
     trail = Trail(evil, log.path, Actor((evil,), (evil,)))
     async with trail.operation("call", code=evil, path=evil, files=[{"path": evil}]) as result:
         await trail.record(evil, **{evil: {evil: [evil]}})
         result["error"] = evil
     command = [Path(sys.executable).with_name("agent-sandbox"), "audit", log, *options]
-    shown = subprocess.check_output(command, env={"PYTHONPATH": os.pathsep.join(sys.path)}).decode()
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONIOENCODING": encoding}
+    shown = subprocess.check_output(command, env=variables).decode(encoding)
     assert shown.replace("\n", "").isprintable()
     assert r"\x1b]0;t\x07\x9b2J\r\x08\x7f\u202e\u2066\u2028[blink]:smile:" in shown
