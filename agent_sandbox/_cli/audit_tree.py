@@ -121,7 +121,7 @@ class Tree:
 
 
 def _drawn(node: _Node, branch: str, indent: str, strokes: str) -> Iterator[Text]:
-    down, fork, last, across = strokes
+    down, fork, last, across = tuple(strokes)
     line = Text.assemble((branch, "dim"), node.label)
     yield line.append(" -> no result", "yellow") if node.awaits_result else line
     for code in node.code:
