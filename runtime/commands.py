@@ -73,7 +73,14 @@ class Commands:
         os.set_blocking(feed, False)
         stdio = (stdin, output.stdout.write_end, output.stderr.write_end)
         try:
-            child = self._processes.start(argv, cwd=cwd, mark=mark, env=request["env"], stdio=stdio)
+            child = self._processes.start(
+                argv,
+                cwd=cwd,
+                mark=mark,
+                env=request["env"],
+                stdio=stdio,
+                is_interpreter=isinstance(command, str),
+            )
         except OSError:
             os.close(feed)
             raise

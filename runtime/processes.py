@@ -46,6 +46,8 @@ class Child:
 class Processes:
     def __init__(self) -> None:
         self.environment = dict(ENVIRONMENT)
+        self.hidden_interpreters: dict[str, str] = {}
+        """Where to find those that `allow_programs` has taken from their usual place."""
         self._children: dict[int, Child] = {}
         self._ended_for_memory = self._memory_kills_seen = 0
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -58,9 +60,11 @@ class Processes:
         mark: int,
         env: Mapping[str, str] | None = None,
         stdio: tuple[int, int, int] = (subprocess.DEVNULL,) * 3,
+        is_interpreter: bool = True,
     ) -> Child:
         process = subprocess.Popen(
             argv,
+            executable=self.hidden_interpreters.get(argv[0]) if is_interpreter else None,
             cwd=cwd,
             env=self.environment | dict(env or {}),
             stdin=stdio[0],

@@ -12,11 +12,14 @@ from agent_sandbox._channel.frames import Note
 from agent_sandbox._channel.splice import splice
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 
-from . import files, inputs, system
+from . import files, inputs, programs, system
 from .calls import Reporter
 from .commands import Commands
-from .interpreters import Interpreters
+from .interpreters import LANGUAGES, Interpreters
+from .layout import PRIVILEGED
 from .links import Link
+from .namespaces import forbid_user_namespaces
+from .network import PIP_ENVIRONMENT, Network
 from .processes import Processes
 from .transcripts import Transcripts
 
@@ -24,11 +27,15 @@ Handler = Callable[[Stream, Note], Awaitable[None]]
 
 
 class Server:
-    def __init__(self, *, own_kernel: bool) -> None:
+    def __init__(self, channel: GuestChannel, *, own_kernel: bool) -> None:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
         self._disk_mb = 0
+        if PRIVILEGED and not own_kernel:
+            forbid_user_namespaces()
+        self._network = Network(channel)
         self._processes = Processes()
+        self._processes.environment |= PIP_ENVIRONMENT
         self._reporter = Reporter(self._processes)
         self._interpreters = Interpreters(self._processes, self._reporter)
         commands = Commands(self._processes, self._reporter)
@@ -88,9 +95,15 @@ class Server:
         if volume := request["volume"]:
             await system.mount_inputs(volume["device"], volume["size"])
         self._processes.limit(request["max_processes"])
-        self._processes.environment |= request["env"]
+        if (allowed := request["allow_programs"]) is not None:
+            interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
+            self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
+        environment = request["env"]
+        if request["network"]:
+            environment = self._network.configure(request["network"]) | environment
+        self._processes.environment |= environment
         self._reporter.transcripts = Transcripts(request["transcript_bytes"])
-        self._interpreters.claim(request["env"])
+        self._interpreters.claim(environment)
         stream.write_note({})
 
     def _set_disk_size(self, disk_mb: int) -> None:
@@ -122,7 +135,7 @@ async def _connect(stream: Stream, request: Note) -> None:
 async def serve(link: Link, *, own_kernel: bool) -> None:
     gone = asyncio.Event()
     channel = GuestChannel(link)
-    channel.on_stream = Server(own_kernel=own_kernel).accept
+    channel.on_stream = Server(channel, own_kernel=own_kernel).accept
     channel.on_broken = lambda _: gone.set()
     channel.listen()
     await gone.wait()

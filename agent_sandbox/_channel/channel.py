@@ -55,6 +55,11 @@ class Channel:
                 self.on_broken(reason)
 
     @property
+    def own_streams(self) -> int:
+        """How many of those that this end opened the peer may still count as open."""
+        return len(self._streams) - len(self._peer_streams)
+
+    @property
     def congested(self) -> bool:
         return self._queued() > _CONGESTED_BYTES
 

@@ -115,7 +115,9 @@ def placeholder(name: str) -> str:
     return _PLACEHOLDER_PREFIX + hashlib.sha256(name.encode()).hexdigest()[:24]
 
 
-def looks_like_credential(name: str, value: str) -> bool:
+def looks_like_credential(name: str, value: str, known: Mapping[str, Secret]) -> bool:
+    if any(len(secret._value) > 3 and secret._value in value for secret in known.values()):
+        return True
     if not value or value.startswith(_PLACEHOLDER_PREFIX):
         return False
     return bool(_CREDENTIAL_NAME.search(name) or _CREDENTIAL_VALUE.search(value))

@@ -14,6 +14,7 @@ from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Gate
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
+from agent_sandbox._policy.secrets import looks_like_credential
 from agent_sandbox._sandbox.inputs import Inputs, NamedInputs, named_inputs
 
 T = TypeVar("T")
@@ -57,13 +58,14 @@ class Settings:
         folder = None if outputs is None else host_path("outputs", outputs)
         if folder is not None and folder.exists() and not folder.is_dir():
             raise InvalidArgumentError(f"outputs must be a folder, and {folder} is a file.")
+        policy = Policy() if policy is None else of_type("policy", policy, Policy)
         return cls(
-            Policy() if policy is None else of_type("policy", policy, Policy),
+            policy,
             Image() if image is None else of_type("image", image, Image),
             backend,
             named_inputs(inputs),
             folder,
-            environment(env),
+            environment(env, policy),
             callback("gate", gate),
             _sink(audit),
         )
@@ -120,7 +122,7 @@ def content(name: str, value: object) -> bytes:
     raise InvalidArgumentError(f"{name} must be str or bytes, not {type(value).__name__}.")
 
 
-def environment(env: object) -> dict[str, str]:
+def environment(env: object, policy: Policy) -> dict[str, str]:
     if env is None:
         return {}
     if not isinstance(env, Mapping):
@@ -130,6 +132,14 @@ def environment(env: object) -> dict[str, str]:
             raise InvalidArgumentError(f"{name!r} cannot be the name of an environment variable.")
         if not isinstance(value, str) or "\0" in value:
             raise InvalidArgumentError(f"env[{name!r}] must be a string with no NUL in it.")
+        if name in policy.secrets:
+            raise InvalidArgumentError(f"{name} is set by both env and the policy's secrets.")
+        if looks_like_credential(name, value, policy.secrets):
+            raise InvalidArgumentError(
+                f"env[{name!r}] looks like a credential, which the code could read and pass on. "
+                f"Use Policy(secrets={{{name!r}: Secret(value, hosts=[...])}}), which keeps it out "
+                "of the guest. If the code must really hold it, pass it as a file in `inputs`."
+            )
     return {_encodable(name): _encodable(value) for name, value in env.items()}
 
 

@@ -57,7 +57,7 @@ def command_request(
     stdin: str | bytes | None = None,
 ) -> tuple[dict[str, object], GateRequest]:
     """What the guest is sent, and what the gate is shown."""
-    command, env = arguments.command(command), arguments.environment(env)
+    command, env = arguments.command(command), arguments.environment(env, session.settings.policy)
     cwd = None if cwd is None else arguments.path_text("cwd", cwd)
     shown = command if isinstance(command, str) else shlex.join(command)
     request = GateRequest(kind, shown, "bash", cwd, stdin, dict(env) or None, session.scope)
@@ -127,7 +127,7 @@ async def _result(session: Session, guest: Guest, call: Call) -> Result:
     fields["files"], copy_notes = await session.outputs.collect(
         guest, call.files.entries, session.trail
     )
-    fields["notes"] += copy_notes
+    fields["notes"] += copy_notes + await session.gateway.notes(fields["text"])
     if guest.lost:
         fields["state_lost"] = True
         session.told_of_loss(guest)

@@ -16,6 +16,7 @@ from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import call_back, in_background, in_thread
 from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
+from agent_sandbox._gateway.gateway import Gateway
 from agent_sandbox._policy import MIB, Isolation, effective_disk_mb
 from agent_sandbox._provision.cache import writing_cache
 from agent_sandbox._sandbox import inputs, selection, transfers
@@ -51,6 +52,8 @@ class Session:
         self.code_turn = asyncio.Lock()
         self.resources = AsyncExitStack()
         """Whatever must be released when the sandbox closes."""
+        self.gateway = Gateway(settings.policy, self.trail.record)
+        self.resources.push_async_callback(self.gateway.close)
         self.loss_untold: str | None = None
         """Why the last guest is gone, until a result has said so."""
         self._source = source
@@ -240,12 +243,15 @@ class Session:
         policy = self.settings.policy
         with writing_cache():
             volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
+        guest.channel.on_stream = self.gateway.accept
         await guest.ask(
             "claim",
             volume=volume,
             time=time.time(),
             entropy=os.urandom(64).hex(),
-            env=self.settings.env,
+            env=self.settings.env | self.gateway.environment,
+            network=await self.gateway.guest_settings(),
+            allow_programs=policy.allow_programs,
             disk_mb=effective_disk_mb(policy),
             max_processes=None if guest.machine.counts_processes else policy.max_processes,
             transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),

@@ -24,7 +24,7 @@ _GUEST_ROOT_CAPABILITIES = [
     f"CAP_{name}"
     for name in (
         *("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"),
-        *("NET_BIND_SERVICE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "SYS_RESOURCE"),
+        *("NET_ADMIN", "NET_BIND_SERVICE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "SYS_RESOURCE"),
     )
 ]
 # With direct file access, runsc lets the guest's root truncate a file on a read-only bind mount.

@@ -1,0 +1,95 @@
+"""A certificate authority for one sandbox, with which the gateway ends the guest's TLS."""
+
+import os
+import ssl
+import tempfile
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from agent_sandbox._policy.addresses import literal
+
+_PEM = serialization.Encoding.PEM
+_MOST_HOSTS = 64
+_SIGNS_CERTIFICATES = x509.KeyUsage(
+    key_cert_sign=True,
+    crl_sign=True,
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    encipher_only=False,
+    decipher_only=False,
+)
+
+
+class Authority:
+    """Its keys stay in this process's memory. Making one, and `context_for`, block briefly."""
+
+    def __init__(self) -> None:
+        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._server_key = ec.generate_private_key(ec.SECP256R1())
+        self._name = _name(f"agent-microvm gateway {os.urandom(8).hex()}")
+        self.certificate = self._signed(
+            self._name, self._key, [x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES], []
+        ).decode()
+        self.context_for = lru_cache(_MOST_HOSTS)(self._context_for)
+
+    def _context_for(self, host: str, alias: str) -> ssl.SSLContext:
+        names = [
+            x509.IPAddress(address) if (address := literal(name)) else x509.DNSName(name)
+            for name in {host, alias}
+        ]
+        uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+        certificate = self._signed(
+            _name("agent-microvm gateway"),
+            self._server_key,
+            [x509.BasicConstraints(False, None)],
+            [x509.SubjectAlternativeName(names), uses],
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        context.num_tickets = 0
+        context.set_alpn_protocols(["http/1.1"])
+        # Python loads a key only from a file, so the file gets it encrypted.
+        password = os.urandom(32).hex().encode()
+        encryption = serialization.BestAvailableEncryption(password)
+        key = self._server_key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption)
+        with tempfile.TemporaryDirectory() as folder:
+            (chain := Path(folder, "chain")).write_bytes(certificate + key)
+            context.load_cert_chain(chain, password=password)
+        return context
+
+    def _signed(
+        self,
+        subject: x509.Name,
+        key: ec.EllipticCurvePrivateKey,
+        critical: list[x509.ExtensionType],
+        others: list[x509.ExtensionType],
+    ) -> bytes:
+        now = datetime.now(UTC)
+        builder = x509.CertificateBuilder(
+            issuer_name=self._name,
+            subject_name=subject,
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - timedelta(days=1),
+            not_valid_after=now + timedelta(days=365),
+        )
+        identifiers = (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
+        )
+        for extension in (*critical, *others, *identifiers):
+            builder = builder.add_extension(extension, critical=extension in critical)
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])

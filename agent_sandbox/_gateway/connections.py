@@ -1,0 +1,94 @@
+"""What becomes of one connection from the guest to an allowed host."""
+
+import asyncio
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._gateway.access import Access, Blocked, check_name
+from agent_sandbox._gateway.credentials import Credentials
+from agent_sandbox._gateway.dialing import Dialer
+from agent_sandbox._gateway.messages import serve
+from agent_sandbox._gateway.openings import Opening, read_opening
+from agent_sandbox._gateway.relay import Relay
+from agent_sandbox._gateway.reports import Attempt
+from agent_sandbox._gateway.wires import GuestWire, ServerWire, TlsWire, Traffic, Wire, stop
+from agent_sandbox._policy import Policy
+from agent_sandbox._policy.network import canonical_host
+
+if TYPE_CHECKING:
+    from agent_sandbox._gateway.authority import Authority
+
+_OPENING_SECONDS = 60
+
+
+class Connections:
+    def __init__(self, policy: Policy, access: Access, authority: "Authority") -> None:
+        self._access, self._authority = access, authority
+        self._dialer, self._credentials = Dialer(access), Credentials(policy.secrets)
+
+    async def carry(self, wire: GuestWire, attempt: Attempt) -> None:
+        if self._access.is_plain_tcp(attempt.host, attempt.port or 0):
+            await self._carry_plain(wire, attempt)
+        else:
+            await self._carry_inspected(wire, attempt)
+
+    async def _carry_inspected(self, wire: GuestWire, attempt: Attempt) -> None:
+        inner: Wire = wire
+        async with asyncio.timeout(_OPENING_SECONDS):
+            if (opening := await _checked_opening(wire, attempt)).kind == "tls":
+                alias = canonical_host(opening.tls_name or attempt.host)
+                context = await in_thread(self._authority.context_for, attempt.host, alias)
+                inner = tls = TlsWire(wire, context)
+                try:
+                    await tls.handshake()
+                except OSError:
+                    raise Blocked(
+                        "the client broke off TLS. It must trust the certificates in "
+                        "$SSL_CERT_FILE, and speak HTTP/1.1"
+                    ) from None
+        await self._relay(inner, attempt, None)
+
+    async def _carry_plain(self, wire: GuestWire, attempt: Attempt) -> None:
+        """The server is dialled first, since in some protocols it is the one that speaks first."""
+        traffic = Traffic()
+        await attempt.begin()
+        try:
+            server = await self._dialer.dial(attempt.host, attempt.port or 0, "tcp")
+            with closing(server):
+                opening = await _opening_of_first_speaker(wire, server, attempt)
+                if opening.kind == "http":
+                    await self._relay(wire, attempt, server)
+                else:
+                    await traffic.join(wire, server)
+                    await server.flush()
+        finally:
+            await attempt.end(bytes_sent=traffic.sent, bytes_received=traffic.received)
+
+    async def _relay(self, wire: Wire, attempt: Attempt, server: ServerWire | None) -> None:
+        over_tls = isinstance(wire, TlsWire)
+        with closing(
+            Relay(self._access, self._dialer, self._credentials, over_tls=over_tls)
+        ) as relay:
+            if server is not None:
+                relay.use(server)
+            await serve(wire, relay.answer, attempt)
+
+
+async def _checked_opening(wire: GuestWire, attempt: Attempt) -> Opening:
+    if (opening := await read_opening(wire)).tls_name is not None:
+        check_name("TLS name", opening.tls_name, attempt.host)
+    return opening
+
+
+async def _opening_of_first_speaker(
+    guest: GuestWire, server: ServerWire, attempt: Attempt
+) -> Opening:
+    waits = [asyncio.create_task(wire.peek()) for wire in (guest, server)]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        guest_spoke = waits[0].done()
+    finally:
+        for wait in waits:
+            await stop(wait)
+    return await _checked_opening(guest, attempt) if guest_spoke else Opening("other")

@@ -1,0 +1,125 @@
+"""Connects to an allowed host: one lookup, a check of its answer, and that very address."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, zip_longest
+
+from agent_sandbox._bridge import in_background, in_thread
+from agent_sandbox._channel.frames import MAX_PAYLOAD
+from agent_sandbox._gateway import proxies, trust
+from agent_sandbox._gateway.access import Access, Blocked, Unreachable
+from agent_sandbox._gateway.proxies import Scheme
+from agent_sandbox._gateway.wires import ServerWire
+from agent_sandbox._policy.addresses import is_loopback, literal
+
+_SECONDS = 30
+_SECONDS_IF_THERE_ARE_OTHERS = 3
+_LOOKUPS_AT_ONCE = 8
+
+
+def look_up(name: str) -> list[str]:
+    """Blocks. The families take turns, so that one which is broken costs a single try."""
+    found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    first = [str(place[0]) for family, *_, place in found if family == found[0][0]]
+    second = [str(place[0]) for family, *_, place in found if family != found[0][0]]
+    return list(filter(None, chain(*zip_longest(first, second))))
+
+
+async def connect(address: str, port: int) -> ServerWire:
+    return ServerWire(*await asyncio.open_connection(address, port, limit=MAX_PAYLOAD))
+
+
+class Dialer:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def dial(self, host: str, port: int, scheme: Scheme) -> ServerWire:
+        """For "https" the wire is TLS, verified for that host."""
+        with _explained():
+            async with asyncio.timeout(_SECONDS):
+                wire = await self._reach(host, port, scheme)
+                if scheme == "https":
+                    with _closed_on_failure(wire):
+                        await _start_tls(wire, host)
+                return wire
+
+    async def _reach(self, host: str, port: int, scheme: Scheme) -> ServerWire:
+        proxy = proxies.proxy_for(host, port, scheme)
+        try:
+            addresses = self._access.permitted_addresses(host, await self._addresses_of(host))
+        except socket.gaierror:
+            if proxy is None:
+                raise
+            addresses = []  # behind a proxy, a host often cannot resolve outside names
+        if proxy is None or any(map(is_loopback, addresses)):
+            return await self._connect_to_one(host, addresses, port)
+        wire = await connect(proxy.host, proxy.port)
+        with _closed_on_failure(wire):
+            if proxy.uses_tls:
+                await _start_tls(wire, proxy.host)
+            if scheme == "http":
+                wire.proxy_headers = proxy.headers
+            else:
+                await proxy.tunnel(wire, host, port)
+        return wire
+
+    async def _addresses_of(self, host: str) -> list[str]:
+        if literal(host) is not None:
+            return [host]
+        await self._lookups.acquire()
+        # A lookup cannot be cancelled, so its place is free only once its thread has ended.
+        lookup = in_background(in_thread(look_up, host))
+        lookup.add_done_callback(lambda _: self._lookups.release())
+        return await asyncio.shield(lookup)
+
+    async def _connect_to_one(self, host: str, addresses: list[str], port: int) -> ServerWire:
+        for address in addresses[:-1]:
+            try:
+                async with asyncio.timeout(_SECONDS_IF_THERE_ARE_OTHERS):
+                    return self._unless_this_host(host, await connect(address, port))
+            except OSError:
+                continue
+        return self._unless_this_host(host, await connect(addresses[-1], port))
+
+    def _unless_this_host(self, host: str, wire: ServerWire) -> ServerWire:
+        """The host's own public address leads past its firewall, as loopback does."""
+        ends = [wire.writer.get_extra_info(end) or ("",) for end in ("sockname", "peername")]
+        if ends[0][0] == ends[1][0] and not self._access.may_be_private(host):
+            wire.close()
+            raise Blocked("it is the host itself, and is not in the policy's private_hosts")
+        return wire
+
+
+async def _start_tls(wire: ServerWire, name: str) -> None:
+    await wire.writer.start_tls(await in_thread(trust.verifying_context), server_hostname=name)
+
+
+@contextmanager
+def _closed_on_failure(wire: ServerWire) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        wire.close()
+        raise
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """In words that tell the guest nothing of the host's addresses."""
+    try:
+        yield
+    except socket.gaierror:
+        raise Unreachable("the host cannot resolve its name") from None
+    except ssl.SSLCertVerificationError as error:
+        raise Unreachable(f"its certificate is not trusted ({error.verify_message})") from None
+    except ssl.SSLError:
+        raise Unreachable("it does not speak TLS") from None
+    except TimeoutError:
+        raise Unreachable(f"it did not answer in {_SECONDS} s") from None
+    except OSError as error:
+        raise Unreachable(os.strerror(error.errno) if error.errno else "it hung up") from None

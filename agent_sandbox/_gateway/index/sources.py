@@ -1,0 +1,162 @@
+"""The indexes that the host's pip uses. Their addresses and credentials stay on the host."""
+
+import ssl
+import subprocess
+import sys
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from netrc import NetrcParseError
+from os import environ
+from pathlib import Path
+
+import httpx
+
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._channel.frames import MAX_PAYLOAD
+from agent_sandbox._gateway import trust
+from agent_sandbox._gateway.access import Unreachable
+from agent_sandbox._gateway.index.pages import Distribution, belongs_to, read_page
+from agent_sandbox._provision.pip_settings import pip_settings
+
+_ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.5"
+_LARGEST_PAGE = 64 * 1024 * 1024
+_SECONDS = 60
+
+
+class Sources:
+    def __init__(self) -> None:
+        """Blocks."""
+        pip = pip_settings()
+        indexes = [pip.get("index-url") or _pips_default(), *pip.get("extra-index-url", "").split()]
+        if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+            indexes = []
+        self._logins: dict[tuple[str, str, int | None], httpx.Auth] = {}
+        self._indexes = [self._without_login(index).rstrip("/") for index in indexes]
+        self._links = [self._without_login(place) for place in pip.get("find-links", "").split()]
+        self._netrc: httpx.Auth | None = None
+        with suppress(OSError, NetrcParseError):
+            self._netrc = httpx.NetRCAuth(environ.get("NETRC"))
+        self._client = _client(pip)
+
+    async def files_of(self, name: str) -> dict[str, Distribution]:
+        """As for pip, an index that fails matters only if no other has the package."""
+        found: dict[str, Distribution] = {}
+        failure = None
+        for url in (*(f"{index}/{name}/" for index in self._indexes), *self._links):
+            try:
+                files = await self._page(name, url)
+            except Unreachable as error:
+                failure = error
+            else:
+                found = {file.filename: file for file in files} | found
+        if failure and not found:
+            raise failure
+        return found
+
+    async def content_of(self, file: Distribution) -> AsyncGenerator[bytes]:
+        if file.url.startswith("file:"):
+            try:
+                with _path_of(file.url).open("rb") as local:
+                    while data := local.read(MAX_PAYLOAD):
+                        yield data
+            except OSError:
+                raise Unreachable("the host cannot read its file") from None
+            return
+        async with self._get(file.url, {"Accept-Encoding": "identity"}) as response:
+            _check(response)
+            async for data in response.aiter_raw():
+                yield data
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _page(self, name: str, url: str) -> list[Distribution]:
+        try:
+            if url.startswith("file:"):
+                return await in_thread(_local_page, name, url)
+            async with self._get(url, {"Accept": _ACCEPT}) as response:
+                if response.status_code in (404, 410):
+                    return []
+                _check(response)
+                content = bytearray()
+                async for data in response.aiter_bytes():
+                    content += data
+                    if len(content) > _LARGEST_PAGE:
+                        raise ValueError
+            kind = response.headers.get("content-type", "")
+            files = await in_thread(read_page, name, str(response.url), kind, bytes(content))
+        except (ValueError, OSError):
+            raise Unreachable("the host's package index sent a page that cannot be read") from None
+        return [file for file in files if file.url.startswith(("http://", "https://"))]
+
+    @asynccontextmanager
+    async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+        try:
+            target = httpx.URL(self._without_login(url))
+            login = self._logins.get(_origin(target), self._netrc)
+            async with self._client.stream("GET", target, headers=headers, auth=login) as response:
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise Unreachable(f"the host's package index failed ({type(error).__name__})") from None
+
+    def _without_login(self, place: str) -> str:
+        """httpx logs each URL, so the login is kept apart, for that scheme, host and port alone."""
+        if "://" not in place and not place.startswith("file:"):
+            return Path(place).expanduser().absolute().as_uri()
+        if (url := httpx.URL(place)).userinfo:
+            self._logins.setdefault(_origin(url), httpx.BasicAuth(url.username, url.password))
+            return str(url.copy_with(userinfo=b""))
+        return place
+
+
+def _client(pip: dict[str, str]) -> httpx.AsyncClient:
+    context = trust.verifying_context()
+    if pip.get("cert") or pip.get("client-cert"):
+        context = ssl.create_default_context(cafile=pip.get("cert") or None)
+        if pip.get("client-cert"):
+            context.load_cert_chain(pip["client-cert"])
+    proxy = pip.get("proxy") or None
+
+    def unverified(host: str) -> httpx.AsyncHTTPTransport:
+        usual = (
+            None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get("https")
+        )
+        return httpx.AsyncHTTPTransport(verify=False, proxy=proxy or usual)
+
+    mounts = {f"https://{host}": unverified(host) for host in pip.get("trusted-host", "").split()}
+    return httpx.AsyncClient(
+        verify=context, proxy=proxy, mounts=mounts, follow_redirects=True, timeout=_SECONDS
+    )
+
+
+def _check(response: httpx.Response) -> None:
+    if response.status_code != 200:
+        raise Unreachable(f"the host's package index answered {response.status_code}")
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _path_of(url: str) -> Path:
+    return Path(urllib.request.url2pathname(httpx.URL(url).raw_path.decode()))
+
+
+def _local_page(name: str, url: str) -> list[Distribution]:
+    path = _path_of(url)
+    if (page := path / "index.html" if path.is_dir() else path).is_file():
+        return read_page(name, page.as_uri(), "text/html", page.read_bytes())
+    files = sorted(path.iterdir()) if path.is_dir() else []
+    return [Distribution(f.name, f.as_uri()) for f in files if belongs_to(name, f.name)]
+
+
+@cache
+def _pips_default() -> str:
+    """Asked in another process, because importing pip changes how this one logs."""
+    code = "from pip._internal.models.index import PyPI; print(PyPI.simple_url)"
+    asked = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    if asked.returncode:
+        raise Unreachable("the host's pip names no index. Set PIP_INDEX_URL on the host")
+    return asked.stdout.strip()

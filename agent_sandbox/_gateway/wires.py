@@ -1,0 +1,181 @@
+"""Byte streams of one shape: to the guest, to a server, and TLS on top of the first."""
+
+import asyncio
+import ssl
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from agent_sandbox._channel.frames import MAX_PAYLOAD, Kind
+from agent_sandbox._channel.stream import Stream
+from agent_sandbox._gateway.pacing import Pace
+
+_MOST_UNSENT_TLS = 64 * 1024
+
+
+class Wire(ABC):
+    @abstractmethod
+    async def read(self) -> bytes:
+        """Empty at the end. Cancelling it loses nothing."""
+
+    @abstractmethod
+    async def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """Write no more, but go on reading."""
+
+
+class PeekableWire(Wire):
+    _put_back = b""
+
+    async def read(self) -> bytes:
+        data, self._put_back = self._put_back, b""
+        return data or await self._read()
+
+    def put_back(self, data: bytes) -> None:
+        self._put_back = data + self._put_back
+
+    async def peek(self) -> None:
+        """Wait until there is something to read, or the end."""
+        self.put_back(await self.read())
+
+    @abstractmethod
+    async def _read(self) -> bytes: ...
+
+
+class GuestWire(PeekableWire):
+    def __init__(self, stream: Stream, outward: Pace, inward: Pace) -> None:
+        self._stream, self._outward, self._inward = stream, outward, inward
+        self._unread = memoryview(b"")
+        self._ended = False
+
+    async def _read(self) -> bytes:
+        if not self._unread and not self._ended:
+            self._unread = memoryview(await self._stream.receive_data())
+            self._ended = not self._unread
+        size = min(len(self._unread), self._outward.step)
+        await self._outward.admit(size)
+        data, self._unread = bytes(self._unread[:size]), self._unread[size:]
+        return data
+
+    async def write(self, data: bytes) -> None:
+        for start in range(0, len(data), self._inward.step):
+            piece = data[start : start + self._inward.step]
+            await self._inward.admit(len(piece))
+            self._stream.write(Kind.DATA, piece)
+            await self._stream.drain()
+
+    async def finish(self) -> None:
+        await self._stream.send(b"")
+
+
+class ServerWire(PeekableWire):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self.writer = reader, writer
+        self.proxy_headers: list[tuple[bytes, bytes]] | None = None
+        """Set where this leads to a proxy that takes whole URLs, with what that must be sent."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.at_eof() or self.writer.is_closing()
+
+    async def _read(self) -> bytes:
+        return await self._reader.read(MAX_PAYLOAD)
+
+    async def write(self, data: bytes) -> None:
+        self.writer.write(data)
+        await self.writer.drain()
+
+    async def finish(self) -> None:
+        if self.writer.can_write_eof():
+            self.writer.write_eof()
+
+    async def flush(self) -> None:
+        self.writer.close()
+        await self.writer.wait_closed()
+
+    def close(self) -> None:
+        self.writer.transport.abort()
+
+
+class TlsWire(Wire):
+    """The server's end of the guest's TLS."""
+
+    def __init__(self, inner: Wire, context: ssl.SSLContext) -> None:
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+
+    async def handshake(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                await self._flush()
+                await self._fill()
+        await self._flush()
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                return self._tls.read(MAX_PAYLOAD)
+            except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
+                return b""
+            except ssl.SSLWantReadError:
+                if self._outgoing.pending > _MOST_UNSENT_TLS:
+                    raise ConnectionError("a flood of TLS messages") from None
+                await self._fill()
+
+    async def write(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def finish(self) -> None:
+        with suppress(ssl.SSLError):  # it would go on to wait for the other side's goodbye
+            self._tls.unwrap()
+        await self._flush()
+        await self._inner.finish()
+
+    async def _flush(self) -> None:
+        await self._inner.write(self._outgoing.read())
+
+    async def _fill(self) -> None:
+        if data := await self._inner.read():
+            self._incoming.write(data)
+        else:
+            self._incoming.write_eof()
+
+
+class Traffic:
+    """Counts what an exchange carried, for the audit log."""
+
+    def __init__(self) -> None:
+        self.sent = self.received = 0
+
+    async def join(self, guest: Wire, server: Wire) -> None:
+        """Copy both ways until both have ended, passing a half-close on."""
+
+        async def outward() -> None:
+            with suppress(OSError):  # what the server said before it closed is still due
+                while data := await guest.read():
+                    self.sent += len(data)
+                    await server.write(data)
+                await server.finish()
+
+        sending = asyncio.create_task(outward())
+        try:
+            while data := await server.read():
+                self.received += len(data)
+                await guest.write(data)
+            await guest.finish()
+            await sending
+        finally:
+            await stop(sending)
+
+
+async def stop(task: asyncio.Task[object]) -> None:
+    """End a task whose outcome no longer matters."""
+    task.cancel()
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    await asyncio.wait([task])

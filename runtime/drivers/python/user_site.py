@@ -1,0 +1,20 @@
+"""Lets the code import what pip has just installed, without a restart."""
+
+import os
+import site
+import sys
+from importlib import machinery
+
+
+def watch() -> None:
+    """Python leaves out a folder that is not there at its start, and never looks again."""
+    folder = site.getusersitepackages()
+    if not site.ENABLE_USER_SITE or folder in sys.path:
+        return
+    others = [at for at, path in enumerate(sys.path) if os.path.basename(path).endswith("packages")]
+    sys.path.insert(others[0] if others else len(sys.path), folder)
+    sys.path_importer_cache[folder] = machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    )

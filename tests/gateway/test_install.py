@@ -1,0 +1,207 @@
+"""The guest's real pip, against a package index on loopback that wants a password."""
+
+import base64
+import hashlib
+import io
+import json
+import tarfile
+import zipfile
+
+import pytest
+
+from agent_sandbox import Policy, Sandbox
+from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
+from agent_sandbox._gateway.index.pages import read_page
+from agent_sandbox._gateway.index.sources import Sources
+
+LOGIN = "Basic " + base64.b64encode(b"me:index-password").decode()
+PACKAGES = {
+    "top": ["Middle_Part[fast] (>=1)", "linter; extra == 'dev'"],
+    "middle-part": ['bottom; python_version > "3" and extra == "fast"'],
+    "bottom": [],
+    "linter": [],
+    "stranger": [],
+}
+
+
+def wheel(name, requires):
+    module, content = name.replace("-", "_"), io.BytesIO()
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1.0", "Provides-Extra: fast"]
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as files:
+        files.writestr(f"{module}.py", f"NAME = {name!r}")
+        info = f"{module}-1.0.dist-info"
+        files.writestr(
+            f"{info}/METADATA", "\n".join(fields + [f"Requires-Dist: {r}" for r in requires])
+        )
+        files.writestr(
+            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
+        )
+        files.writestr(f"{info}/RECORD", "")
+    return f"{module}-1.0-py3-none-any.whl", content.getvalue()
+
+
+def source(name, files):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w:gz") as archive:
+        for path, text in files.items():
+            (member := tarfile.TarInfo(f"{name}-1.0/{path}")).size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return f"{name}-1.0.tar.gz", content.getvalue()
+
+
+@pytest.fixture
+def pip_conf(tmp_path, monkeypatch):
+    for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CERT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(path := tmp_path / "pip.conf"))
+
+    def configure(**settings):
+        settings = {"extra_index_url": "", "find_links": "", "cert": ""} | settings
+        path.write_text("[install]\n" + "".join(f"{k} = {v}\n" for k, v in settings.items()))
+
+    return configure
+
+
+@pytest.fixture
+def index(serve, pip_conf):
+    index, store = serve("127.0.0.1"), serve()
+    index.otherwise, index.store = 404, store
+
+    def publish(name, filename, content):
+        store.pages[f"/{filename}"] = content
+        link = (
+            f"http://127.0.0.1:{store.port}/{filename}#sha256={hashlib.sha256(content).hexdigest()}"
+        )
+        index.pages[f"/root/{name}/"] = f'<a href="{link}">{filename}</a>'.encode()
+
+    for name, requires in PACKAGES.items():
+        publish(name, *wheel(name, requires))
+    index.publish = publish
+    pip_conf(index_url=f"https://me:index-password@127.0.0.1:{index.port}/root")
+    return index
+
+
+def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sandbox, index):
+    events = []
+    sandbox = make_sandbox(allow_install=["TOP"], audit=events.append, timeout=400)
+    installed = sandbox.run_code("%pip install top")
+    assert "Successfully installed" in installed.text
+    assert sandbox.run_code("import top, middle_part, bottom; bottom.NAME").value == "'bottom'"
+
+    pages = "{stranger,linter,top/?leak=1,%2e%2e,top/../stranger}"
+    refused = sandbox.exec(
+        f"curl -s --path-as-is -H 'X-Leak: 1' -A leak $PIP_INDEX_URL{pages} ${{PIP_INDEX_URL}}ToP"
+    )
+    assert refused.stdout.count("The sandbox blocked") == 5
+    assert "the package stranger: the policy allows only TOP" in refused.render()
+    assert [seen.path for seen in index.requests] == [
+        f"/root/{name}/" for name in ("top", "middle-part", "bottom")
+    ]
+    assert {seen.headers["Authorization"] for seen in index.requests} == {LOGIN}
+    assert {seen.headers["Authorization"] for seen in index.store.requests} == {None}
+    assert (
+        "leak" not in str([dict(s.headers) for s in index.requests + index.store.requests]).lower()
+    )
+    seen_by_anyone = installed.text + refused.text + sandbox.exec("env").text + json.dumps(events)
+    assert "index-password" not in seen_by_anyone
+    assert f":{index.port}" not in installed.text + refused.text
+
+
+def test_by_default_pip_reaches_nothing_and_the_model_is_told(make_sandbox, index):
+    result = make_sandbox().exec("curl -s ${PIP_INDEX_URL}top/")
+    assert "blocked the package top: the policy allows no installs" in result.render()
+    assert index.connections == 0
+
+
+def test_a_source_package_is_built_in_the_guest_and_never_on_the_host(options, index, tmp_path):
+    name, content = wheel("built", [])
+    builder = f"""
+import bottom, os
+def build_wheel(folder, *_, **__):
+    os.makedirs({str(tmp_path / "ran")!r}, exist_ok=True)
+    open(f"{{folder}}/{name}", "wb").write({content!r})
+    return {name!r}
+"""
+    project = (
+        "[build-system]\nrequires = ['bottom']\nbuild-backend = 'builder'\nbackend-path = ['.']"
+    )
+    index.publish("built", *source("built", {"pyproject.toml": project, "builder.py": builder}))
+    policy = Policy(memory_mb=256, allow_install=["bui*"], timeout=300)
+    with Sandbox(policy, image=options["image"], backend=options["backend"]) as sandbox:
+        result = sandbox.exec("pip install built && python -c 'import built'")
+        assert result.ok, result.text
+        assert sandbox.exec(["test", "-d", str(tmp_path / "ran")]).ok
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_folders_and_further_indexes_of_the_hosts_pip_are_offered_too(
+    pip_conf, tmp_path, serve
+):
+    (tmp_path / "simple/a").mkdir(parents=True)
+    for path in ("simple/a/a-1.0.tar.gz", "a-2.0-py3-none-any.whl", "a-b-3.0.tar.gz"):
+        (tmp_path / path).write_text(path)
+    broken = serve()
+    broken.otherwise = 500
+    pip_conf(
+        index_url=f"http://127.0.0.1:{broken.port}",
+        extra_index_url=(tmp_path / "simple").as_uri(),
+        find_links=tmp_path,
+    )
+    files = await (sources := Sources()).files_of("a")
+    assert set(files) == {"a-1.0.tar.gz", "a-2.0-py3-none-any.whl"}
+    assert [data async for data in sources.content_of(files["a-1.0.tar.gz"])] == [
+        b"simple/a/a-1.0.tar.gz"
+    ]
+    await sources.close()
+
+
+async def test_a_remote_index_cannot_name_a_file_of_the_host(index):
+    index.pages["/root/a/"] = b'<a href="file:///etc/a-1.0.zip">a-1.0.zip</a>'
+    sources = Sources()
+    assert await sources.files_of("a") == {}
+    await sources.close()
+
+
+async def test_with_no_index_configured_it_is_pips_own_default(pip_conf):
+    from pip._internal.models.index import PyPI
+
+    pip_conf(index_url="")
+    sources = Sources()
+    assert sources._indexes == [PyPI.simple_url]
+    await sources.close()
+
+
+def test_a_json_page_keeps_hashes_and_marks():
+    file = {
+        "url": "../f/a-1.zip",
+        "hashes": {"sha256": "ab" * 32},
+        "requires-python": ">3",
+        "yanked": "bad",
+    }
+    (read,) = read_page("a", "http://i/s/a/", "x+json", json.dumps({"files": [file]}).encode())
+    assert vars(read) == {
+        "filename": "a-1.zip",
+        "url": "http://i/s/f/a-1.zip",
+        "hash": "sha256=" + "ab" * 32,
+        "requires_python": ">3",
+        "yanked": True,
+    }
+
+
+def test_an_extras_dependencies_come_only_with_that_extra():
+    for entry, linter_allowed in [("top", False), ("top[dev]", True)]:
+        allowance = Allowance([entry])
+        filename, content = wheel("top", PACKAGES["top"])
+        assert not allowance.covers("middle-part")
+        allowance.learn("top", requirements_in(filename, io.BytesIO(content)))
+        assert (allowance.covers("middle-part"), allowance.covers("linter")) == (
+            True,
+            linter_allowed,
+        )
+
+
+def test_an_old_source_package_names_its_dependencies_and_a_damaged_one_none():
+    filename, content = source("a", {"a.egg-info/requires.txt": "six>=1\n\n[docs]\nsphinx\n"})
+    named = {(w.name, *extras) for w, extras in requirements_in(filename, io.BytesIO(content))}
+    assert named == {("setuptools",), ("wheel",), ("six",), ("sphinx", "docs")}
+    assert requirements_in("a-1-py3-none-any.whl", io.BytesIO(content)) == []

@@ -1,0 +1,180 @@
+import base64
+import json
+import logging
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret
+from agent_sandbox._gateway.masking import Mask, spellings
+
+VALUE = f"key/{os.urandom(12).hex()}+="
+HIDDEN = "*" * len(VALUE)
+POLICY = Policy(
+    memory_mb=256,
+    network=["api.example.com", "other.example.com", "paths.example.com"],
+    secrets={
+        "KEY": Secret(VALUE, hosts=["api.example.com", "GET paths.example.com/v1/"]),
+        "SECOND": Secret("second-value", hosts=["api.example.com"], header="X-Api-Key"),
+    },
+)
+CLIENT = """
+import base64, http.client, os, ssl
+KEY, trust = os.environ["KEY"], ssl.create_default_context()
+def fetch(host, path, body=None, tls=True, **headers):
+    peer = http.client.HTTPSConnection(host, context=trust) if tls else http.client.HTTPConnection(host)
+    peer.request("POST" if body else "GET", path, body, {n.replace("_", "-"): v for n, v in headers.items()})
+    reply = peer.getresponse()
+    print(reply.status, reply.getheader("X-Seen"), reply.read().decode())
+"""
+
+
+@pytest.fixture(scope="module")
+def events():
+    return []
+
+
+@pytest.fixture(scope="module")
+def agent(small, internet, events):
+    with Sandbox(**small | {"policy": POLICY}, audit=events.append) as sandbox:
+        assert sandbox.run_code(CLIENT).ok
+        yield sandbox
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("path", ["/echo", "/drip"])
+def test_the_server_gets_the_value_and_its_echo_is_masked(agent, web, path, events, caplog):
+    caplog.set_level(logging.DEBUG)
+    result = agent.run_code(
+        f"fetch('api.example.com', {path!r}, authorization=f'Bearer {{KEY}}', X_Api_Key=os.environ['SECOND'])"
+    )
+    (seen,) = web.https.requests
+    assert (seen.headers["Authorization"], seen.headers["X-Api-Key"]) == (
+        f"Bearer {VALUE}",
+        "second-value",
+    )
+    assert f'"Bearer {HIDDEN}"' in result.text
+    assert VALUE not in result.model_dump_json() + json.dumps(events) + caplog.text
+    assert "second-value" not in result.text
+    assert ["KEY", "SECOND"] in [e["secrets"] for e in events if e["event"] == "request"]
+
+
+@pytest.mark.parametrize("user", ["", "a", "ab"])
+def test_it_goes_into_basic_auth_too(agent, web, user):
+    login = f"Authorization='Basic ' + base64.b64encode(f'{user}:{{KEY}}'.encode()).decode()"
+    result = agent.run_code(
+        f"for path in '/echo', '/login': fetch('api.example.com', path, {login})\n"
+        "fetch('api.example.com', '/history')"
+    )
+    sent = web.https.requests[0].headers["Authorization"].split()[1]
+    assert base64.b64decode(sent).decode() == f"{user}:{VALUE}"
+    assert f"{user}:{HIDDEN}" in result.text
+    assert sent[8:-8] not in result.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ("'other.example.com', '/echo', Authorization=KEY", "only for api.example.com"),
+        ("'paths.example.com', '/v2/', Authorization=KEY", "only for"),
+        ("'paths.example.com', '/v1/', b'x', Authorization=KEY", "only for"),
+        ("'api.example.com', '/echo', tls=False, Authorization=KEY", "only over HTTPS"),
+        ("'api.example.com', f'/echo?{KEY}', KEY, X_Api_Key=KEY", "only in the Authorization"),
+    ],
+)
+def test_anywhere_else_the_placeholder_stays(agent, web, arguments, told):
+    result = agent.run_code(f"fetch({arguments})")
+    (seen,) = web.https.requests + web.http.requests
+    assert "sandbox-secret-" in str(seen.headers)
+    assert VALUE not in f"{seen.headers}{seen.path}{seen.body}"
+    assert told in result.notes[0]
+
+
+def test_a_reply_cannot_be_compressed_cut_or_upgraded_even_without_the_secret(agent, web):
+    web.https.pages["/part"] = lambda handler: handler.reply(VALUE[:5].encode(), status=206)
+    result = agent.run_code("""
+fetch("api.example.com", "/echo", Authorization=KEY)
+fetch("api.example.com", "/history", Accept_Encoding="gzip", Range="bytes=0-9")
+fetch("api.example.com", "/gzip"), fetch("api.example.com", "/part")
+fetch("api.example.com", "/", Connection="Upgrade", Upgrade="websocket")""")
+    assert [line[:3] for line in result.stdout.split("\n") if line] == [
+        "200",
+        "200",
+        "502",
+        "502",
+        "403",
+    ]
+    asked = web.https.requests[1].headers
+    assert (asked["Accept-Encoding"], asked["Range"]) == ("identity", None)
+    assert VALUE[:5] not in result.text
+
+
+def test_a_reply_that_is_not_http_is_not_quoted(agent, web):
+    web.https.pages["/bad"] = lambda handler: handler.wfile.write(f"{VALUE}\r\n\r\n".encode())
+    result = agent.run_code("fetch('api.example.com', '/bad', Authorization=KEY)")
+    assert result.text.startswith("502")
+    assert VALUE not in result.model_dump_json()
+
+
+def test_it_reaches_a_literal_loopback_entry_without_tls_but_grants_no_access(make_sandbox, serve):
+    allowed, other = serve(), serve()
+    hosts = [f"127.0.0.1:{server.port}" for server in (allowed, other)]
+    sandbox = make_sandbox(network=hosts[:1], secrets={"KEY": Secret(VALUE, hosts)})
+    result = sandbox.exec(f'curl -s -H "Authorization: $KEY" {hosts[0]}/echo {hosts[1]}')
+    assert allowed.requests[0].headers["Authorization"] == VALUE
+    assert HIDDEN in result.stdout
+    assert other.connections == 0
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"OPENAI_API_KEY": "abc"},
+        {"GITHUB_TOKEN": "abc"},
+        {"PGPASSWORD": "abc"},
+        {"AWS_SECRET_ACCESS_KEY": "abc"},
+        {"HARMLESS": "sk-" + "abc" * 10},
+        {"DATABASE_URL": "postgres://me:abc@db/x"},
+    ],
+)
+def test_env_refuses_what_looks_like_a_credential(env):
+    for attempt in (lambda: Sandbox(env=env), lambda: Sandbox().exec("true", env=env)):
+        with pytest.raises(InvalidArgumentError, match="secrets") as raised:
+            attempt()
+        assert "abc" not in str(raised.value)
+
+
+def test_env_refuses_a_secrets_own_value_or_name():
+    for env in ({"COPY": f"Bearer {VALUE}"}, {"SECOND": "x"}):
+        for attempt in (
+            lambda e: Sandbox(POLICY, env=e),
+            lambda e: Sandbox(POLICY).exec("true", env=e),
+        ):
+            with pytest.raises(InvalidArgumentError, match="secrets"):
+                attempt(env)
+
+
+def test_env_takes_what_only_sounds_like_one():
+    harmless = ["MAX_TOKENS", "TOKENIZERS_PARALLELISM", "SORT_KEY", "SECRETARY", "PASSWORD_FILE"]
+    env = dict.fromkeys(harmless, "http://localhost:80/a@b") | {"HF_TOKEN": ""}
+    assert Sandbox(env=env)._session.settings.env == env
+
+
+@given(st.lists(st.sampled_from([b"abab", b"ab", b"ababc", b"\n", b"x", b"a"])), st.data())
+def test_masking_is_the_same_wherever_the_chunks_are_cut(parts, data):
+    secrets, whole = [b"abab", b"ababc"], b"".join(parts)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
+    mask = Mask(secrets)
+    pieces = [mask.feed(whole[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert b"".join(pieces) + mask.rest() == Mask(secrets).whole(whole)
+    assert b"abab" not in Mask(secrets).whole(whole)
+
+
+def test_what_is_held_back_tells_nothing_of_the_secret_and_a_whole_line_is_not_held():
+    def passed(data):
+        return len(Mask(spellings(VALUE)).feed(data))
+
+    assert passed(b"." * 99 + VALUE[:9].encode()) == passed(b"." * 108) < 108
+    assert passed(b"data: 1\n\n") == 9
