@@ -23,7 +23,7 @@ from agent_sandbox._channel.stream import Stream
 
 from .calls import Outcome, Reporter, shell_status, why_not_started
 from .glances import ProcessGlance
-from .layout import PRIVATE, USER_ID, WORKSPACE
+from .layout import PRIVATE, PROGRAMS, USER_ID, WORKSPACE
 from .output import Output
 from .pipes import READ_BYTES, make_fifo
 from .processes import Processes, new_mark, set_mark
@@ -37,7 +37,7 @@ _PYTHON_DRIVER = (
 _BASH_DRIVER = 'source "$0"; set --; eval "$__sandbox_loop"'
 # The driver uses Node's own parser and `import()`. The heap's only limit is the sandbox's.
 _NODE = (
-    *("/usr/bin/node", "--expose-internals", "--experimental-vm-modules"),
+    *(PROGRAMS["node"], "--expose-internals", "--experimental-vm-modules"),
     "--max-old-space-size=1048576",
 )
 _INTERRUPT_SECONDS = 2.0
@@ -56,12 +56,12 @@ class Language:
 
 
 LANGUAGES = {
-    "python": Language(("/usr/local/bin/python", "-c", _PYTHON_DRIVER)),
+    "python": Language((PROGRAMS["python"], "-c", _PYTHON_DRIVER)),
     "bash": Language(
         ("/bin/bash", "-c", _BASH_DRIVER, f"{_DRIVERS}/bash.sh"), exits_by_design=True
     ),
     "javascript": Language((*_NODE, f"{_DRIVERS}/node.js"), interrupted_by_request=True),
-    "r": Language(("/usr/bin/Rscript", "--no-init-file", f"{_DRIVERS}/r.R")),
+    "r": Language((PROGRAMS["Rscript"], "--no-init-file", f"{_DRIVERS}/r.R")),
 }
 
 

@@ -1,8 +1,9 @@
 """Who runs the code in a guest, and where."""
 
+import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 USER_ID = 1000
 # Without privileges the guest program is that user too, and the backend has made every mount.
@@ -31,6 +32,17 @@ ENVIRONMENT = {
     "XDG_CACHE_HOME": "/tmp/.cache",
     "XDG_CONFIG_HOME": "/tmp/.config",
 }
+PROGRAMS = {
+    "python": "/usr/local/bin/python",
+    "node": "/usr/bin/node",
+    "Rscript": "/usr/bin/Rscript",
+}
+
+# A Debian or OCI image has its own of both, which were written here when it was built.
+with suppress(FileNotFoundError), open(f"{os.path.dirname(__file__)}/image.json", "rb") as _file:
+    _image = json.load(_file)
+    ENVIRONMENT |= _image["environment"]
+    PROGRAMS |= _image["programs"]
 
 
 @contextmanager

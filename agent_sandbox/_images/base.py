@@ -31,14 +31,14 @@ _GIT_HELPERS = ("/usr/lib/git-core", "/usr/libexec/git-core")
 
 
 def base_layer() -> Path:
-    interpreter = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    interpreter = host_interpreter()
     stdlib = Path(sysconfig.get_path("stdlib"))
     names = (runtime_folder() / "recipes/tools.txt").read_text().split()
     tools = {name: path for name in names if (path := system_tool(name))}
     sources = [recipes_digest("base"), stamps([interpreter, stdlib / "os.py", *tools.values()])]
 
     def list_libraries(entry: Path) -> None:
-        found = shared_libraries(_binaries(interpreter, stdlib, tools))
+        found = shared_libraries(_binaries(tools))
         (entry / "list.json").write_text(json.dumps(sorted(map(str, found.values()))))
 
     def build(entry: Path) -> None:
@@ -46,8 +46,8 @@ def base_layer() -> Path:
         tree = Tree(entry)
         _add_python(tree, interpreter, stdlib)
         _add_tools(tree, tools)
-        tree.copy_libraries(_binaries(interpreter, stdlib, tools))
-        for library in _wheel_libraries():
+        tree.copy_libraries(_binaries(tools))
+        for library in wheel_libraries():
             tree.copy(library)
         tree.open_to_all()
 
@@ -57,12 +57,21 @@ def base_layer() -> Path:
     return cached("layers", digest("base", sources, libraries), build)
 
 
-def _binaries(interpreter: Path, stdlib: Path, tools: dict[str, Path]) -> list[Path]:
-    modules = [p for p in stdlib.glob("lib-dynload/*.so") if not any(map(p.match, _NOT_STDLIB))]
-    return [interpreter, *modules, *tools.values(), *_git_helpers(), *_wheel_libraries()]
+def host_interpreter() -> Path:
+    return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 
 
-def _wheel_libraries() -> list[Path]:
+def extension_modules() -> list[Path]:
+    modules = Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so")
+    return [path for path in modules if not any(map(path.match, _NOT_STDLIB))]
+
+
+def _binaries(tools: dict[str, Path]) -> list[Path]:
+    python = [host_interpreter(), *extension_modules()]
+    return [*python, *tools.values(), *_git_helpers(), *wheel_libraries()]
+
+
+def wheel_libraries() -> list[Path]:
     folder = system_library_folder()
     return [folder / name for name in _FOR_WHEELS if (folder / name).exists()]
 

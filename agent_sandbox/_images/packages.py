@@ -4,38 +4,43 @@ import os
 import shutil
 import sys
 import sysconfig
+from dataclasses import astuple
 from pathlib import Path
 
 from agent_sandbox._errors import ImageError
+from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
-from agent_sandbox._images.tree import SITE_PACKAGES, Tree
+from agent_sandbox._images.tree import Tree
 from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.pip_settings import pip_settings
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 
-def packages_layer(packages: tuple[str, ...]) -> Path:
+def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
     def build(entry: Path) -> None:
         progress(f"Installing {', '.join(packages)} into an image")
         tree = Tree(entry)
-        target = tree.place(SITE_PACKAGES)
-        _install(packages, target)
-        _move_scripts(tree, target / "bin")
+        target = tree.place(python.packages)
+        _install(packages, python, target)
+        _move_scripts(tree, target / "bin", python)
         for private in (*target.glob("*.dist-info/direct_url.json"), *target.glob(".lock")):
             private.unlink()  # the first can hold an index's address and password
-        tree.compile(SITE_PACKAGES)
+        if python.takes_our_bytecode:
+            tree.compile(python.packages)
         tree.open_to_all()
 
     abi = sysconfig.get_config_var("SOABI")
-    key = digest(recipes_digest("packages"), sorted(packages), abi, SITE_PACKAGES)
+    key = digest(recipes_digest("packages"), sorted(packages), abi, astuple(python))
     return cached("layers", key, build)
 
 
-def _install(packages: tuple[str, ...], target: Path) -> None:
+def _install(packages: tuple[str, ...], python: Python, target: Path) -> None:
     from uv import find_uv_bin
 
     # Wheels only: building from source would run the package's code on the host.
-    options = ("--only-binary=:all:", "--link-mode=copy", "--no-sources", "--color=never")
+    options = ["--only-binary=:all:", "--link-mode=copy", "--no-sources", "--color=never"]
+    if python.platform:
+        options += [f"--python-version=3.{python.minor}", f"--python-platform={python.platform}"]
     try:
         run_tool(
             *(find_uv_bin(), "pip", "install", "--python", sys.executable, "--target", target),
@@ -47,7 +52,7 @@ def _install(packages: tuple[str, ...], target: Path) -> None:
     except ToolFailed as error:
         raise ImageError(
             f"Cannot install {', '.join(packages)} into the image. Check the names, that each has "
-            "a wheel for this Python, and that the package index can be reached; Image.minimal() "
+            "a wheel for its Python, and that the package index can be reached; Image.minimal() "
             f"needs no network. {error}"
         ) from None
 
@@ -67,11 +72,11 @@ def _uv_environment() -> dict[str, str]:
     return {name: value for name, value in translated.items() if value} | dict(os.environ)
 
 
-def _move_scripts(tree: Tree, scripts: Path) -> None:
+def _move_scripts(tree: Tree, scripts: Path, python: Python) -> None:
     """Put commands on the guest's PATH, and make them start the guest's Python."""
     for script in scripts.glob("*"):
         content = script.read_bytes()
         if content.startswith(b"#!"):
-            content = content.replace(os.fsencode(sys.executable), b"/usr/local/bin/python")
-        tree.write(f"/usr/local/bin/{script.name}", content, executable=True)
+            content = content.replace(os.fsencode(sys.executable), os.fsencode(python.command))
+        tree.write(f"{python.scripts}/{script.name}", content, executable=True)
     shutil.rmtree(scripts, ignore_errors=True)

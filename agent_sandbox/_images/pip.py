@@ -1,44 +1,67 @@
 """The layer of pip, copied from this library's own environment so that it needs no network."""
 
+import os
+import re
+from dataclasses import astuple
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agent_sandbox._errors import ImageError
+from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
-from agent_sandbox._images.tree import PYTHON_NAME, SITE_PACKAGES, Tree
+from agent_sandbox._images.tree import Tree
 from agent_sandbox._provision.cache import cached, digest, stamps
 
-_COMMAND = """#!/usr/local/bin/python
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
+_COMMAND = """#!{python}
 import sys
 from pip._internal.cli.main import main
 sys.exit(main())
 """
 
 
-def pip_layer() -> Path:
+def pip_layer(python: Python) -> Path:
+    pip = _installed()
+    package = Path(str(pip.locate_file("pip")))
+
+    def build(entry: Path) -> None:
+        tree = Tree(entry)
+        tree.copy_folder(package, f"{python.packages}/pip", skip=("__pycache__", "*.exe"))
+        # The other records say where on the host it was installed, and from which index.
+        for name in ("METADATA", "WHEEL", "entry_points.txt", "LICENSE.txt"):
+            if text := pip.read_text(name):
+                tree.write(f"{python.packages}/pip-{pip.version}.dist-info/{name}", text)
+        add_pip_commands(tree, python)
+        if python.takes_our_bytecode:
+            tree.compile(python.packages)
+        tree.open_to_all()
+
+    source = (stamps([package / "__init__.py"]), pip.version)
+    return cached("layers", digest(recipes_digest("pip"), source, astuple(python)), build)
+
+
+def add_pip_commands(tree: Tree, python: Python) -> None:
+    script = os.fsencode(_COMMAND.format(python=python.command))
+    for name in ("pip", "pip3", f"pip3.{python.minor}"):
+        tree.write(f"{python.scripts}/{name}", script, executable=True)
+
+
+def pip_runs_on(python: Python) -> bool:
+    oldest = re.search(
+        r"(?m)^Requires-Python: >=3\.(\d+)", _installed().read_text("METADATA") or ""
+    )
+    return oldest is None or int(oldest[1]) <= python.minor
+
+
+def _installed() -> "Distribution":
     from importlib import metadata
 
     try:
-        pip = metadata.distribution("pip")
+        return metadata.distribution("pip")
     except metadata.PackageNotFoundError:
         raise ImageError(
             "Images take their pip from this Python environment, which has none. "
             "Install agent-microvm again, with its dependencies."
         ) from None
-    package = Path(str(pip.locate_file("pip")))
-
-    def build(entry: Path) -> None:
-        tree = Tree(entry)
-        tree.copy_folder(package, f"{SITE_PACKAGES}/pip", skip=("__pycache__", "*.exe"))
-        # The other records say where on the host it was installed, and from which index.
-        for name in ("METADATA", "WHEEL", "entry_points.txt", "LICENSE.txt"):
-            if text := pip.read_text(name):
-                tree.write(f"{SITE_PACKAGES}/pip-{pip.version}.dist-info/{name}", text)
-        for name in ("pip", "pip3", PYTHON_NAME.replace("python", "pip")):
-            tree.write(f"/usr/local/bin/{name}", _COMMAND, executable=True)
-        tree.compile(SITE_PACKAGES)
-        tree.open_to_all()
-
-    source = stamps([package / "__init__.py"])
-    return cached(
-        "layers", digest(recipes_digest("pip"), source, pip.version, SITE_PACKAGES), build
-    )

@@ -11,7 +11,14 @@ from agent_sandbox._images.manifest import label
 from agent_sandbox._images.packages import packages_layer
 from agent_sandbox._images.pip import pip_layer
 from agent_sandbox._images.programs import program_layers
-from agent_sandbox._images.runtime import add_runtime, fingerprint, recipes_digest, runtime_files
+from agent_sandbox._images.python import Python
+from agent_sandbox._images.runtime import (
+    MOUNT_POINTS,
+    add_runtime,
+    fingerprint,
+    recipes_digest,
+    runtime_files,
+)
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.cache import cached, digest
 from agent_sandbox._provision.pruning import building
@@ -27,49 +34,76 @@ class RootFS:
     preload: tuple[str, ...]
 
 
+class _HostSystem:
+    """The host's Python and tools."""
+
+    packages = SITE_PACKAGES
+
+    def __init__(self, image: Image) -> None:
+        # The base goes over the programs, so that none of their libraries displaces Python's.
+        self._layers = [*program_layers(image.programs), base_layer()]
+        if image.packages:
+            self._layers.append(packages_layer(image.packages, Python()))
+        if not Tree(self._layers[-1]).names_in(f"{SITE_PACKAGES}/pip"):
+            self._layers.append(pip_layer(Python()))
+        self._runtime = runtime_files()
+        self.identity = ([layer.name for layer in self._layers], fingerprint(self._runtime))
+
+    def assemble(self, root: Path) -> Tree:
+        tree = Tree(root)
+        for layer in self._layers:
+            tree.merge(layer)
+        add_runtime(tree, self._runtime)
+        return tree
+
+
 def build_rootfs(image: Image) -> RootFS:
     try:
         with building():
-            entry = _stack(image)
+            return _stack(image)
     except ToolFailed as error:
         raise ImageError(f"Cannot build the image: {error}") from None
-    site = entry / "tree" / SITE_PACKAGES.lstrip("/")
-    usual = tuple(name for name in _PRELOADED_BY_DEFAULT if (site / name.split(".")[0]).is_dir())
-    return RootFS(entry.name, entry / "tree", usual if image.preload is None else image.preload)
 
 
-def _stack(image: Image) -> Path:
+def _stack(image: Image) -> RootFS:
+    from agent_sandbox._images.foreign import ForeignSystem
+
     with host_files("read the image's files"):
         own_files = [(place, _identity(source)) for place, source in image.files]
-    # The base goes over the programs, so that none of their libraries displaces Python's.
-    layers = [*program_layers(image.programs), base_layer()]
-    if image.packages:
-        layers.append(packages_layer(image.packages))
-    if not (layers[-1] / SITE_PACKAGES.lstrip("/") / "pip").is_dir():
-        layers.append(pip_layer())
-    runtime = runtime_files()
+    system = ForeignSystem(image, image._origin) if image._origin else _HostSystem(image)
 
     def build(entry: Path) -> None:
-        tree = Tree(entry / "tree")
-        for layer in layers:
-            tree.merge(layer)
-        add_runtime(tree, runtime)
+        tree = system.assemble(entry / "tree")
         for place, source in image.files:
-            if isinstance(source, bytes):
-                tree.write(place, source, executable=source.startswith(b"#!"))
-            elif source.is_dir():
-                tree.copy_folder(source, place)
-            else:
-                tree.copy(source, place)
+            _add_file(tree, place, source)
+        for name in MOUNT_POINTS:
+            if hidden := tree.names_in(f"/{name}"):
+                raise ImageError(
+                    f"A link in the image leads a file to {f'/{name}/{hidden[0]}'!r}, where the "
+                    f"sandbox's own /{name} would hide it. Choose another place, such as /opt."
+                )
         tree.open_to_all()
 
-    key = digest(
-        recipes_digest("rootfs", "runtime"),
-        [layer.name for layer in layers],
-        fingerprint(runtime),
-        own_files,
-    )
-    return cached("images", key, build, label(image))
+    key = digest(recipes_digest("rootfs", "runtime"), system.identity, own_files)
+    tree = Tree(cached("images", key, build, label(image)) / "tree")
+    installed = tree.names_in(system.packages)
+    usual = tuple(name for name in _PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)
+    return RootFS(key, tree.root, usual if image.preload is None else image.preload)
+
+
+def _add_file(tree: Tree, place: str, source: Path | bytes) -> None:
+    try:
+        if isinstance(source, bytes):
+            tree.write(place, source, executable=source.startswith(b"#!"))
+        elif source.is_dir():
+            tree.copy_folder(source, place)
+        else:
+            tree.copy(source, place)
+    except (IsADirectoryError, FileExistsError):
+        raise ImageError(
+            f"The image's files[{place!r}] would put a file where the image has a folder. "
+            "Give the file's whole path."
+        ) from None
 
 
 def _identity(source: Path | bytes) -> object:

@@ -8,10 +8,12 @@ from agent_sandbox._images.tree import MERGED_INTO_USR, STDLIB, Tree
 INIT = "/sbin/sandbox-init"
 _HOME = "/usr/local/lib/sandbox"
 _PACKAGE = Path(__file__).parent.parent
-_MOUNT_POINTS = ("dev", "proc", "sys", "run", "tmp", "workspace", "outputs", "inputs")
-_START = f"""#!/usr/local/bin/python -IS
+MOUNT_POINTS = ("dev", "proc", "sys", "run", "tmp", "workspace", "outputs", "inputs")
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+LINKS = {"/etc/mtab": "/proc/self/mounts", "/var/tmp": "/tmp"}
+_START = """#!{python} -IS
 import runpy, sys
-sys.path.insert(0, "{_HOME}")
+sys.path.insert(0, "{home}")
 runpy.run_module("agent_sandbox._guest", run_name="__main__")
 """
 
@@ -31,24 +33,34 @@ def recipes_digest(*modules: str) -> str:
 
 
 def runtime_files() -> dict[str, bytes]:
-    """Each guest path and its content."""
+    """Each guest path and its content, in an image that is made from the host."""
+    customize = (runtime_folder() / "recipes/sitecustomize.py").read_bytes()
+    program = program_files(_HOME, "/usr/local/bin/python")
+    return {f"{STDLIB}/sitecustomize.py": customize} | program | etc_files()
+
+
+def program_files(home: str, python: str) -> dict[str, bytes]:
+    return {
+        INIT: _START.format(home=home, python=python).encode(),
+        f"{home}/agent_sandbox/__init__.py": b"",
+        **_files_in(runtime_folder(), f"{home}/agent_sandbox/_guest"),
+        **_files_in(_PACKAGE / "_channel", f"{home}/agent_sandbox/_channel"),
+    }
+
+
+def etc_files() -> dict[str, bytes]:
     import certifi
 
-    files = {
-        f"{_HOME}/agent_sandbox/__init__.py": b"",
-        f"{STDLIB}/sitecustomize.py": (runtime_folder() / "recipes/sitecustomize.py").read_bytes(),
-        "/etc/ssl/certs/ca-certificates.crt": Path(certifi.where()).read_bytes(),
-        INIT: _START.encode(),
-    }
-    for source, place in {
-        runtime_folder(): f"{_HOME}/agent_sandbox/_guest",
-        _PACKAGE / "_channel": f"{_HOME}/agent_sandbox/_channel",
-        runtime_folder() / "recipes/etc": "/etc",
-    }.items():
-        for path in sorted(source.rglob("*")):
-            relative = path.relative_to(source)
-            if not {"__pycache__", "recipes"} & set(relative.parts) and path.is_file():
-                files[f"{place}/{relative}"] = path.read_bytes()
+    certificates = {CERTIFICATES: Path(certifi.where()).read_bytes()}
+    return certificates | _files_in(runtime_folder() / "recipes/etc", "/etc")
+
+
+def _files_in(source: Path, place: str) -> dict[str, bytes]:
+    files = {}
+    for path in sorted(source.rglob("*")):
+        relative = path.relative_to(source)
+        if not {"__pycache__", "recipes"} & set(relative.parts) and path.is_file():
+            files[f"{place}/{relative}"] = path.read_bytes()
     return files
 
 
@@ -60,9 +72,9 @@ def add_runtime(tree: Tree, files: dict[str, bytes]) -> None:
     for path, content in files.items():
         tree.write(path, content, executable=path == INIT)
     tree.compile(_HOME)
-    tree.link("/etc/mtab", "/proc/self/mounts")
-    tree.link("/var/tmp", "/tmp")
-    for name in _MOUNT_POINTS:
+    for path, target in LINKS.items():
+        tree.link(path, target)
+    for name in MOUNT_POINTS:
         (tree.root / name).mkdir()
     for name in MERGED_INTO_USR:
         (tree.root / name).symlink_to(f"usr/{name}")

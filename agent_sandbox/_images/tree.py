@@ -1,13 +1,16 @@
 """A root file system under construction."""
 
+import errno
 import fnmatch
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from agent_sandbox._errors import ImageError
 from agent_sandbox._provision.tools import SYSTEM_PATH, run_tool
 
 PYTHON_NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -15,22 +18,90 @@ STDLIB = f"/usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 SITE_PACKAGES = f"{STDLIB}/site-packages"
 # In the guest these are links into /usr, as on every current distribution.
 MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
+_MOST_LINKS, _DEEPEST = 40, 100
+_LONGEST_READ = 16 * 1024 * 1024
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    """A guest path never leads out of it: its links are followed as the guest would follow them."""
+
+    def __init__(self, root: Path, *, merged_usr: bool = True) -> None:
+        self.root, self._merged_usr = root, merged_usr
+
+    def resolve(self, guest_path: str | Path) -> Path:
+        """Where a guest path leads on the host. No part of the result is a link."""
+        pending = os.fspath(guest_path).split("/")[::-1]
+        parts: list[str] = []
+        links = 0
+        while pending:
+            if (name := pending.pop()) == "..":
+                del parts[-1:]
+            elif name not in ("", "."):
+                parts.append(name)
+                if (target := self._link_at(parts, guest_path)) is not None:
+                    links += 1
+                    del parts[0 if target.startswith("/") else -1 :]
+                    pending += target.split("/")[::-1]
+            if links > _MOST_LINKS or len(parts) > _DEEPEST:
+                raise ImageError(f"{str(guest_path)!r:.200} in the image is too deep, or a loop.")
+        return self.root.joinpath(*parts)
+
+    def real_path(self, guest_path: str) -> str:
+        return f"/{self.resolve(guest_path).relative_to(self.root)}"
+
+    def read(self, guest_path: str, limit: int = _LONGEST_READ) -> bytes:
+        """The start of a file, or nothing where there is none."""
+        if not (path := self._find(guest_path, Path.is_file)):
+            return b""
+        with path.open("rb") as file:
+            return file.read(limit)
+
+    def runs(self, guest_path: str) -> bool:
+        path = self._find(guest_path, Path.is_file)
+        return bool(path and path.stat().st_mode & 0o111)
+
+    def has_folder(self, guest_path: str) -> bool:
+        return self._find(guest_path, Path.is_dir) is not None
+
+    def names_in(self, guest_path: str) -> list[str]:
+        return sorted(os.listdir(path)) if (path := self._find(guest_path, Path.is_dir)) else []
 
     def place(self, guest_path: str | Path) -> Path:
-        """Where a guest path lies on the host, with its folders made and nothing there yet."""
-        relative = Path(guest_path).relative_to("/")
-        if relative.parts[0] in MERGED_INTO_USR:
-            relative = "usr" / relative
-        path = self.root / relative
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.is_dir() or path.is_symlink():
+        """Where a guest path lies on the host, with its folders made and no file there yet."""
+        path = self._locate(guest_path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise ImageError(
+                f"{guest_path} cannot be added to the image, which has a file in place of one of "
+                "its folders."
+            ) from None
+        if path.is_symlink() or not path.is_dir():
             path.unlink(missing_ok=True)  # it may be a hard link to another layer's file
         return path
+
+    def remove(self, guest_path: str) -> None:
+        remove(self._locate(guest_path))
+
+    def _find(self, guest_path: str, is_wanted: Callable[[Path], bool]) -> Path | None:
+        with suppress(ImageError, ValueError):  # a loop, or no path at all, leads to nothing
+            if is_wanted(path := self.resolve(guest_path)):
+                return path
+        return None
+
+    def _locate(self, guest_path: str | Path) -> Path:
+        relative = Path("/", os.fspath(guest_path).lstrip("/")).relative_to("/")
+        if self._merged_usr and relative.parts[0] in MERGED_INTO_USR:
+            relative = "usr" / relative
+        return self.resolve(relative.parent) / relative.name
+
+    def _link_at(self, parts: list[str], wanted: str | Path) -> str | None:
+        try:
+            return os.readlink(os.path.join(self.root, *parts))
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR):
+                return None
+            raise ImageError(f"{str(wanted)!r:.200} in the image: {error.strerror}.") from None
 
     def write(self, guest_path: str, content: str | bytes, *, executable: bool = False) -> None:
         path = self.place(guest_path)
@@ -70,7 +141,7 @@ class Tree:
             self.copy(path, name if is_loader else folder / os.path.basename(name))
 
     def merge(self, layer: Path) -> None:
-        """Lay a cached layer over this tree, sharing its files."""
+        """Lay a cached layer over this tree, sharing its files. Both must be trusted."""
         shutil.copytree(layer, self.root, symlinks=True, copy_function=_share, dirs_exist_ok=True)
 
     def compile(self, guest_folder: str) -> None:
@@ -83,6 +154,14 @@ class Tree:
     def open_to_all(self) -> None:
         """Undo the host's umask: the code runs as another user than the one who owns the files."""
         run_tool("/bin/chmod", "-R", "u+w,a+rX,go-w", self.root)
+
+
+def remove(path: Path) -> None:
+    """Whatever is there, if anything, following no link."""
+    if not path.is_symlink() and path.is_dir():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 def shared_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
@@ -107,4 +186,4 @@ def is_elf(path: Path) -> bool:
 
 def _share(source: str, destination: str) -> None:
     Path(destination).unlink(missing_ok=True)
-    os.link(source, destination)
+    os.link(source, destination, follow_symlinks=False)

@@ -62,14 +62,26 @@ def archive(*, backports: bool = False) -> Iterator[Archive]:
         folder = Path(name)
         for needed in ("lists/partial", "cache/archives/partial"):
             (folder / needed).mkdir(parents=True)
-        (folder / "sources.list").write_text(_sources(release, backports))
+        (folder / "sources.list").write_text(sources(release, backports=backports))
         (folder / "apt.conf").write_text(_CONFIGURATION.format(folder=folder))
         packages = Archive(folder)
         packages.apt("apt-get", "update")
         yield packages
 
 
-def _sources(release: str, backports: bool) -> str:
+def proxies() -> dict[str, str]:
+    """The variables that send another apt the way that the host's goes."""
+    names = ("http_proxy", "https_proxy", "no_proxy")
+    found = {name: os.environ[name] for name in names if name in os.environ}
+    for scheme in ("http", "https"):
+        query = ("dump", "--format", "%v%n", f"Acquire::{scheme}::Proxy")
+        said = run_tool("apt-config", *query, env=_environment()).decode().partition("\n")[0]
+        if "://" in said:
+            found[f"{scheme}_proxy"] = said
+    return found
+
+
+def sources(release: str, *, backports: bool = False) -> str:
     query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)")
     targets = run_tool("apt-get", *query, env=_environment()).decode().splitlines()
     # Debian's own suites only: a third party's repository that is down must not stop us.

@@ -4,13 +4,16 @@ import errno
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from agent_sandbox import _settings
 from agent_sandbox._errors import BackendUnavailableError, SandboxError, file_error
 
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+_WATCH_SECONDS = 0.1
 
 
 class ToolFailed(Exception):
@@ -40,20 +43,30 @@ def run_tool(
     feed: bytes = b"",
     timeout: float = 1800,
     accept: Sequence[int] = (0,),
+    watch: Callable[[], object] | None = None,
 ) -> bytes:
-    name = Path(argv[0]).name
+    """`watch` is called again and again while the program runs, and ends it by raising."""
+    name, pipe = Path(argv[0]).name, subprocess.PIPE
     try:
-        done = subprocess.run(
-            argv, cwd=cwd, env=env, input=feed, capture_output=True, timeout=timeout
-        )
-    except subprocess.TimeoutExpired:
-        raise ToolFailed(f"{name} did not finish in {timeout:g} s") from None
+        process = subprocess.Popen(argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise ToolFailed(f"{argv[0]} cannot be run: {error.strerror}") from None
-    if done.returncode not in accept:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip()
+    deadline, unsent = time.monotonic() + timeout, feed or None
+    with process, ExitStack() as stack:
+        stack.callback(process.kill)
+        while True:
+            try:
+                stdout, stderr = process.communicate(unsent, _WATCH_SECONDS if watch else timeout)
+                break
+            except subprocess.TimeoutExpired:
+                if watch is None or time.monotonic() > deadline:
+                    raise ToolFailed(f"{name} did not finish in {timeout:g} s") from None
+            unsent = None
+            watch()
+    if process.returncode not in accept:
+        said = (stderr or stdout).decode(errors="replace").strip()
         raise disk_full_error(said) or ToolFailed(f"{name} failed: {said[-1500:]}")
-    return done.stdout
+    return stdout
 
 
 def disk_full_error(output: str) -> SandboxError | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from agent_sandbox._images.origins import OciFile, OciReference
 from agent_sandbox._policy import effective_disk_mb
 from agent_sandbox._scoping.binding import Binding
 from agent_sandbox._scoping.narrowing import narrowed
@@ -25,14 +26,30 @@ def _state(binding: Binding) -> str:
 
 
 def _packages(binding: Binding) -> str:
-    if packages := binding.settings.image.packages:
-        return f"Python has its standard library and {_listed(packages)}."
-    return "Python has only its standard library."
+    image = binding.settings.image
+    from_oci = isinstance(image._origin, OciFile | OciReference)
+    has_its_own = from_oci or any(name.startswith("python3-") for name in image._apt)
+    if image.packages:
+        given = "the image's packages" if has_its_own else "its standard library"
+        return f"Python has {given} and {_listed(image.packages)}."
+    return (
+        f"Python has {'the packages of the image' if has_its_own else 'only its standard library'}."
+    )
 
 
 def _programs(binding: Binding) -> str:
-    names = [program.rpartition("/")[2] for program in binding.settings.image.programs]
-    return f"Extra programs: {_listed(names)}." if names else ""
+    image = binding.settings.image
+    names = [*image._apt, *(program.rpartition("/")[2] for program in image.programs)]
+    match image._origin:
+        case None:
+            return f"Extra programs: {_listed(names)}." if names else ""
+        case OciReference(text):
+            system = f"The image is {text.partition('@')[0].rpartition('/')[2][:60]}"
+        case OciFile():
+            system = "The image is a custom one"
+        case _:
+            system = "The image is Debian"
+    return f"{system}, with {_listed(names, less=len(system))}." if names else f"{system}."
 
 
 def _folders(binding: Binding) -> str:
@@ -71,11 +88,11 @@ def describe(binding: Binding) -> str:
     return " ".join(filter(None, (sentence(binding) for sentence in _SENTENCES)))
 
 
-def _listed(names: Iterable[str]) -> str:
+def _listed(names: Iterable[str], *, less: int = 0) -> str:
     every = list(names)
     shown: list[str] = []
     for name in every:
-        if len(", ".join([*shown, name])) <= _LIST_CHARACTERS:
+        if len(", ".join([*shown, name])) <= _LIST_CHARACTERS - less:
             shown.append(name)
     if more := len(every) - len(shown):
         shown.append(f"{more} more")

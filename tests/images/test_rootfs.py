@@ -1,6 +1,5 @@
 import os
 import subprocess
-import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,28 +10,6 @@ from agent_sandbox import Image, ImageError, Policy, Sandbox
 from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._images.tree import SITE_PACKAGES
-
-
-@pytest.fixture
-def index(tmp_path, monkeypatch):
-    """A package index in a folder, named the way a host's pip settings would name it."""
-    name = f"pkg{os.urandom(4).hex()}"
-    (project := tmp_path / "index-password" / name).mkdir(parents=True)
-    info = f"{name}-1.0.dist-info"
-    with zipfile.ZipFile(project / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}.py", "def main(): print('from the wheel')")
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(f"{info}/entry_points.txt", f"[console_scripts]\n{name} = {name}:main\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    (project / "index.html").write_text(f'<a href="{name}-1.0-py3-none-any.whl">wheel</a>')
-    (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {project.parent.as_uri()}\n")
-    for variable in [v for v in os.environ if v.startswith(("PIP_", "UV_"))]:
-        monkeypatch.delenv(variable)
-    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
-    return project
 
 
 def test_nothing_of_the_hosts_home_etc_or_packages_gets_in():
@@ -104,3 +81,12 @@ def test_a_preload_that_fails_is_named(running_guests):
     with pytest.raises(ImageError, match="No module named 'nosuch'"):
         Sandbox(image=Image([], preload=["nosuch"]), backend="gvisor").run_code("1")
     assert set(running_guests()) <= before
+
+
+@pytest.mark.parametrize(
+    ("place", "complaint"),
+    [("/var/tmp/a", "would hide it"), ("/etc", "has a folder"), ("/etc/hosts/a", "has a file")],
+)
+def test_a_file_with_no_room_in_the_image_is_refused(place, complaint):
+    with pytest.raises(ImageError, match=complaint):
+        build_rootfs(Image([], files={place: b""}))

@@ -1,5 +1,7 @@
 """Runs one piece of code in the lasting namespace."""
 
+from __future__ import annotations
+
 import ast
 import importlib
 import inspect

@@ -1,5 +1,7 @@
 """Rich output: figures, images and whatever has a `_repr_*_` method."""
 
+from __future__ import annotations
+
 import binascii
 import json
 import sys

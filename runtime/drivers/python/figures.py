@@ -1,5 +1,7 @@
 """Turns matplotlib figures and PIL images into PNG, without importing either library itself."""
 
+from __future__ import annotations
+
 import functools
 import io
 import sys

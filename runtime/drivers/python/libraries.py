@@ -1,5 +1,7 @@
 """Settings that suit a model, applied to each library when and if the code imports it."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys

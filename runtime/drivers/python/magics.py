@@ -1,5 +1,7 @@
 """The notebook syntax that models write out of habit: `!command`, `%magic` and `%%magic`."""
 
+from __future__ import annotations
+
 import codeop
 import os
 import re

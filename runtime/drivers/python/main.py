@@ -1,5 +1,7 @@
 """The request loop."""
 
+from __future__ import annotations
+
 import builtins
 import gc
 import importlib
@@ -57,7 +59,7 @@ class Driver:
             try:
                 importlib.import_module(name)
             except BaseException as error:
-                reason = "".join(traceback.format_exception_only(error)).strip()
+                reason = "".join(traceback.format_exception_only(type(error), error)).strip()
                 return {"problem": f"importing {name} failed with {reason}"}
         self._cells.warm_up(self._displays)
         gc.collect()

@@ -1,5 +1,7 @@
 """Points the standard streams at each call's own pipes."""
 
+from __future__ import annotations
+
 import codecs
 import fcntl
 import io

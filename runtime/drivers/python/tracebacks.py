@@ -1,5 +1,7 @@
 """Describes an exception as a script's author would see it: with none of the driver's frames."""
 
+from __future__ import annotations
+
 import os
 import traceback
 
@@ -27,5 +29,5 @@ def _drop_our_frames(summary: traceback.TracebackException) -> None:
             cells = (n for n, frame in enumerate(frames) if frame.filename.startswith("<cell"))
             frames = frames[next(cells, len(frames)) :]
         link.stack[:] = [frame for frame in frames if not frame.filename.startswith(_OURS)]
-        related = (link.__cause__, link.__context__, *(link.exceptions or ()))
+        related = (link.__cause__, link.__context__, *(getattr(link, "exceptions", None) or ()))
         pending += [other for other in related if other is not None]

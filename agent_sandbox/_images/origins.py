@@ -1,0 +1,94 @@
+"""Where an image's system comes from, when it is not this host's."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._errors import InvalidArgumentError
+
+_REFERENCE = re.compile(
+    r"(?P<repository>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
+    r"(?::\w[\w.-]{0,127})?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+_FILE_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
+
+
+@dataclass(frozen=True)
+class Debian:
+    apt: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "Debian"
+
+
+@dataclass(frozen=True)
+class OciFile:
+    """An archive or a layout, and the name of one image in it if it has several."""
+
+    path: Path
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else str(self.path)
+
+
+@dataclass(frozen=True)
+class OciReference:
+    text: str
+
+    def __post_init__(self) -> None:
+        if not _REFERENCE.fullmatch(self.text):
+            raise InvalidArgumentError(
+                f"{self.text!r} is neither an image's name nor a path. Write it like "
+                "'python:3.13-slim', 'registry.example.com/team/app:1' or './image.tar'."
+            )
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def repository(self) -> str:
+        return _REFERENCE.sub(r"\g<repository>", self.text)
+
+    @property
+    def digest(self) -> str:
+        return _REFERENCE.sub(r"\g<digest>", self.text)
+
+    @property
+    def on_loopback(self) -> bool:
+        registry, slash, _ = self.repository.partition("/")
+        host = registry.partition(":")[0] if slash else ""
+        try:
+            return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return False
+
+
+Origin = Debian | OciFile | OciReference
+
+
+def oci_origin(source: object) -> OciFile | OciReference:
+    if not isinstance(source, str | os.PathLike) or "\0" in (text := os.fsdecode(source)):
+        raise InvalidArgumentError(
+            f"Image.from_oci takes an image's name, or the path of an archive, not {source!r}."
+        )
+    if isinstance(source, str):
+        transport, _, rest = text.partition(":")
+        if transport in _FILE_TRANSPORTS and rest:
+            path, _, name = rest.partition(":")
+            return OciFile(_absolute(path), name or None)
+        if not _is_path(text):
+            return OciReference(text.removeprefix("docker://"))
+    return OciFile(_absolute(text))
+
+
+def _is_path(text: str) -> bool:
+    """By its spelling alone, so that no file in the working folder can stand in for a name."""
+    return text.startswith(("/", ".", "~")) or text.endswith((".tar", ".tar.gz", ".tgz"))
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
