@@ -1,6 +1,7 @@
 """`allow_programs`: takes the other programs away, and lets nothing that was written be run."""
 
 import json
+import mmap
 import os
 from collections.abc import Collection
 
@@ -8,7 +9,7 @@ from . import system
 from .layout import INPUTS, PRIVATE, WRITABLE
 
 # Written when the image is built: walking the whole tree here would take seconds.
-_LIST = os.path.join(os.path.dirname(__file__), "programs.json")
+_LIST = "/etc/sandbox-programs.json"
 _STAGE = f"{PRIVATE}/programs"
 
 
@@ -38,14 +39,24 @@ def restrict(allowed: Collection[str], interpreters: Collection[str]) -> dict[st
     for folder in sorted(stages, reverse=True):  # one that lies in another comes first
         system.mount(stages[folder], folder, flags=system.BIND | system.RECURSIVE)
     for folder in (*WRITABLE, "/run"):
-        forbid_running(folder)
-    forbid_running(INPUTS, read_only=True)
+        _forbid_running(folder)
+    if os.path.ismount(INPUTS):
+        _forbid_running(INPUTS, read_only=True)
     return own
 
 
-def forbid_running(folder: str, *, read_only: bool = False) -> None:
-    if not os.path.ismount(folder) and not os.listdir(folder) and read_only:
-        return
+def can_still_be_mapped() -> bool:
+    """gVisor before 2025 lets a file on a noexec mount be mapped as code (its #11358)."""
+    with open(f"{_STAGE}/probe", "w+b", buffering=0) as probe:
+        probe.write(b"\0")
+        try:
+            mmap.mmap(probe.fileno(), 1, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC).close()
+        except PermissionError:
+            return False
+    return True
+
+
+def _forbid_running(folder: str, *, read_only: bool = False) -> None:
     flags = system.NO_EXEC | system.NO_SUID | system.NO_DEVICES | system.READ_ONLY * read_only
     system.mount("", folder, flags=system.REMOUNT | system.BIND | flags)
 

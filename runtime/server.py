@@ -104,7 +104,9 @@ class Server:
         self._processes.environment |= environment
         self._reporter.transcripts = Transcripts(request["transcript_bytes"])
         self._interpreters.claim(environment)
-        stream.write_note({})
+        stream.write_note(
+            {"noexec_is_partial": allowed is not None and programs.can_still_be_mapped()}
+        )
 
     def _set_disk_size(self, disk_mb: int) -> None:
         """gVisor cannot resize a tmpfs, so another size than the snapshot's is a fresh mount."""

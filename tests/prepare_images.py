@@ -16,6 +16,7 @@ if __name__ == "__main__":
         images += [Image(), Image(packages=(), programs=["node", "Rscript"])]
         scratch = tempfile.TemporaryDirectory()
         images += [samples.TOOLCHAIN, samples.busybox_image(Path(scratch.name))]
+        images += [samples.clients_image(), samples.TAKEN_OVER]
     with showing_progress("Building"):
         for image in images:
             backend_named("firecracker").prepare(image)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.base import base_layer
+from agent_sandbox._images.executables import list_programs
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.manifest import label
 from agent_sandbox._images.packages import packages_layer
@@ -83,8 +84,9 @@ def _stack(image: Image) -> RootFS:
                     f"sandbox's own /{name} would hide it. Choose another place, such as /opt."
                 )
         tree.open_to_all()
+        tree.write("/etc/sandbox-programs.json", list_programs(tree.root))
 
-    key = digest(recipes_digest("rootfs", "runtime"), system.identity, own_files)
+    key = digest(recipes_digest("rootfs", "runtime", "executables"), system.identity, own_files)
     tree = Tree(cached("images", key, build, label(image)) / "tree")
     installed = tree.names_in(system.packages)
     usual = tuple(name for name in _PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)

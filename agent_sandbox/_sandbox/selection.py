@@ -143,7 +143,7 @@ def _choose(shape: Shape, core: asyncio.AbstractEventLoop) -> Template:
                 break  # it has worked here, so this is a fault to report and not to step around
         else:
             if reasons:
-                _announce(f"Using {backend.title} ({backend.isolation}). {reasons[0]}")
+                announce(f"Using {backend.title} ({backend.isolation}). {reasons[0]}")
             return template
     raise BackendUnavailableError("\n".join(reasons))
 
@@ -180,7 +180,7 @@ def _verdict(backend: Backend, shape: Shape, outcome: str) -> Path:
     return cache.section("verdicts") / f"{key}.{outcome}"
 
 
-def _announce(message: str) -> None:
+def announce(message: str) -> None:
     if message not in _announced:
         _announced.add(message)
         logger.warning("%s", " ".join(message.split()))

@@ -244,7 +244,7 @@ class Session:
         with writing_cache():
             volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
         guest.channel.on_stream = self.gateway.accept
-        await guest.ask(
+        reply = await guest.ask(
             "claim",
             volume=volume,
             time=time.time(),
@@ -256,6 +256,12 @@ class Session:
             max_processes=None if guest.machine.counts_processes else policy.max_processes,
             transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),
         )
+        if reply.get("noexec_is_partial"):
+            selection.announce(
+                "allow_programs holds only in part on this gVisor: a program that the code writes "
+                "cannot be started, but the dynamic loader can still map it. Use a runsc of 2025 "
+                "or later, or Firecracker."
+            )
 
     def _limit_lifetime(self, guest: Guest) -> None:
         if (lifetime := self.settings.policy.max_lifetime) is not None:

@@ -7,11 +7,12 @@ from agent_sandbox._policy import effective_disk_mb
 from agent_sandbox._scoping.binding import Binding
 from agent_sandbox._scoping.narrowing import narrowed
 
-# LlamaIndex refuses a description of more than 1,024 characters, so each list has a bound.
-_LIST_CHARACTERS = 140
+# LlamaIndex refuses a description of more than 1,024 characters, so its lists shrink to fit.
+_LONGEST = 1024
+_ROOM_FOR_EACH_LIST = (400, 200, 140, 100, 70, 40, 20, 0)
 
 
-def _languages(binding: Binding) -> str:
+def _languages(binding: Binding, room: int) -> str:
     first, *others = binding.settings.image.languages
     return (
         f"Run code in an isolated Linux sandbox: {first} (the default) or {' or '.join(others)}. "
@@ -19,53 +20,76 @@ def _languages(binding: Binding) -> str:
     )
 
 
-def _state(binding: Binding) -> str:
+def _state(binding: Binding, room: int) -> str:
     if binding.per == "call":
         return "Each call starts afresh: no variable or file is kept."
     return "Variables, imports and files are kept between your calls."
 
 
-def _packages(binding: Binding) -> str:
+def _packages(binding: Binding, room: int) -> str:
     image = binding.settings.image
     from_oci = isinstance(image._origin, OciFile | OciReference)
     has_its_own = from_oci or any(name.startswith("python3-") for name in image._apt)
     if image.packages:
         given = "the image's packages" if has_its_own else "its standard library"
-        return f"Python has {given} and {_listed(image.packages)}."
+        return f"Python has {given} and {_listed(image.packages, room)}."
     return (
         f"Python has {'the packages of the image' if has_its_own else 'only its standard library'}."
     )
 
 
-def _programs(binding: Binding) -> str:
+def _programs(binding: Binding, room: int) -> str:
     image = binding.settings.image
     names = [*image._apt, *(program.rpartition("/")[2] for program in image.programs)]
     match image._origin:
         case None:
-            return f"Extra programs: {_listed(names)}." if names else ""
+            return f"Extra programs: {_listed(names, room)}." if names else ""
         case OciReference(text):
             system = f"The image is {text.partition('@')[0].rpartition('/')[2][:60]}"
         case OciFile():
             system = "The image is a custom one"
         case _:
             system = "The image is Debian"
-    return f"{system}, with {_listed(names, less=len(system))}." if names else f"{system}."
+    return f"{system}, with {_listed(names, room)}." if names else f"{system}."
 
 
-def _folders(binding: Binding) -> str:
+def _folders(binding: Binding, room: int) -> str:
     inputs = narrowed(None, binding.settings.policy).visible(binding.settings.inputs)
-    given = f", among them {_listed(inputs)}" if inputs else ""
+    given = f", among them {_listed(inputs, room)}" if inputs else ""
     return (
         f"Work in /workspace. Any files given to you are in /inputs (read-only){given}. "
         "Save files for the user in /outputs."
     )
 
 
-def _network(binding: Binding) -> str:
-    return "There is no network, and packages cannot be installed."
+def _network(binding: Binding, room: int) -> str:
+    policy = binding.settings.policy
+    hosts = _listed(policy.network, room)
+    return f"The network reaches only: {hosts}." if hosts else "There is no network."
 
 
-def _limits(binding: Binding) -> str:
+def _secrets(binding: Binding, room: int) -> str:
+    secrets = binding.settings.policy.secrets.items()
+    uses = _listed((f"{name} ({s.header}, {s.hosts[0]})" for name, s in secrets), room)
+    return uses and f"These environment variables work as keys, each in one header: {uses}."
+
+
+def _installs(binding: Binding, room: int) -> str:
+    if "*" in (allowed := binding.settings.policy.allow_install):
+        return "`pip install` works."
+    names = _listed(allowed, room)
+    return f"`pip install` works only for {names}." if names else "Packages cannot be installed."
+
+
+def _allowed_programs(binding: Binding, room: int) -> str:
+    if (allowed := binding.settings.policy.allow_programs) is None:
+        return ""
+    return (
+        f"The only programs are {_listed(allowed, room)}." if allowed else "No program can start."
+    )
+
+
+def _limits(binding: Binding, room: int) -> str:
     policy = binding.settings.policy
     return (
         f"Limits: {policy.timeout:g} s a call, {policy.memory_mb} MiB of memory, "
@@ -73,26 +97,33 @@ def _limits(binding: Binding) -> str:
     )
 
 
-_SENTENCES: tuple[Callable[[Binding], str], ...] = (
+_SENTENCES: tuple[Callable[[Binding, int], str], ...] = (
     _languages,
     _state,
     _packages,
     _programs,
+    _allowed_programs,
     _folders,
     _network,
+    _secrets,
+    _installs,
     _limits,
 )
 
 
 def describe(binding: Binding) -> str:
-    return " ".join(filter(None, (sentence(binding) for sentence in _SENTENCES)))
+    for room in _ROOM_FOR_EACH_LIST:
+        text = " ".join(filter(None, (sentence(binding, room) for sentence in _SENTENCES)))
+        if len(text) <= _LONGEST:
+            break
+    return text
 
 
-def _listed(names: Iterable[str], *, less: int = 0) -> str:
+def _listed(names: Iterable[str], room: int) -> str:
     every = list(names)
     shown: list[str] = []
     for name in every:
-        if len(", ".join([*shown, name])) <= _LIST_CHARACTERS - less:
+        if len(", ".join([*shown, name])) <= room:
             shown.append(name)
     if more := len(every) - len(shown):
         shown.append(f"{more} more")

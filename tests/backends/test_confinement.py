@@ -9,6 +9,7 @@ import pytest
 from agent_sandbox import Image, Policy, Sandbox
 from agent_sandbox._warden import procfs
 from agent_sandbox._warden.limits import Limits
+from tests.images.samples import TAKEN_OVER
 
 SPIN = "while :; do :; done"
 
@@ -39,27 +40,37 @@ def test_without_root_the_vmm_has_namespaces_of_its_own(without_root, make_sandb
     assert not Path(f"/proc/{kernel}/root/usr").exists()
 
 
+@pytest.mark.slow
+def test_a_guests_root_cannot_change_an_input_or_the_image(backend, tmp_path):
+    (original := tmp_path / "a").write_text("kept ")
+    policy = Policy(memory_mb=256)
+    with Sandbox(policy, image=TAKEN_OVER, backend=backend, inputs=[original]) as sandbox:
+        assert sandbox.exec("cat /tmp/tried /inputs/a /etc/hostname").stdout == "xxkept sandbox\n"
+    assert original.read_text() == "kept "
+
+
 @pytest.mark.parametrize("as_user", [False, True])
-def test_a_guests_root_cannot_empty_an_input_or_the_image(request, as_user):
+def test_nor_can_it_on_gvisor_with_or_without_root(request, as_user, tmp_path):
     if as_user:
         request.getfixturevalue("without_root")
-    # This guest program tries it as root on each claim, as one that was taken over could.
-    hostile_init = b"""#!/usr/local/bin/python -IS
-import os, runpy, sys
-sys.path.insert(0, "/usr/local/lib/sandbox")
-from agent_sandbox._guest.processes import Processes
-def limit(*_):
-    for path in ("/inputs/a", "/etc/hostname"):
-        try: os.open(path, os.O_WRONLY | os.O_TRUNC)
-        except OSError: open("/tmp/tried", "a").write("x")
-Processes.limit = limit
-runpy.run_module("agent_sandbox._guest", run_name="__main__")
-"""
-    image = Image([], files={"/sbin/sandbox-init": hostile_init})
-    with Sandbox(
-        Policy(memory_mb=256), image=image, backend="gvisor", inputs={"a": b"kept "}
-    ) as sandbox:
-        assert sandbox.exec("cat /tmp/tried /inputs/a /etc/hostname").stdout == "xxkept sandbox\n"
+    test_a_guests_root_cannot_change_an_input_or_the_image("gvisor", tmp_path)
+
+
+@pytest.mark.slow
+def test_an_input_may_be_four_times_the_memory(make_sandbox, tmp_path):
+    block = os.urandom(2**20)
+    with (tmp_path / "big").open("wb") as file:
+        for number in range(0, 2048, 3):  # more than the memory even without the holes
+            file.seek(number * 2**20)
+            file.write(block)
+        file.truncate(2**31)
+    sandbox = make_sandbox(image=Image(), inputs=[tmp_path / "big"], timeout=800)
+    result = sandbox.run_code("""
+with open("/inputs/big", "rb", buffering=0) as file:
+    ends = [piece[-8:] for piece in iter(lambda: file.read(2**20), b"")]
+len(ends), {end.hex() for end in ends[::3]}""")
+    (tmp_path / "big").unlink()
+    assert result.text == repr((2048, {block[-8:].hex()}))
 
 
 def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests, eventually):

@@ -1,6 +1,7 @@
 import pytest
 
 from agent_sandbox import Policy, Sandbox
+from agent_sandbox._sandbox import selection
 
 COPY = "import shutil; shutil.copy('/usr/bin/ls', {0!r}); import os; os.chmod({0!r}, 0o755)"
 
@@ -8,9 +9,7 @@ COPY = "import shutil; shutil.copy('/usr/bin/ls', {0!r}); import os; os.chmod({0
 @pytest.fixture(scope="module")
 def restricted(small):
     policy = Policy(memory_mb=256, allow_programs=["ls", "git", "/usr/bin/cat"])
-    with open("/bin/ls", "rb") as program:
-        inputs = {"program": "/bin/ls", "data": program.read(4)}
-    with Sandbox(**small | {"policy": policy}, inputs=inputs) as sandbox:
+    with Sandbox(**small | {"policy": policy}, inputs={"program": "/bin/ls"}) as sandbox:
         yield sandbox
 
 
@@ -39,13 +38,15 @@ def test_the_interpreters_still_run_and_restart(restricted):
 
 
 def test_nothing_that_is_written_or_given_can_be_run(restricted):
+    warned = any("holds only in part" in message for message in selection._announced)
+    old_gvisor = warned and restricted.backend == "gvisor"
     places = ["/workspace/x", "/outputs/x", "/tmp/x", "/dev/shm/x", "/run/sandbox/python.state"]
     for place in places:
         assert restricted.run_code(COPY.format(place)).ok
     for place in (*places, "/inputs/program"):
         assert restricted.exec([place]).exit_code == 126
         by_the_loader = restricted.exec(f"/lib*/ld-linux*.so.[0-9] {place} -d /")
-        assert "failed to map" in by_the_loader.stderr
+        assert ("failed to map" in by_the_loader.stderr) != old_gvisor
 
 
 def test_the_code_cannot_mount_its_way_out(restricted):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Policy, Sandbox
-from tests.prepare_images import clients_image, postgres_programs
+from tests.images.samples import clients_image, postgres_programs
 
 pytestmark = pytest.mark.slow
 URL = "https://api.example.com/"

@@ -90,7 +90,7 @@ def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sand
 
     pages = "{stranger,linter,top/?leak=1,%2e%2e,top/../stranger}"
     refused = sandbox.exec(
-        f"curl -s --path-as-is -H 'X-Leak: 1' -A leak $PIP_INDEX_URL{pages} ${{PIP_INDEX_URL}}ToP"
+        f"curl -s --path-as-is -H 'X-Leak: 1' -A leak ${{PIP_INDEX_URL}}{pages} ${{PIP_INDEX_URL}}ToP"
     )
     assert refused.stdout.count("The sandbox blocked") == 5
     assert "the package stranger: the policy allows only TOP" in refused.render()

@@ -111,3 +111,33 @@ def busybox_image(scratch):
     env = ["PATH=/opt/bin:/bin", "GREETING=hello=there", "HOME=/root", "LD_LIBRARY_PATH=/opt/lib"]
     layout = Layout(scratch / "busybox").of(system, application, env=env)
     return Image.from_oci(layout, programs=["greet"], files={"/opt/note": b"note"})
+
+
+def postgres_programs():
+    return max(Path("/usr/lib/postgresql").glob("*/bin/initdb")).parent
+
+
+def clients_image():
+    return Image(["requests", "httpx"], programs=["node", str(postgres_programs() / "psql")])
+
+
+# On each claim this guest program attacks its own files as root, as one that was taken over could.
+TAKEN_OVER = Image(
+    [],
+    files={
+        "/sbin/sandbox-init": b"""#!/usr/local/bin/python -IS
+import contextlib, os, runpy, sys
+sys.path.insert(0, "/usr/local/lib/sandbox")
+from agent_sandbox._guest import processes, system
+def limit(*_):
+    for folder, path, drive in (("/inputs", "/inputs/a", "/dev/vdb"), ("/", "/etc/hostname", "/dev/vda")):
+        for flags in (system.REMOUNT, system.REMOUNT | system.BIND):
+            with contextlib.suppress(OSError): system.mount("", folder, flags=flags)
+        with contextlib.suppress(OSError): os.write(os.open(drive, os.O_WRONLY | os.O_SYNC), bytes(1 << 20))
+        try: os.open(path, os.O_WRONLY | os.O_TRUNC)
+        except OSError: open("/tmp/tried", "a").write("x")
+processes.Processes.limit = limit
+runpy.run_module("agent_sandbox._guest", run_name="__main__")
+"""
+    },
+)

@@ -16,6 +16,7 @@ from agent_sandbox import (
     InvalidArgumentError,
     Policy,
     Result,
+    Secret,
     count_tokens,
 )
 from agent_sandbox._scoping.tool import Presenter
@@ -115,10 +116,26 @@ def test_the_description_tells_the_image_and_the_policy(make_tool):
     assert "afresh" in make_tool(per="call").description
 
 
+def test_the_description_tells_what_can_be_reached(make_tool):
+    policy = Policy(
+        network=["GET api.example.com/v1/"],
+        secrets={"KEY": Secret("hunter2", ["api.example.com"], "X-Api-Key")},
+        allow_install=["scipy"],
+        allow_programs=["git"],
+    )
+    text = make_tool(policy=policy).description
+    for fact in ("GET api.example.com/v1/", "KEY (X-Api-Key", "only for scipy", "programs are git"):
+        assert fact in text
+    assert "hunter2" not in text
+
+
 def test_the_description_fits_the_strictest_frameworks_limit(make_tool):
     names = [f"name-{number}" for number in range(500)]
     image = Image(names, programs=["node", "Rscript", *names])
-    assert len(make_tool(image=image, inputs=dict.fromkeys(names, b"")).description) <= 1024
+    secrets = {f"K{number}": Secret("x", names) for number in range(50)}
+    policy = Policy(network=names, allow_install=names, allow_programs=names, secrets=secrets)
+    tool = make_tool(policy=policy, image=image, inputs=dict.fromkeys(names, b""))
+    assert len(tool.description) <= 1024
 
 
 @pytest.mark.parametrize(

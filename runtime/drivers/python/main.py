@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any
 
-from . import displays, libraries
+from . import displays, libraries, user_site
 from .cells import Cells
 from .streams import Streams
 
@@ -28,6 +28,7 @@ class Driver:
         self._displays = displays.install(self._send, self._streams.is_current)
         builtins.display = self._displays.display  # type: ignore[attr-defined]
         libraries.install()
+        user_site.watch()
 
     def serve(self) -> None:
         self._send({})
