@@ -54,7 +54,7 @@ def _bootstrap(release: str, packages: tuple[str, ...], archive: Path) -> None:
         raise ImageError("it needs `mmdebstrap`. Run `sudo apt-get install mmdebstrap`.")
     if os.geteuid() != 0:
         _check_subordinate_ids()
-    progress(f"Installing Debian {release} into an image" + "".join(f", {p}" for p in packages))
+    progress(f"Installing {', '.join([f'Debian {release}', *packages])} into an image")
     try:
         run_tool(
             mmdebstrap,

@@ -149,6 +149,12 @@ class ForeignSystem:
             tree.link(f"{_SCRIPTS}/{name}", self._python.command)
         if self._has_pip:
             add_pip_commands(tree, self._python)
+        if settings := self._own and self._own.venv_settings:
+            # Only then may pip install for the user, whose folder is the one that can be written.
+            shared = b"\ninclude-system-site-packages = true\n"
+            lines = self._found.read(settings).splitlines()
+            kept = [line for line in lines if not line.startswith(b"include-system-site")]
+            tree.write(settings, b"\n".join(kept) + shared)
         if len(self._ours) > 1:
             tree.write(
                 f"{self._own.site if self._own else toolkit.SITE}/00-sandbox.pth", _PATH_HOOK
@@ -156,10 +162,9 @@ class ForeignSystem:
 
     def _environment(self) -> dict[str, str]:
         variables = self._variables | {"PATH": f"{self._path}:{_SCRIPTS}:/workspace/.local/bin"}
-        if self._own:
-            # Distributions bar even a user's own installs, to protect what is read-only here.
-            return {"PIP_BREAK_SYSTEM_PACKAGES": "1"} | variables
-        return {name: value for name, value in variables.items() if name != "PYTHONHOME"}
+        if not self._own:
+            variables.pop("PYTHONHOME", None)
+        return variables
 
 
 def _base_of(origin: Origin) -> Path:

@@ -19,6 +19,8 @@ class FoundPython:
     platform: str
     site: str
     has_pip: bool
+    venv_settings: str | None
+    """The path of its pyvenv.cfg, if it is a virtual environment's."""
 
 
 def which(tree: Tree, name: str, search_path: str) -> str | None:
@@ -32,9 +34,9 @@ def which(tree: Tree, name: str, search_path: str) -> str | None:
 def examine_python(tree: Tree, command: str) -> FoundPython | None:
     """None unless it is a whole CPython that the driver supports."""
     environment = posixpath.dirname(posixpath.dirname(command))
-    settings = tree.read(f"{environment}/pyvenv.cfg").decode(errors="replace")
+    settings = f"{environment}/pyvenv.cfg"
     real = tree.real_path(command)
-    home = re.search(r"(?m)^home *= *(/[^\0\n]*)", settings)
+    home = re.search(r"(?m)^home *= *(/[^\0\n]*)", tree.read(settings).decode(errors="replace"))
     prefix = posixpath.dirname(home[1] if home else posixpath.dirname(real))
     libraries = [
         (int(match[1]), f"{prefix}/{folder}/{name}")
@@ -57,7 +59,8 @@ def examine_python(tree: Tree, command: str) -> FoundPython | None:
     else:
         sites = [f"{stdlib}/site-packages", f"{prefix}/lib/python3.{minor}/site-packages"]
     has_pip = any(tree.has_folder(f"{site}/pip") for site in sites)
-    return FoundPython(command, minor, _wheel_platform(tree, head), sites[0], has_pip)
+    wheels = _wheel_platform(tree, head)
+    return FoundPython(command, minor, wheels, sites[0], has_pip, settings if home else None)
 
 
 def _wheel_platform(tree: Tree, program_head: bytes) -> str:

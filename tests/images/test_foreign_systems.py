@@ -84,7 +84,9 @@ def test_a_package_that_debian_lacks_is_named():
         build_rootfs(Image.debian(["no-such-package"]))
 
 
-def test_an_images_own_python_runs_the_code_with_its_packages_and_ours(tmp_path, index):
+def test_an_images_own_python_runs_the_code_with_its_packages_and_ours(tmp_path, index, add_wheel):
+    (another := tmp_path / "another").mkdir()
+    add_wheel(another, "py3-none-any", "")
     with tarfile.open(tmp_path / "system.tar", "w") as archive:
         archive.add(base_layer(), ".")
     site = f"opt/venv/lib/{PYTHON_NAME}/site-packages"
@@ -101,7 +103,9 @@ def test_an_images_own_python_runs_the_code_with_its_packages_and_ours(tmp_path,
         code = f"import sys, theirs, {index.name}; sys.executable, theirs.answer"
         assert sandbox.run_code(code).value == "('/opt/venv/bin/python3', 42)"
         assert sandbox.exec(index.name).text == "from the wheel\n"
-        assert index.name in sandbox.exec("pip list --disable-pip-version-check").stdout
+        assert index.name in sandbox.exec("pip list").stdout
+        sandbox.files.upload(wheel := next(another.glob("*.whl")), wheel.name)
+        assert sandbox.exec("pip install --no-index *.whl && python3 -c 'import another'").ok
 
 
 def test_packages_and_pip_serve_the_python_that_is_brought(tmp_path, index):
@@ -109,4 +113,4 @@ def test_packages_and_pip_serve_the_python_that_is_brought(tmp_path, index):
     with on_gvisor(image) as sandbox:
         assert sandbox.run_code(f"import {index.name}").ok
         assert sandbox.exec(index.name).text == "from the wheel\n"
-        assert index.name in sandbox.exec("pip list --disable-pip-version-check").stdout
+        assert index.name in sandbox.exec("pip list").stdout
