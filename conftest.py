@@ -8,13 +8,13 @@ os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",
     LANGSMITH_TRACING="false",
     RAY_USAGE_STATS_ENABLED="0",
+    AGENT_SANDBOX_CONTAINER_ENGINE="podman",  # never the daemon of whoever runs the tests
 )
 os.environ.pop("AGENT_SANDBOX_BACKEND", None)
 
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -59,6 +59,13 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            return False
+        # There, the feature's own file has a test that asserts the refusal.
+        needs = item.get_closest_marker("needs")
+        if needs and backend_named(item.callspec.params["backend"]).lacks.keys() & set(needs.args):
+            return False
+        only = item.get_closest_marker("only_on")
+        if only and item.callspec.params["backend"] not in only.args:
             return False
         return "backend" in item.fixturenames or not config.getoption("--guests-only")
 
@@ -132,42 +139,34 @@ def eventually():
 
 @pytest.fixture(scope="session")
 def running_guests():
-    """Lists the process ids of the VMMs that belong to a process, by default this one."""
+    """Lists the process ids of this process's guests: each VMM, or a container's first process."""
     from agent_sandbox._warden import procfs
 
-    def is_warden(pid):
+    def read(pid, name):
         try:
-            return b"_warden.main" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            return Path(f"/proc/{pid}/{name}").read_bytes()
         except OSError:
-            return False
+            return b""
 
-    def find(owner=None):
-        wardens = filter(is_warden, procfs.children(owner or os.getpid()))
-        return [pid for warden in wardens for pid in procfs.children(warden)]
+    def running(program, pids):
+        return [pid for pid in pids if program in read(pid, "cmdline")]
+
+    def find():
+        children = procfs.children(os.getpid())
+        on_nodes = [pid for node in running(b"RayParams", children) for pid in procfs.family(node)]
+        wardens = running(b"_warden.main", children + on_nodes)
+        guests = [pid for warden in wardens for pid in procfs.children(warden)]
+        # A container is no child of ours, but its inputs are in our janitor's folder.
+        for janitor in running(b"chores.py", children):
+            folder = b"/owners/%s/" % os.path.basename(read(janitor, "cmdline").split(b"\0")[-2])
+            inits = running(b"sandbox-init\0pipes", filter(str.isdigit, os.listdir("/proc")))
+            guests += [int(pid) for pid in inits if folder in read(pid, "mountinfo")]
+        return guests
 
     return find
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """An OpenTelemetry provider that keeps spans in memory, for this test alone."""
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-
-    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
-    monkeypatch.delenv("AGENT_SANDBOX_OTEL", raising=False)
-
-    def ours():
-        return [s for s in exporter.get_finished_spans() if s.name.startswith("agent_sandbox.")]
-
-    def family():
-        """Each of the library's spans and its parent, by name."""
-        finished = exporter.get_finished_spans()
-        names = {s.context.span_id: s.name.removeprefix("agent_sandbox.") for s in finished}
-        return [(names[s.context.span_id], s.parent and names[s.parent.span_id]) for s in ours()]
-
-    span = provider.get_tracer("tests").start_as_current_span
-    return SimpleNamespace(provider=provider, span=span, ours=ours, family=family)
+@pytest.fixture(scope="session")
+def lacks(backend):
+    """What the backend declares that it cannot do. A test then asserts the refusal."""
+    return backend_named(backend).lacks

@@ -7,6 +7,7 @@ number of writers make one chain, and a file that was rotated or removed simply 
 import errno
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,12 +20,12 @@ LOCK_SECONDS = 20.0
 
 
 def append(path: Path, event: Event) -> None:
-    with _locked(path) as fd:
+    with (_locked_on_windows if sys.platform == "win32" else _locked)(path) as fd:
         size = os.fstat(fd).st_size
-        if not chain.OPENING.startswith(os.pread(fd, len(chain.OPENING), 0)):
+        if not chain.OPENING.startswith(_read(fd, len(chain.OPENING), 0)):
             raise OSError(errno.EINVAL, "it holds something other than an audit log")
         previous, torn = _ending(fd, size)
-        data = b"\n" if size and os.pread(fd, 1, size - 1) != b"\n" else b""
+        data = b"\n" if size and _read(fd, 1, size - 1) != b"\n" else b""
         if torn:  # a writer died in mid-line: keep what it left, and vouch for it
             fields = {"bytes": len(torn + data), "sha256": chain.digest(torn + data)}
             line, previous = chain.sealed(new_event("torn", None, Actor(), None, fields), previous)
@@ -43,12 +44,26 @@ def _ending(fd: int, size: int) -> tuple[str | None, bytes]:
     """The last hash in the file, and whatever follows its line."""
     length = chain.SEAL_BYTES
     while True:
-        tail = os.pread(fd, length, max(size - length, 0))
+        tail = _read(fd, length, max(size - length, 0))
         if seals := list(chain.SEAL.finditer(tail)):
             return seals[-1][1].decode(), tail[seals[-1].end() :]
         if length >= size:
             return None, tail
         length *= 8
+
+
+def _read(fd: int, size: int, offset: int) -> bytes:
+    os.lseek(fd, offset, os.SEEK_SET)
+    return os.read(fd, size)
+
+
+@contextmanager
+def _locked_on_windows(path: Path) -> Iterator[int]:
+    """By a file beside it, since a lock on the log itself would keep its readers out."""
+    from filelock import FileLock
+
+    with FileLock(f"{path}.lock", timeout=LOCK_SECONDS), open(path, "a+b") as file:
+        yield file.fileno()
 
 
 @contextmanager

@@ -9,6 +9,9 @@ _MODULES = {
     "firecracker": "agent_sandbox._backends.firecracker.backend",
     "gvisor": "agent_sandbox._backends.gvisor.backend",
     "bubblewrap": "agent_sandbox._backends.bubblewrap.backend",
+    "container": "agent_sandbox._backends.container.backend",
+    # A node starts its guests as any application would, so this one lies above `_sandbox`.
+    "ray": "agent_sandbox._ray.backend",
 }
 NAMES = tuple(_MODULES)
 # What `auto` may choose, the strongest first.

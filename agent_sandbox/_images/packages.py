@@ -21,7 +21,7 @@ def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
         progress(f"Installing {', '.join(packages)} into an image")
         tree = Tree(entry)
         target = tree.place(python.packages)
-        _install(packages, python, target)
+        install(packages, python, target)
         _move_scripts(tree, target / "bin", python)
         for private in (*target.glob("*.dist-info/direct_url.json"), *target.glob(".lock")):
             private.unlink()  # the first can hold an index's address and password
@@ -34,7 +34,7 @@ def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
     return cached("layers", key, build)
 
 
-def _install(packages: tuple[str, ...], python: Python, target: Path) -> None:
+def install(packages: tuple[str, ...], python: Python, target: Path) -> None:
     from uv import find_uv_bin
 
     # Wheels only: building from source would run the package's code on the host.

@@ -25,7 +25,7 @@ from agent_sandbox._provision.cache import cached, digest
 from agent_sandbox._provision.pruning import building
 from agent_sandbox._provision.tools import ToolFailed
 
-_PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")
+PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ def build_rootfs(image: Image) -> RootFS:
 def _stack(image: Image) -> RootFS:
     from agent_sandbox._images.foreign import ForeignSystem
 
-    with host_files("read the image's files"):
-        own_files = [(place, _identity(source)) for place, source in image.files]
+    own_files = files_identity(image)
     system = ForeignSystem(image, image._origin) if image._origin else _HostSystem(image)
 
     def build(entry: Path) -> None:
@@ -89,7 +88,7 @@ def _stack(image: Image) -> RootFS:
     key = digest(recipes_digest("rootfs", "runtime", "executables"), system.identity, own_files)
     tree = Tree(cached("images", key, build, label(image)) / "tree")
     installed = tree.names_in(system.packages)
-    usual = tuple(name for name in _PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)
+    usual = tuple(name for name in PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)
     return RootFS(key, tree.root, usual if image.preload is None else image.preload)
 
 
@@ -106,6 +105,11 @@ def _add_file(tree: Tree, place: str, source: Path | bytes) -> None:
             f"The image's files[{place!r}] would put a file where the image has a folder. "
             "Give the file's whole path."
         ) from None
+
+
+def files_identity(image: Image) -> object:
+    with host_files("read the image's files"):
+        return [(place, _identity(source)) for place, source in image.files]
 
 
 def _identity(source: Path | bytes) -> object:

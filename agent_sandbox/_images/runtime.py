@@ -60,7 +60,7 @@ def _files_in(source: Path, place: str) -> dict[str, bytes]:
     for path in sorted(source.rglob("*")):
         relative = path.relative_to(source)
         if not {"__pycache__", "recipes"} & set(relative.parts) and path.is_file():
-            files[f"{place}/{relative}"] = path.read_bytes()
+            files[f"{place}/{relative.as_posix()}"] = path.read_bytes()
     return files
 
 

@@ -88,6 +88,9 @@ def section(name: str) -> Path:
     home = _settings.home()
     with writing_cache():
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if sys.platform == "win32":  # it has neither owners nor modes of this kind
+            (home / name).mkdir(exist_ok=True)
+            return home / name
         status = home.stat()
         if status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH:
             raise InvalidArgumentError(
@@ -136,7 +139,8 @@ def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
                 sources = [name_of(held.path) for held in current.hold.builds]
             Record(label, sum(disk_use(partial).values()), sources).save(entry)
             # Or a power cut could leave the name in place and the files empty.
-            subprocess.run(["/bin/sync", "--file-system", partial], check=False)
+            if sys.platform == "linux":
+                subprocess.run(["/bin/sync", "--file-system", partial], check=False)
             partial.rename(entry)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -153,7 +157,7 @@ def disk_use(entry: Path) -> dict[int, int]:
         for name in (".", *files):
             with suppress(OSError):
                 status = os.lstat(os.path.join(folder, name))
-                found[status.st_ino] = status.st_blocks * 512
+                found[status.st_ino] = getattr(status, "st_blocks", status.st_size // 512) * 512
     return found
 
 

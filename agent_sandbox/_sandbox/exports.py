@@ -7,7 +7,9 @@ did not put there: a name that is taken gets a suffix.
 import errno
 import itertools
 import os
+import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +19,10 @@ from typing import BinaryIO
 _FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 _LONGEST_NAME = 255
 _DEEPEST = 64
+# There, these name another folder, a drive or a hidden stream, and a last dot or space is dropped.
+_SPECIAL_TO_WINDOWS = re.compile(r'[\\:*?"<>|\0-\x1f\ud800-\udfff]|[. ]\Z')
+_WINDOWS_DEVICE = re.compile(r"\A(CON(IN\$|OUT\$)?|PRN|AUX|NUL|(COM|LPT)[\d¹²³]) *(\.|\Z)", re.I)
+_LINKS = 0x2000_0000  # the bit of a Windows reparse tag that a junction has too
 
 
 @dataclass
@@ -27,6 +33,50 @@ class Export:
     path: Path | None = None
 
 
+@dataclass(frozen=True)
+class _Folder:
+    """Held open, so that nobody can swap it for a link. Windows cannot do that, and has no `fd`."""
+
+    path: Path
+    fd: int | None
+
+    def entry(self, name: str) -> str:
+        return name if self.fd is not None else str(self.path / name)
+
+    def enter(self, name: str, opened: ExitStack) -> "_Folder":
+        if self.fd is None:
+            return _Folder(self.path / name, None)
+        fd = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=self.fd)
+        opened.callback(os.close, fd)
+        return _Folder(self.path / name, fd)
+
+    def create(self, name: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        return os.open(self.entry(name), flags, 0o666, dir_fd=self.fd)
+
+    def reserve(self, name: str) -> bool:
+        if self.identity(name) is not None:  # Windows calls a folder in the way a lack of access
+            return False
+        try:
+            os.close(self.create(name))
+        except FileExistsError:
+            return False
+        return True
+
+    def has_folder_now(self, name: str) -> bool:
+        with suppress(FileExistsError):
+            os.mkdir(self.entry(name), dir_fd=self.fd)
+        status = os.lstat(self.entry(name), dir_fd=self.fd)
+        return stat.S_ISDIR(status.st_mode) and not getattr(status, "st_reparse_tag", 0) & _LINKS
+
+    def identity(self, name: str) -> tuple[int, ...] | None:
+        try:
+            status = os.lstat(self.entry(name), dir_fd=self.fd)
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Exporter:
     def __init__(self) -> None:
         self._ours: dict[Path, tuple[str, tuple[int, ...]]] = {}
@@ -35,65 +85,47 @@ class Exporter:
     def file(self, root: Path, relative: str, *, called: str | None = None) -> Iterator[Export]:
         """`called` is the path to give it, where that cannot be the guest's own."""
         parent, _, name = (called or relative).rpartition("/")
-        with self.folder(root, parent) as (folder, fd):
+        with self.folder(root, parent) as folder:
             partial = f".partial-{os.urandom(8).hex()}"
-            created = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=fd)
+            created = folder.create(partial)
             try:
                 with open(created, "wb") as file:
                     yield (export := Export(file))
-                export.path = folder / self._publish(fd, partial, name, root / relative)
+                export.path = folder.path / self._publish(folder, partial, name, root / relative)
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(partial, dir_fd=fd)
+                    os.unlink(folder.entry(partial), dir_fd=folder.fd)
 
     @contextmanager
-    def folder(self, root: Path, relative: str) -> Iterator[tuple[Path, int]]:
+    def folder(self, root: Path, relative: str) -> Iterator[_Folder]:
         if relative.count("/") >= _DEEPEST:  # each level holds a descriptor of the application's
             raise OSError(errno.ENAMETOOLONG, f"it is more than {_DEEPEST} folders deep")
         root.mkdir(parents=True, exist_ok=True)
         with ExitStack() as opened:
-            path, fd = root, os.open(root, _FOLDER)
-            opened.callback(os.close, fd)
+            folder = _Folder(root, None if sys.platform == "win32" else os.open(root, _FOLDER))
+            if folder.fd is not None:
+                opened.callback(os.close, folder.fd)
             for part in filter(None, relative.split("/")):
-                name = next(name for name in _variants(part) if _is_folder_now(fd, name))
-                path, fd = path / name, os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=fd)
-                opened.callback(os.close, fd)
-            yield path, fd
+                folder = folder.enter(next(filter(folder.has_folder_now, _variants(part))), opened)
+            yield folder
 
-    def _publish(self, fd: int, partial: str, wanted: str, key: Path) -> str:
+    def _publish(self, folder: _Folder, partial: str, wanted: str, key: Path) -> str:
         name, identity = self._ours.get(key, ("", ()))
-        if not name or _identity(fd, name) != identity:  # not ours, or someone has edited it since
-            name = next(name for name in _variants(wanted) if _reserve(fd, name))
-        os.rename(partial, name, src_dir_fd=fd, dst_dir_fd=fd)
-        self._ours[key] = name, _identity(fd, name) or ()
+        if not name or folder.identity(name) != identity:  # not ours, or edited by someone since
+            name = next(filter(folder.reserve, _variants(wanted)))
+        fd = folder.fd
+        os.replace(folder.entry(partial), folder.entry(name), src_dir_fd=fd, dst_dir_fd=fd)
+        self._ours[key] = name, folder.identity(name) or ()
         return name
 
 
 def _variants(name: str) -> Iterator[str]:
+    if sys.platform == "win32":
+        name = _WINDOWS_DEVICE.sub(r"_\g<0>", _SPECIAL_TO_WINDOWS.sub("_", name))
     yield name
     stem, extension = os.path.splitext(name)
     for number in itertools.count(1):
-        suffix = os.fsencode(f"-{number}{extension[:32]}")
-        yield os.fsdecode(os.fsencode(stem)[: _LONGEST_NAME - len(suffix)] + suffix)
-
-
-def _is_folder_now(fd: int, name: str) -> bool:
-    with suppress(FileExistsError):
-        os.mkdir(name, dir_fd=fd)
-    return stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode)
-
-
-def _reserve(fd: int, name: str) -> bool:
-    try:
-        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=fd))
-    except FileExistsError:
-        return False
-    return True
-
-
-def _identity(fd: int, name: str) -> tuple[int, ...] | None:
-    try:
-        status = os.lstat(name, dir_fd=fd)
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+        suffix = f"-{number}{extension[:32]}"
+        while len(os.fsencode(stem + suffix)) > _LONGEST_NAME:
+            stem = stem[:-1]
+        yield stem + suffix

@@ -128,7 +128,7 @@ async def _copy_in(session: Session, source: Path, path: str) -> int:
         raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
     size = 0
     for relative, member in host_tree(source):
-        place = _guest_path(path / relative)
+        place = _guest_path(f"{path}/{relative.as_posix()}")
         guest = await _permitted(session, "write", place)
         if member.is_dir():
             await transfers.act(guest, "make_folder", place)

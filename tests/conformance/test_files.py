@@ -53,7 +53,6 @@ def test_a_100_mb_file_round_trips(sandbox, tmp_path):
         (lambda files: files.write("/tmp", "a"), IsADirectoryError),
         (lambda files: files.list("/etc/passwd"), NotADirectoryError),
         (lambda files: files.write("/etc/passwd", bytes(3_000_000)), PermissionError),
-        (lambda files: files.write("/run/sandbox/planted", "a"), PermissionError),
         (lambda files: files.read("/dev/zero"), OSError),
     ],
 )
@@ -62,6 +61,14 @@ def test_a_failure_is_the_fitting_built_in(shared, operation, kind):
         operation(shared.files)
     assert isinstance(caught.value, SandboxError)
     assert not shared.run_code("1").state_lost
+
+
+def test_the_guest_programs_folder_is_closed_to_the_code_where_it_is_another_user(shared, lacks):
+    if "mounts" in lacks:
+        assert shared.exec("stat -c %u /run/sandbox").stdout == "1000\n"
+    else:
+        with pytest.raises(PermissionError):
+            shared.files.write("/run/sandbox/planted", "a")
 
 
 def test_a_pipe_or_a_vast_sparse_file_is_refused_at_once(shared):

@@ -14,14 +14,25 @@ from agent_sandbox._warden import procfs
 pytestmark = pytest.mark.quick
 
 
-def test_a_sandbox_says_which_isolation_it_has(shared, backend):
-    expected = {"firecracker": "microvm", "gvisor": "userspace-kernel"}[backend]
-    assert (shared.backend, shared.isolation) == (backend, expected)
+@pytest.fixture
+def isolation(backend):
+    return {
+        "firecracker": "microvm",
+        "gvisor": "userspace-kernel",
+        "bubblewrap": "shared-kernel",
+        "container": "shared-kernel",
+        "ray": "userspace-kernel",  # the test cluster's nodes use gVisor
+    }[backend]
 
 
-def test_the_guest_has_another_kernel_than_the_host(shared):
+def test_a_sandbox_says_which_isolation_it_has(shared, backend, isolation):
+    assert (shared.backend, shared.isolation) == (backend, isolation)
+
+
+def test_the_guest_has_another_kernel_than_the_host_unless_it_says_that_it_shares_it(shared):
     guest = shared.run_code("import os; os.uname().release, os.uname().version").value
-    assert ast.literal_eval(guest) != (platform.release(), platform.version())
+    is_the_hosts = ast.literal_eval(guest) == (platform.release(), platform.version())
+    assert is_the_hosts == (shared.isolation == "shared-kernel")
 
 
 def test_the_guest_sees_none_of_the_hosts_files(shared, tmp_path):
@@ -70,8 +81,15 @@ def test_code_is_unprivileged_on_a_read_only_root(shared):
         "OSError",
         "PermissionError",
     )
-    assert shared.run_code("import os; os.kill(1, 9)").error.name == "PermissionError"
     assert shared.exec("awk '$2 == \"/\" {print $4}' /proc/mounts").stdout.startswith("ro")
+
+
+def test_code_can_neither_end_nor_look_into_the_guest_program(shared):
+    shared.run_code("still = 'here'")
+    shared.exec("for name in INT TERM STOP KILL; do kill -$name 1; done")
+    assert shared.run_code("still").value == "'here'"
+    for path in ("/proc/1/mem", "/proc/1/fd/0"):
+        assert not shared.run_code(f"open({path!r}, 'rb').close()").ok
 
 
 def test_two_sandboxes_share_neither_state_nor_randomness(make_sandbox):
@@ -91,26 +109,28 @@ def test_a_restored_guest_has_the_hosts_time(sandbox):
     assert before - 2 <= guest <= time.time() + 2
 
 
-def test_a_policy_can_refuse_weaker_isolation(make_sandbox, backend):
+def test_a_policy_can_refuse_weaker_isolation(make_sandbox, isolation):
     sandbox = make_sandbox(min_isolation="microvm")
-    if backend == "firecracker":
+    if isolation == "microvm":
         assert sandbox.isolation == "microvm"
     else:
         with pytest.raises(BackendUnavailableError, match="min_isolation"):
             sandbox.run_code("1")
 
 
-def test_the_vmm_is_confined(make_sandbox, running_guests):
+def test_what_runs_on_the_hosts_kernel_is_confined(make_sandbox, running_guests, isolation):
     before = set(running_guests())
     make_sandbox().run_code("1")
     family = [pid for vmm in set(running_guests()) - before for pid in procfs.family(vmm)]
     names = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in family}
-    kernels = [
-        p for p, name in names.items() if name.startswith((b"/firecracker", b"runsc-sandbox"))
-    ]
-    assert len(kernels) == 1
-    for pid in kernels:
+    if isolation == "shared-kernel":  # the guest program and its interpreter
+        programs, count, hosts_file = (b"/usr/local/bin/python",), 2, __file__
+    else:
+        programs, count, hosts_file = (b"/firecracker", b"runsc-sandbox"), 1, "/usr"
+    confined = [pid for pid, name in names.items() if name.startswith(programs)]
+    assert len(confined) == count
+    for pid in confined:
         assert "Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text()
-        assert not Path(f"/proc/{pid}/root/usr").exists()
+        assert not Path(f"/proc/{pid}/root{hosts_file}").exists()
         assert os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
         assert "\nUid:\t0\t" not in Path(f"/proc/{pid}/status").read_text()

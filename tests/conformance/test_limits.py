@@ -88,19 +88,26 @@ def test_a_command_that_runs_out_of_memory_leaves_the_interpreter_alone(sandbox)
     assert sandbox.run_code("x").value == "1"
 
 
-def test_the_writable_folders_share_one_size(make_sandbox):
+def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, lacks):
     sandbox = make_sandbox(disk_mb=8)
-    assert sandbox.exec("head -c 5M /dev/zero >/tmp/a").ok
+    files = " ".join(f"{folder}/a" for folder in ("/tmp", "/workspace", "/outputs", "/dev/shm"))
+    filled = sandbox.exec(
+        f"for f in {files}; do head -c 9M /dev/zero >$f; done; cat {files} | wc -c"
+    )
+    assert int(filled.stdout) == 8 * 2**20
+    assert sandbox.exec(f"rm {files}").ok
+    assert sandbox.exec("head -c 5M /dev/zero >/tmp/a").ok == ("shared_disk" not in lacks)
     for folder in ("/workspace", "/outputs", "/dev/shm"):
         assert "No space left" in sandbox.exec(f"head -c 5M /dev/zero >{folder}/b").stderr
         assert sandbox.run_code("print('still usable')").ok
         assert sandbox.run_code(f"rm {folder}/b", language="bash").ok
 
 
-def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox):
+def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox, lacks):
     result = sandbox.exec("head -c 200M /dev/zero >full")
     assert (result.status, "No space left" in result.stderr) == ("error", True)
-    assert sandbox.run_code("import os; os.path.getsize('full') >> 20").value == "128"
+    megabytes = sandbox.run_code("import os; os.path.getsize('full') >> 20").value
+    assert megabytes == ("64" if "shared_disk" in lacks else "128")
 
 
 def test_a_fork_bomb_is_contained(make_sandbox):
@@ -114,9 +121,16 @@ def test_a_fork_bomb_is_contained(make_sandbox):
         "16",
     )
 
-    assert not sandbox.run_code("import os\nwhile True: os.fork()", timeout=5).ok
+    tireless = (
+        "import contextlib, os\nwhile True:\n    with contextlib.suppress(OSError): os.fork()"
+    )
+    assert sandbox.run_code(tireless, timeout=3).status == "timeout"
+    sandbox.run_code("with contextlib.suppress(OSError):\n    while True: os.wait()")
     sandbox.run_code(":(){ :|:& };:; sleep 100", language="bash", timeout=3)
     assert sandbox.exec("echo usable").stdout == "usable\n"
+    # This one's copies outlive the call, and may go on taking every free place.
+    assert sandbox.run_code("while True: os.fork()", timeout=5).error.name == "BlockingIOError"
+    assert sandbox.run_code("6 * 7").value == "42"
 
 
 def test_a_guest_sees_only_its_cpus(shared):

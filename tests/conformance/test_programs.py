@@ -1,6 +1,6 @@
 import pytest
 
-from agent_sandbox import Policy, Sandbox
+from agent_sandbox import BackendUnavailableError, Policy, Sandbox
 from agent_sandbox._sandbox import selection
 
 COPY = "import shutil; shutil.copy('/usr/bin/ls', {0!r}); import os; os.chmod({0!r}, 0o755)"
@@ -13,7 +13,19 @@ def restricted(small):
         yield sandbox
 
 
+def test_the_list_is_enforced_or_refused_at_the_start(make_sandbox, lacks):
+    sandbox = make_sandbox(allow_programs=[])
+    if "mounts" in lacks:
+        with pytest.raises(
+            BackendUnavailableError, match="cannot enforce the policy's allow_programs"
+        ):
+            sandbox.exec(["ls"])
+    else:
+        assert sandbox.exec(["ls"]).exit_code == 127
+
+
 @pytest.mark.quick
+@pytest.mark.needs("mounts")
 def test_other_programs_are_not_there(restricted):
     assert restricted.exec("ls /usr/bin/ /usr/local/bin | cat").stdout.split() == [
         *("/usr/bin/:", "cat", "git", "git-receive-pack", "git-upload-archive", "git-upload-pack"),
@@ -25,10 +37,12 @@ def test_other_programs_are_not_there(restricted):
     assert restricted.run_code(code).error.name == "FileNotFoundError"
 
 
+@pytest.mark.needs("mounts")
 def test_an_allowed_program_keeps_its_own_helpers(restricted):
     assert "usage" in restricted.exec("git remote-http").stderr
 
 
+@pytest.mark.needs("mounts")
 def test_the_interpreters_still_run_and_restart(restricted):
     assert restricted.run_code("n=1; ls -d /tmp", language="bash").stdout == "/tmp\n"
     assert restricted.run_code("exit 3", language="bash").exit_code == 3
@@ -37,6 +51,7 @@ def test_the_interpreters_still_run_and_restart(restricted):
     assert restricted.run_code("import json, ssl; 6 * 7").value == "42"
 
 
+@pytest.mark.needs("mounts")
 def test_nothing_that_is_written_or_given_can_be_run(restricted):
     warned = any("holds only in part" in message for message in selection._announced)
     old_gvisor = warned and restricted.backend == "gvisor"
@@ -49,6 +64,7 @@ def test_nothing_that_is_written_or_given_can_be_run(restricted):
         assert ("failed to map" in by_the_loader.stderr) != old_gvisor
 
 
+@pytest.mark.needs("mounts")
 def test_the_code_cannot_mount_its_way_out(restricted):
     # In a child, since a process with threads is refused for that reason alone.
     code = """

@@ -1,0 +1,171 @@
+"""Starts guests as containers, with no network, no capabilities and a read-only root."""
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._backends import features, inputs_folder
+from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.container.attached import Attached
+from agent_sandbox._backends.container.engine import (
+    CONFINED,
+    ENGINE_VARIABLE,
+    RUNTIME_VARIABLE,
+    Engine,
+    find_engine,
+)
+from agent_sandbox._backends.container.images import BASE_VARIABLE, EngineImage, engine_image
+from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.runtime import INIT, etc_files
+from agent_sandbox._policy import MIB, Isolation
+from agent_sandbox._provision.tools import ToolFailed
+from agent_sandbox._warden.janitor import janitor
+
+# An engine cannot put several folders on one tmpfs, so each gets some sixteenths of disk_mb.
+DISK_SHARES = {"/workspace": 8, "/outputs": 4, "/tmp": 3, "/dev/shm": 1}
+_ISOLATION_BY_RUNTIME: dict[str, Isolation] = {"kata": "microvm", "runsc": "userspace-kernel"}
+_TRIAL_MB = 192
+# It prints the kernel's release, and each figure that there is for the most memory.
+_TRIAL = """
+read -r release </proc/sys/kernel/osrelease || release=$(uname -r); echo "$release"
+read -r _ total _ </proc/meminfo; echo $((total * 1024))
+for limit in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
+  [ ! -r $limit ] || echo $(<$limit)
+done
+"""
+
+
+class ContainerMachine(Machine):
+    def __init__(self, launcher: "ContainerLauncher", resources: Resources) -> None:
+        super().__init__(resources, janitor().new_folder())
+        self._launcher = launcher
+        self.isolation = launcher.isolation
+        # Under another kernel a cgroup would count that kernel's threads, and the guest counts.
+        self.counts_processes = launcher.isolation == "shared-kernel"
+
+    async def start(self, snapshot: Path | None) -> socket.socket:
+        engine, name = self._launcher.engine, f"agent-sandbox-{os.urandom(8).hex()}"
+        argv = [
+            *(*engine.command, "run", *CONFINED, *engine.run_options, f"--name={name}"),
+            *("--interactive", "--sig-proxy=false", "--hostname=sandbox", "--workdir=/"),
+            "--sysctl=net.ipv4.ip_unprivileged_port_start=0",
+            *(*self._limits(), *self._mounts(), f"--entrypoint={INIT}", self._launcher.image.id),
+            *("pipes", f"cpus={self.resources.cpus}"),
+        ]
+        ours, theirs = socket.socketpair()
+        self._cleanup.enter_context(ours)
+        try:
+            self.process = Attached(name, argv, engine.removal(name), theirs, self.folder)
+        except OSError as error:
+            theirs.close()
+            raise MachineFailed(str(error)) from None
+        return ours
+
+    async def attach_inputs(self, folder: Path) -> None:
+        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
+
+    def _limits(self) -> list[str]:
+        size = self.resources
+        return [
+            *_memory_options(size.memory_mb),
+            f"--cpus={min(size.cpus, self._launcher.engine.cpus)}",
+            # One more, for the guest program.
+            f"--pids-limit={size.max_processes + 1 if self.counts_processes else -1}",
+        ]
+
+    def _mounts(self) -> list[str]:
+        kibibytes = {path: self.resources.disk_mb * 64 * n for path, n in DISK_SHARES.items()}
+        kibibytes["/run"] = self.resources.run_mb * 1024
+        options = [f"--shm-size={kibibytes.pop('/dev/shm')}k"]
+        for path, size in kibibytes.items():
+            options.append(f"--tmpfs={path}:rw,exec,nosuid,nodev,mode=1777,size={size}k")
+        # Engines put the host's own settings in these two, unless something is mounted there.
+        bound = {"/inputs": inputs_folder.make(self.folder)}
+        for path, content in self._launcher.etc.items():
+            bound[path] = self.folder / path.removeprefix("/etc/")
+            bound[path].write_bytes(content)
+            bound[path].chmod(0o644)
+        return options + [f"--volume={source}:{path}:ro,z" for path, source in bound.items()]
+
+
+@dataclass
+class ContainerLauncher(Launcher):
+    engine: Engine
+    image: EngineImage
+    isolation: Isolation
+
+    def __post_init__(self) -> None:
+        self.preload = self.image.preload
+        self.etc = {path: etc_files()[path] for path in ("/etc/hosts", "/etc/resolv.conf")}
+
+    def machine(self, resources: Resources) -> Machine:
+        return ContainerMachine(self, resources)
+
+
+class Container(Backend):
+    name = "container"
+    title = "A container"
+    isolation = None
+    lacks: Mapping[Feature, str] = {
+        **WITHOUT_PRIVILEGES,
+        "shared_disk": "an engine gives each folder a tmpfs of its own.",
+    }
+    variables = (ENGINE_VARIABLE, RUNTIME_VARIABLE, BASE_VARIABLE)
+
+    def check_host(self) -> None:
+        find_engine()
+
+    def lacks_here(self) -> Mapping[Feature, str]:
+        engine = find_engine()
+        why = (
+            f"{engine.title} has no cgroup controller for it, and would ignore it. Run the engine "
+            "as root, or use cgroups v2 and delegate `cpu memory pids` to this user."
+        )
+        return {**self.lacks, **{limit: why for limit, held in engine.holds.items() if not held}}
+
+    def provision(self) -> str:
+        engine = find_engine()
+        return f"{engine.title} with {engine.runtime}"
+
+    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+        engine = find_engine()
+        features.require_isolation(_promised_by(engine.runtime), least)  # before a long build
+        built = engine_image(engine, image)
+        return ContainerLauncher(engine, built, _try_out(engine, built))
+
+    def new_folder(self) -> Path:
+        return janitor().new_folder()
+
+
+def _memory_options(memory_mb: int) -> list[str]:
+    return [f"--memory={memory_mb}m", f"--memory-swap={memory_mb}m"]
+
+
+def _promised_by(runtime: str) -> Isolation:
+    name = os.path.basename(runtime)
+    return next((v for k, v in _ISOLATION_BY_RUNTIME.items() if k in name), "shared-kernel")
+
+
+def _try_out(engine: Engine, image: EngineImage) -> Isolation:
+    """See what a container really gets: a runtime may have any name, and may ignore cgroups."""
+    options = (*CONFINED, *engine.run_options, *_memory_options(_TRIAL_MB))
+    try:
+        said = engine.call("run", *options, "--entrypoint=/bin/bash", image.id, "-c", _TRIAL)
+    except ToolFailed as error:
+        raise BackendUnavailableError(
+            f"{engine.title} cannot run a container with {engine.runtime}: {error}. Mend the "
+            f"engine, or name another OCI runtime in {RUNTIME_VARIABLE}."
+        ) from None
+    kernel, *figures = said.split() or [""]
+    if not any(int(figure) <= _TRIAL_MB * MIB for figure in figures if figure.isdecimal()):
+        why = f"{engine.runtime} ignored it in a trial. Let that runtime use cgroups."
+        features.require(["memory_mb"], {"memory_mb": why})
+    return "shared-kernel" if kernel == engine.kernel else _promised_by(engine.runtime)
+
+
+BACKEND = Container()

@@ -1,0 +1,143 @@
+"""Finds the engine, asks what it can do, and hides how Docker and Podman differ."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agent_sandbox._backends.features import Feature
+from agent_sandbox._backends.programs import find_program
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._provision.tools import ToolFailed, run_tool
+
+ENGINE_VARIABLE = "AGENT_SANDBOX_CONTAINER_ENGINE"
+RUNTIME_VARIABLE = "AGENT_SANDBOX_CONTAINER_RUNTIME"
+CONFINED = (
+    *("--rm", "--pull=never", "--network=none", "--read-only", "--user=1000:1000"),
+    *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck", "--init=false"),
+    "--log-driver=none",  # or the engine would write all of the channel to the host's disk
+)
+_OPEN_FILES = 16384
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    command: tuple[str, ...]
+    """How each of its command lines begins."""
+    run_options: tuple[str, ...]
+    build_options: tuple[str, ...]
+    remove_options: tuple[str, ...]
+    runtime: str
+    kernel: str
+    cpus: int
+    holds: Mapping[Feature, bool]
+    """It takes a limit that it cannot hold with no more than a warning."""
+
+    def call(self, *arguments: str | Path, timeout: float = 1800) -> str:
+        return run_tool(*self.command, *arguments, timeout=timeout).decode(errors="replace")
+
+    def inspect(self, image: str) -> dict[str, Any] | None:
+        try:
+            described: dict[str, Any] = json.loads(self.call("image", "inspect", image))[0]
+        except ToolFailed:
+            return None
+        return described
+
+    def removal(self, container: str) -> list[str]:
+        return [*self.command, "rm", "--force", "--volumes", *self.remove_options, container]
+
+
+def find_engine() -> Engine:
+    return find_program(
+        ENGINE_VARIABLE,
+        ["podman", "docker"],
+        _ask,
+        missing="it needs Docker or Podman, and neither is installed and running",
+        remedy=f"Start one, or set {ENGINE_VARIABLE} to its command.",
+    )
+
+
+def _ask(program: Path) -> Engine:
+    said = run_tool(program, "info", "--format", "{{json .}}", timeout=60)
+    runtime = os.environ.get(RUNTIME_VARIABLE)
+    try:
+        info = json.loads(said)
+        # By what it says, since `docker` is often a link to Podman.
+        return (_podman if "host" in info else _docker)(str(program), info, runtime)
+    except (ValueError, KeyError, TypeError):
+        raise ToolFailed(f"{program} does not describe itself as Docker or Podman does") from None
+
+
+def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
+    if errors := info.get("ServerErrors"):
+        raise ToolFailed(f"docker failed: {errors[0]}")
+    if info["OSType"] != "linux":
+        raise ToolFailed("Docker is set to run Windows containers; switch it to Linux ones")
+    return Engine(
+        title=f"Docker {info['ServerVersion']}",
+        command=(program,),
+        run_options=(
+            f"--ulimit=nofile={_OPEN_FILES}:{_OPEN_FILES}",
+            *([f"--runtime={runtime}"] if runtime else []),
+        ),
+        build_options=("--force-rm",),
+        remove_options=(),
+        runtime=runtime or info["DefaultRuntime"],
+        kernel=info["KernelVersion"],
+        cpus=info["NCPU"],
+        holds={
+            "memory_mb": info["MemoryLimit"],
+            "cpus": info["CpuCfsQuota"],
+            "max_processes": info["PidsLimit"],
+        },
+    )
+
+
+def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
+    host = info["host"]
+    old_cgroups, is_remote = host["cgroupVersion"] == "v1", host["serviceIsRemote"]
+    if runtime and is_remote:
+        raise BackendUnavailableError(
+            f"a remote Podman cannot be told which runtime to use. Unset {RUNTIME_VARIABLE}, and "
+            "name the runtime in that machine's containers.conf."
+        )
+    default = host["ociRuntime"]["name"]
+    if not (runtime or is_remote) and old_cgroups and default == "crun" and shutil.which("runc"):
+        runtime = "runc"  # crun refuses a host that mounts both versions of cgroups
+    ignores_all = old_cgroups and host["security"]["rootless"]
+    controllers = () if ignores_all else host["cgroupControllers"] or ()
+    ulimits = () if is_remote else _ulimits_within_ours()
+    return Engine(
+        title=f"Podman {info['version']['Version']}",
+        command=(program, *([f"--runtime={runtime}"] if runtime else [])),
+        # By default it adds writable folders of no set size, and the host's proxy settings.
+        run_options=(*ulimits, "--read-only-tmpfs=false", "--http-proxy=false", "--systemd=false"),
+        build_options=(*ulimits, "--layers=false", "--pull-never"),
+        remove_options=("--time=0", "--ignore"),
+        runtime=runtime or default,
+        kernel=host["kernel"],
+        cpus=host["cpus"],
+        holds={
+            "memory_mb": "memory" in controllers,
+            "cpus": "cpu" in controllers,
+            "max_processes": "pids" in controllers,
+        },
+    )
+
+
+def _ulimits_within_ours() -> tuple[str, ...]:
+    """Podman's defaults may be above our own hard limits, and then no container starts."""
+    if sys.platform != "linux":
+        return ()
+    import resource
+
+    files = min(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    processes = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own to this
+    if (ours := resource.getrlimit(resource.RLIMIT_NPROC)[1]) != resource.RLIM_INFINITY:
+        processes = min(processes, ours)
+    return f"--ulimit=nofile={files}:{files}", f"--ulimit=nproc={processes}:{processes}"

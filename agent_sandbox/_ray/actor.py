@@ -1,0 +1,97 @@
+"""The caller's hold on one actor: a `Runner`, and the copying between it and a local socket."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from agent_sandbox._backends.base import MachineFailed, Resources
+from agent_sandbox._bridge import in_background
+from agent_sandbox._policy import MIB
+from agent_sandbox._ray.node import CHUNK_BYTES, Node
+from agent_sandbox._warden.client import Exit
+
+_FILE_CHUNK_BYTES = 4 * MIB
+_CLOSE_SECONDS = 20
+
+
+@cache
+def _actor_class() -> Any:
+    return ray.remote(Node)
+
+
+class Actor:
+    """It belongs to this process, so Ray ends it when this process ends."""
+
+    def __init__(self, size: Resources, avoiding: Collection[str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[Exit] = self._loop.create_future()
+        self.on_memory_pressure: Callable[[], object] = lambda: None
+        self.is_placed = False
+        self._tasks: list[asyncio.Task[None]] = []
+        self._ending: asyncio.Task[None] | None = None
+        self._handle = _actor_class().options(
+            num_cpus=size.cpus,
+            memory=size.memory_mb * MIB,
+            label_selector={"ray.io/node-id": f"!in({','.join(avoiding)})"} if avoiding else None,
+            max_restarts=0,
+            enable_task_events=False,  # the cluster would keep a record of each read and write
+        ).remote()  # fmt: skip
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        try:
+            answer = await getattr(self._handle, method).remote(*arguments)
+        except RayError as error:
+            raise MachineFailed(f"its actor was lost: {str(error)[-1000:]}") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    async def send_file(self, path: Path) -> None:
+        with path.open("rb") as file:
+            while piece := file.read(_FILE_CHUNK_BYTES):
+                await self.call("receive", piece)
+
+    def carry(self, channel: socket.socket) -> None:
+        """One chunk is under way in each direction, so a reader that stops holds its writer up."""
+        channel.setblocking(False)
+        jobs = (self._to_guest(channel), self._from_guest(channel), self._watch())
+        self._tasks = [in_background(job) for job in jobs]
+        for task in self._tasks:
+            task.add_done_callback(lambda _: self.kill())
+        self.exited.add_done_callback(lambda _: channel.close())
+
+    def kill(self) -> None:
+        self._ending = self._ending or in_background(self._end())
+
+    async def _to_guest(self, channel: socket.socket) -> None:
+        while data := await self._loop.sock_recv(channel, CHUNK_BYTES):
+            await self.call("write", data)
+
+    async def _from_guest(self, channel: socket.socket) -> None:
+        while data := await self.call("read"):
+            await self._loop.sock_sendall(channel, data)
+
+    async def _watch(self) -> None:
+        while await self.call("next_event") is None:
+            self.on_memory_pressure()
+
+    async def _end(self) -> None:
+        ended = Exit(log="its node did not answer" if self.is_placed else "")
+        try:
+            with suppress(MachineFailed, TimeoutError):
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    ended = await self.call("close") if self.is_placed else ended
+            if ray.is_initialized():  # or this would start a cluster
+                ray.kill(self._handle)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self.exited.set_result(ended)

@@ -1,0 +1,82 @@
+"""The connection to a cluster, and what its nodes have. Blocks."""
+
+import logging
+import math
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from agent_sandbox._backends.base import Resources
+from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
+from agent_sandbox._policy import MIB
+
+_WAIT_VARIABLE = "AGENT_SANDBOX_RAY_WAIT"
+_WAIT_SECONDS = 120
+_connecting = threading.Lock()
+_process = os.getpid()
+
+
+def connect() -> None:
+    """Use the application's own connection, or else a cluster that runs. Never start one."""
+    if os.getpid() != _process and ray.is_initialized():
+        raise BackendUnavailableError(
+            "its connection does not survive a fork. Start this process by `spawn`."
+        )
+    with _connecting:
+        if ray.is_initialized():
+            return
+        try:
+            ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
+        except Exception as error:  # Ray raises whatever its transport did
+            raise BackendUnavailableError(
+                f"no cluster can be reached ({str(error).strip()[:500]}). Call `ray.init(...)` "
+                "first, set RAY_ADDRESS, or run `ray start --head`."
+            ) from None
+
+
+def nodes() -> dict[str, Mapping[str, Any]]:
+    connect()
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+
+
+def require_a_node(size: Resources, refusals: Mapping[str, str]) -> None:
+    """Refuse at once what no node could ever take, unless more nodes are worth waiting for."""
+    alive = nodes()
+    for name, node in alive.items():
+        cpus, memory = (node["Resources"].get(kind, 0) for kind in ("CPU", "memory"))
+        if name not in refusals and cpus >= size.cpus and memory >= size.memory_mb * MIB:
+            return
+    if refusals:
+        reasons = (
+            f"\nNode {name[:8]} ({alive.get(name, {}).get('NodeManagerAddress', 'gone')}): {reason}"
+            for name, reason in refusals.items()
+        )
+        raise BackendUnavailableError(f"every node that is large enough refused.{''.join(reasons)}")
+    if not os.environ.get(_WAIT_VARIABLE):
+        raise BackendUnavailableError(
+            f"no node has {_words(size)}. Lower the policy's, or add a larger node; if the "
+            f"cluster scales up by itself, set {_WAIT_VARIABLE} to the seconds that may take."
+        )
+
+
+def wait_seconds() -> float:
+    value = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
+    with suppress(ValueError):
+        if 0 < (seconds := float(value)) < math.inf:
+            return seconds
+    raise InvalidArgumentError(f"{_WAIT_VARIABLE} is {value!r}. Set it to a number of seconds.")
+
+
+def no_room(size: Resources, seconds: float) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"no node had {_words(size)} free within {seconds:g} s. Close other sandboxes, add a node, "
+        f"or raise {_WAIT_VARIABLE}."
+    )
+
+
+def _words(size: Resources) -> str:
+    return f"{size.cpus} CPU and {size.memory_mb} MiB"

@@ -1,0 +1,87 @@
+"""Finds a node that can start the guest."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from agent_sandbox._backends.base import Launcher, Machine, Resources
+from agent_sandbox._bridge import in_thread
+from agent_sandbox._channel.frames import Note
+from agent_sandbox._errors import BackendUnavailableError
+from agent_sandbox._images.image import Image
+from agent_sandbox._policy import Isolation
+from agent_sandbox._ray import cluster, parcels
+from agent_sandbox._ray.actor import Actor
+from agent_sandbox._ray.node import release
+from agent_sandbox._warden.janitor import janitor
+
+
+@dataclass
+class RayLauncher(Launcher):
+    image: Image
+    parcel: Path | None
+    least: Isolation | None
+    preload = None
+
+    def machine(self, resources: Resources) -> Machine:
+        return RayMachine(self, resources)
+
+
+class RayMachine(Machine):
+    process: Actor
+
+    def __init__(self, launcher: RayLauncher, resources: Resources) -> None:
+        super().__init__(resources, janitor().new_folder())
+        self._launcher = launcher
+
+    async def find_place(self) -> None:
+        refusals: dict[str, str] = {}
+        while True:
+            await in_thread(cluster.require_a_node, self.resources, refusals)
+            self.process = Actor(self.resources, avoiding=refusals)
+            node, its_release = await self._placed()
+            try:
+                if its_release != release():
+                    raise BackendUnavailableError(
+                        "it has another release of agent-microvm. Install the same everywhere."
+                    )
+                self.isolation = await self._start_guest()
+                return
+            except BackendUnavailableError as error:
+                refusals[node] = str(error)
+            self.process.kill()
+            await asyncio.shield(self.process.exited)
+
+    async def start(self, snapshot: Path | None) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        self.process.carry(theirs)
+        return self._cleanup.enter_context(ours)
+
+    async def attach_inputs(self, folder: Path) -> Note | None:
+        await in_thread(parcels.pack, {"inputs": folder}, archive := self.folder / "inputs.tar")
+        await self.process.send_file(archive)
+        archive.unlink()
+        volume: Note | None = await self.process.call("attach_inputs")
+        return volume
+
+    async def _placed(self) -> tuple[str, str]:
+        try:
+            async with asyncio.timeout(seconds := cluster.wait_seconds()):
+                hello: tuple[str, str] = await self.process.call("hello")
+        except TimeoutError:
+            raise cluster.no_room(self.resources, seconds) from None
+        self.process.is_placed = True
+        return hello
+
+    async def _start_guest(self) -> Isolation:
+        image, parcel, least = self._launcher.image, self._launcher.parcel, self._launcher.least
+        if parcel and not await self.process.call("has", parcel.name):
+            await self.process.send_file(parcel / "parcel.tar")
+        key = parcel.name if parcel else None
+        # Without the paths, whose class may be one that only another system has.
+        description = parcels.with_files_from(PurePosixPath("/"), image)
+        isolation: Isolation = await self.process.call(
+            "start", description, key, self.resources, least
+        )
+        return isolation

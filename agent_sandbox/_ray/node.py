@@ -1,0 +1,145 @@
+"""The actor that holds one guest on a node. It sees the channel's bytes, and reads none of them."""
+
+import asyncio
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from agent_sandbox._backends.base import Machine, MachineFailed, Resources
+from agent_sandbox._bridge import arun, in_thread
+from agent_sandbox._channel.frames import Note
+from agent_sandbox._errors import SandboxError
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.runtime import fingerprint, program_files
+from agent_sandbox._policy import Isolation, Policy
+from agent_sandbox._provision.cache import cached, digest, existing, writing_cache
+from agent_sandbox._provision.pruning import building
+from agent_sandbox._ray import parcels
+from agent_sandbox._sandbox import selection
+from agent_sandbox._sandbox.guest import ANSWER_SECONDS, Guest, deadline
+from agent_sandbox._sandbox.templates import START_FAILURES, explained
+from agent_sandbox._warden.client import Exit, warden
+
+# Below 100 KiB, Ray puts a value in the message itself and not in its object store.
+CHUNK_BYTES = 96 * 1024
+
+
+@cache
+def release() -> str:
+    """Caller and node must agree on what is said to the guest, and on what is said here."""
+    own = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
+    return digest(fingerprint(own | program_files("", "")))
+
+
+class Node:
+    """Ray runs its methods on a loop of Ray's, and the guest belongs to the core's.
+
+    Each may return a SandboxError or a MachineFailed, whose class Ray would hide if it were raised.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Exit | None] = asyncio.Queue()
+        self._guest: Guest | None = None
+
+    async def hello(self) -> tuple[str, str]:
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), release()
+
+    async def has(self, parcel: str) -> bool | SandboxError:
+        try:
+            return existing("layers", digest("unpacked", parcel)) is not None
+        except SandboxError as error:
+            return error
+
+    async def receive(self, piece: bytes) -> SandboxError | None:
+        """Add to the archive that `start` or `attach_inputs` then unpacks."""
+        try:
+            with writing_cache(), (await arun(_incoming())).open("ab") as archive:
+                archive.write(piece)
+        except SandboxError as error:
+            return error
+        return None
+
+    async def start(
+        self, image: Image, parcel: str | None, size: Resources, least: Isolation | None
+    ) -> Isolation | SandboxError:
+        policy = Policy(cpus=size.cpus, memory_mb=size.memory_mb, min_isolation=least)
+        try:
+            self._guest, isolation = await arun(self._start(image, parcel, policy))
+        except SandboxError as error:
+            return error
+        self._connection = self._guest.connection.dup()
+        self._connection.setblocking(False)
+        return isolation
+
+    async def attach_inputs(self) -> Note | Exception | None:
+        try:
+            return await arun(_attach_inputs(self._machine))
+        except (SandboxError, MachineFailed) as error:
+            return error
+
+    async def write(self, data: bytes) -> None:
+        with suppress(OSError):  # `read` reports the end
+            await self._loop.sock_sendall(self._connection, data)
+
+    async def read(self) -> bytes:
+        try:
+            return await self._loop.sock_recv(self._connection, CHUNK_BYTES)
+        except OSError:
+            return b""
+
+    async def next_event(self) -> Exit | None:
+        """None asks for memory to be freed."""
+        return await self._events.get()
+
+    async def close(self) -> Exit:
+        if self._guest is None:
+            return Exit(log="")
+        await arun(self._guest.close())
+        return self._machine.process.exited.result()
+
+    @property
+    def _machine(self) -> Machine:
+        assert self._guest is not None
+        return self._guest.machine
+
+    async def _start(
+        self, image: Image, parcel: str | None, policy: Policy
+    ) -> tuple[Guest, Isolation]:
+        if parcel is not None:
+            folder = await in_thread(_unpacked, parcel, await _incoming())
+            image = parcels.with_files_from(folder, image)
+        template, guest = await selection.restore(selection.Shape.of("auto", image, policy))
+        try:
+            # The caller's hello then finds a guest that waits for one, as after a restore.
+            async with deadline(ANSWER_SECONDS):
+                await guest.channel.quiesce()
+        except START_FAILURES as error:
+            raise await explained(error, guest.machine, "a guest did not start") from None
+        process = guest.machine.process
+        process.on_memory_pressure = lambda: self._tell(None)
+        process.exited.add_done_callback(lambda exited: self._tell(exited.result()))
+        return guest, template.isolation_of(guest)
+
+    def _tell(self, event: Exit | None) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+
+async def _incoming() -> Path:
+    return warden().folder / "incoming.tar"
+
+
+def _unpacked(parcel: str, archive: Path) -> Path:
+    with building():
+        key = digest("unpacked", parcel)
+        entry = cached("layers", key, lambda entry: parcels.unpack(archive, entry))
+    archive.unlink(missing_ok=True)  # another actor may have been quicker
+    return entry
+
+
+async def _attach_inputs(machine: Machine) -> Note | None:
+    with writing_cache():
+        await in_thread(parcels.unpack, await _incoming(), machine.folder / "staged")
+        return await machine.attach_inputs(machine.folder / "staged/inputs")

@@ -1,0 +1,74 @@
+"""Runs once, as root, while an engine builds an image on an OCI base: settle.py PROGRAM...
+
+It puts the folders that were delivered beside it in their places.
+"""
+
+import compileall
+import os
+import pwd
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from py_compile import PycInvalidationMode
+
+DELIVERY = Path(__file__).parent
+PYTHON = "/usr/local/bin/python"
+PACKAGES = sysconfig.get_path("purelib")
+
+
+def move(name: str, into: str, *, replace: bool = True) -> None:
+    for source in sorted((DELIVERY / name).rglob("*")):
+        place = Path(into, source.relative_to(DELIVERY / name))
+        if source.is_file() and (replace or not os.path.lexists(place)):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.unlink(missing_ok=True)
+            shutil.move(source, place)
+
+
+def link(program: str, place: str) -> None:
+    if not (found := shutil.which(program)):
+        sys.exit(f"The base image has no `{program}`. Use a base that has it.")
+    if not os.path.exists(place):
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.symlink(found, place)
+
+
+def add_user() -> None:
+    if all(user.pw_uid != 1000 for user in pwd.getpwall()):
+        for name in ("passwd", "group"):
+            with open(f"/etc/{name}", "a") as table:
+                print((DELIVERY / "defaults/etc" / name).read_text().splitlines()[-1], file=table)
+
+
+def main() -> None:
+    os.umask(0o022)
+    link(sys.executable, PYTHON)
+    if not os.path.samefile(sys.executable, PYTHON):
+        sys.exit(f"The base image's `python3` is not its {PYTHON}. Make them the same.")
+    for program in sys.argv[1:]:
+        link(program, f"/usr/bin/{program}")
+    for script in DELIVERY.glob("packages/bin/*"):
+        if (content := script.read_bytes()).startswith(b"#!") and b"python" in content[:512]:
+            # The line that starts it names the host's Python, and takes three if that is long.
+            rest = content.split(b"\n", 3 if content.startswith(b"#!/bin/sh\n'''") else 1)[-1]
+            script.write_bytes(b"#!%s\n%s" % (PYTHON.encode(), rest))
+    move("packages/bin", "/usr/local/bin")
+    move("packages", PACKAGES)
+    move("root", "/")
+    add_user()
+    move("defaults", "/", replace=False)
+    move("files", "/")
+    for folder in ("/workspace", "/outputs", "/tmp", "/run"):
+        os.makedirs(folder, exist_ok=True)
+        os.chmod(folder, 0o1777)  # runc gives a tmpfs the mode of the folder that it covers
+    os.makedirs("/inputs", exist_ok=True)
+    shutil.rmtree(DELIVERY)
+    # The root will be read-only, and Python's own images come without bytecode.
+    for folder in {"/usr/local/lib/sandbox", sysconfig.get_path("stdlib"), PACKAGES}:
+        mode = PycInvalidationMode.UNCHECKED_HASH
+        compileall.compile_dir(folder, quiet=2, workers=0, invalidation_mode=mode)
+
+
+if __name__ == "__main__":
+    main()

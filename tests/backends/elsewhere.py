@@ -1,0 +1,93 @@
+"""Run as `elsewhere.py PLATFORM FOLDER`: uses a container with what that system lacks hidden.
+
+Only this library's own modules are deceived, since the standard library has to go on working.
+"""
+
+import builtins
+import errno
+import functools
+import sys
+import types
+from pathlib import Path
+
+PLATFORM, FOLDER = sys.argv[1], Path(sys.argv[2])
+LACKS = {
+    "os": "O_PATH memfd_create pidfd_open pipe2 sched_getaffinity sched_setaffinity setns unshare",
+    "socket": "SOCK_SEQPACKET AF_VSOCK",
+    "signal": "",
+    "sys": "",
+}
+MODULES_LACKED = {"ctypes"}  # it is there, but not the C library that we would ask it for
+if PLATFORM == "win32":
+    LACKS["os"] += (
+        " O_CLOEXEC O_DIRECTORY O_NOCTTY O_NOFOLLOW O_NONBLOCK chown fchmod fork getegid geteuid"
+        " getuid killpg pread register_at_fork statvfs sysconf uname"
+    )
+    LACKS["socket"] += " AF_UNIX MSG_DONTWAIT recv_fds send_fds"
+    LACKS["signal"] += "SIGCHLD SIGKILL SIGSTOP"
+    MODULES_LACKED |= {"fcntl", "grp", "pwd", "resource", "termios"}
+
+
+def without_folder_descriptors(function):
+    @functools.wraps(function)
+    def checked(*arguments, **keywords):
+        if any(name.endswith("dir_fd") and fd is not None for name, fd in keywords.items()):
+            raise NotImplementedError("dir_fd unavailable on this platform")
+        if function.__name__ == "open" and Path(arguments[0]).is_dir():
+            raise PermissionError(errno.EACCES, "a folder cannot be opened")
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+class Reduced:
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        module = self._module.__name__
+        if name in LACKS[module].split():
+            raise AttributeError(f"module {module!r} has no attribute {name!r} on {PLATFORM}")
+        value = PLATFORM if (module, name) == ("sys", "platform") else getattr(self._module, name)
+        if (module, PLATFORM) == ("os", "win32") and isinstance(value, types.BuiltinFunctionType):
+            return without_folder_descriptors(value)
+        return value
+
+
+def importing(name, scope=None, *rest, real=builtins.__import__, **keywords):
+    is_ours = (scope or {}).get("__name__", "").startswith("agent_sandbox")
+    if is_ours and name in MODULES_LACKED:
+        raise ModuleNotFoundError(f"No module named {name!r} on {PLATFORM}")
+    module = real(name, scope, *rest, **keywords)
+    return Reduced(module) if is_ours and name in LACKS else module
+
+
+def without_proc(event, arguments):
+    if event in ("open", "os.listdir") and str(arguments[0]).startswith(("/proc", "/sys")):
+        raise FileNotFoundError(errno.ENOENT, f"not on {PLATFORM}", arguments[0])
+
+
+if __name__ == "__main__":
+    builtins.__import__ = importing
+    sys.addaudithook(without_proc)
+    from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
+
+    try:
+        Sandbox().run_code("1")
+    except BackendUnavailableError as error:
+        print('backend="container"' in str(error))
+    with Pool(warm=0) as pool:
+        sandbox = pool.acquire(
+            Policy(memory_mb=256),
+            image=Image([], files={"/opt/note": PLATFORM.encode()}),
+            backend="container",
+            inputs={"folder/a": b"in"},
+            outputs=FOLDER / "out",
+            audit=FOLDER / "audit.jsonl",
+        )
+        sandbox.exec(
+            r"cd /outputs; mkdir d; cat /inputs/folder/a /opt/note | tee d/a '..\up' C:b nul.txt"
+        )
+        sandbox.files.upload(FOLDER / "out", "back")
+        sandbox.files.download("back", FOLDER / "again")
+        print(sandbox.run_code("6 * 7").render())

@@ -1,0 +1,177 @@
+"""What a container gets from a real Podman, and what is refused."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from agent_sandbox import BackendUnavailableError, Image, ImageError
+from agent_sandbox._backends.container.engine import find_engine
+from agent_sandbox._backends.gvisor.binary import find_runsc
+
+pytestmark = pytest.mark.only_on("container")
+
+OWNER = """
+import time
+from agent_sandbox import Image, Policy, Sandbox
+sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="container")
+sandbox.run_code("1")
+print(sandbox._session._guest.machine.process._name, flush=True)
+time.sleep(600)
+"""
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_it_has_no_capabilities_and_can_gain_none(sandbox):
+    for pid in ("1", "self"):
+        status = dict(
+            line.split(":\t")
+            for line in sandbox.exec(
+                f"grep -E '^(Cap|NoNew)' /proc/{pid}/status"
+            ).stdout.splitlines()
+        )
+        assert (int(status["CapBnd"], 16), status["NoNewPrivs"]) == (0, "1")
+
+
+def test_the_engine_is_given_every_limit_and_keeps_no_log(make_sandbox):
+    sandbox = make_sandbox(max_processes=20)
+    sandbox.run_code("1")
+    name = sandbox._session._guest.machine.process._name
+    given = json.loads(find_engine().call("inspect", name))[0]["HostConfig"]
+    assert (given["Memory"], given["MemorySwap"]) == (256 << 20, 256 << 20)
+    assert (given["CpuQuota"], given["PidsLimit"]) == (given["CpuPeriod"], 21)
+    assert given["LogConfig"]["Type"] == "none"
+    sandbox.close()
+    assert name not in find_engine().call("ps", "--all")
+
+
+def test_a_container_that_ignores_its_input_does_not_outlive_a_killed_owner(backend, eventually):
+    engine = find_engine()
+    with subprocess.Popen(
+        [sys.executable, "-c", OWNER], stdout=subprocess.PIPE, text=True
+    ) as owner:
+        try:
+            name = owner.stdout.readline().strip()
+            os.kill(int(engine.call("inspect", "--format={{.State.Pid}}", name)), 19)  # SIGSTOP
+        finally:
+            owner.kill()
+    eventually(lambda: name not in engine.call("ps", "--all"))
+
+
+@pytest.mark.parametrize(
+    ("controller", "limit"), [("memory", "memory_mb"), ("cpu", "cpus"), ("pids", "max_processes")]
+)
+def test_a_limit_that_the_engine_would_ignore_is_refused(
+    sandbox, tmp_path, monkeypatch, controller, limit
+):
+    script = f"""podman "$@" | sed 's/"{controller}"/"other"/'"""
+    monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_ENGINE", program(tmp_path / "engine", script))
+    with pytest.raises(
+        BackendUnavailableError, match=f"cannot enforce the policy's {limit}: Podman"
+    ):
+        sandbox.run_code("1")
+
+
+def test_an_engine_that_is_not_running_is_one_error(sandbox, tmp_path, monkeypatch):
+    script = "echo 'Cannot connect to the Docker daemon' >&2; exit 1"
+    monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_ENGINE", program(tmp_path / "docker", script))
+    with pytest.raises(BackendUnavailableError, match=r"Cannot connect.*CONTAINER_ENGINE"):
+        sandbox.run_code("1")
+
+
+@pytest.fixture
+def with_runtime(make_sandbox, tmp_path, monkeypatch):
+    """Makes a sandbox whose OCI runtime is a script that is called `runsc`."""
+    make_sandbox().run_code("1")  # the image is built by the usual runtime
+
+    def make(command, **limits):
+        runtime = program(tmp_path / "runsc", f'exec {command} "$@"')
+        monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_RUNTIME", runtime)
+        return make_sandbox(**limits)
+
+    return make
+
+
+def test_gvisor_as_the_runtime_gives_its_isolation_and_counts_processes(with_runtime):
+    sandbox = with_runtime(f"'{find_runsc().path}' --network=none", max_processes=8)
+    assert sandbox.isolation == "userspace-kernel"
+    code = "import subprocess; [subprocess.Popen(['sleep', '9']) for _ in range(9)]"
+    assert sandbox.run_code(code).error.name == "BlockingIOError"
+
+
+def test_a_runtime_that_only_has_gvisors_name_shares_the_kernel(with_runtime):
+    runc = shutil.which("runc")
+    assert with_runtime(runc).isolation == "shared-kernel"
+    with pytest.raises(BackendUnavailableError, match="min_isolation"):
+        with_runtime(runc, min_isolation="userspace-kernel").run_code("1")
+
+
+def test_a_runtime_that_ignores_cgroups_is_refused(with_runtime):
+    with pytest.raises(BackendUnavailableError, match=r"memory_mb: .*ignored it in a trial"):
+        with_runtime(f"'{find_runsc().path}' --network=none --ignore-cgroups").run_code("1")
+
+
+@pytest.fixture
+def derived_base(container_base, tmp_path, monkeypatch):
+    def use(step):
+        (tmp_path / "Dockerfile").write_text(f"FROM {container_base}\n{step}\n")
+        engine, name = find_engine(), f"localhost/agent-microvm-test-base:{step.split()[0].lower()}"
+        engine.call("build", "--pull-never", "--timestamp=0", f"--tag={name}", tmp_path)
+        monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_BASE", name)
+
+    return use
+
+
+def test_an_image_has_its_bases_environment_and_its_own_files(make_sandbox, derived_base, tmp_path):
+    derived_base("ENV FROM_THE_BASE=yes")
+    (tmp_path / "kit").mkdir()
+    program(tmp_path / "kit/tool", "echo $FROM_THE_BASE")
+    sandbox = make_sandbox(image=Image([], files={"/opt/kit": tmp_path / "kit"}), memory_mb=256)
+    assert sandbox.exec("/opt/kit/tool").stdout == "yes\n"
+
+
+def test_a_base_with_a_volume_is_refused(sandbox, derived_base):
+    derived_base("VOLUME /data")
+    with pytest.raises(ImageError, match=r"/data.*past disk_mb"):
+        sandbox.run_code("1")
+
+
+def test_a_base_that_is_missing_is_named(sandbox, monkeypatch):
+    monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_BASE", "localhost/no-such-base")
+    with pytest.raises(ImageError, match=r"does not have the base image.*forbids pulling"):
+        sandbox.run_code("1")
+
+
+def test_without_the_default_base_linux_makes_the_image_and_says_so(sandbox, monkeypatch, caplog):
+    monkeypatch.delenv("AGENT_SANDBOX_CONTAINER_BASE")
+    monkeypatch.setattr("agent_sandbox._backends.container.images.DEFAULT_BASE", "localhost/none")
+    assert sandbox.exec("echo made >here; cat here").stdout == "made\n"
+    assert "this host's Python and tools" in caplog.text
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_it_uses_nothing_that_only_linux_has(backend, tmp_path, platform):
+    # Elsewhere, Podman runs in a machine of its own, whose limits are not ours to mind.
+    ulimits = [o.removeprefix("--ulimit=") for o in find_engine().run_options if "ulimit" in o]
+    (tmp_path / "containers.conf").write_text(f"[containers]\ndefault_ulimits = {ulimits}\n")
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("elsewhere.py"), platform, tmp_path],
+        env=os.environ | {"CONTAINERS_CONF": str(tmp_path / "containers.conf")},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout.split(), done.stderr) == (["True", "42"], "")
+    names = [".._up", "C_b", "_nul.txt"] if platform == "win32" else ["..\\up", "C:b", "nul.txt"]
+    for copy in (tmp_path / "out", tmp_path / "again"):
+        files = {str(p.relative_to(copy)): p.read_text() for p in copy.rglob("*") if p.is_file()}
+        assert files == dict.fromkeys(["d/a", *names], f"in{platform}")
+    assert '"backend":"container"' in (tmp_path / "audit.jsonl").read_text().replace(" ", "")

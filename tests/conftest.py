@@ -1,0 +1,148 @@
+"""What the container and Ray backends need around them: a base image, and a cluster."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from agent_sandbox import Image
+from agent_sandbox._backends.container.engine import find_engine
+from agent_sandbox._images.base import base_layer
+from agent_sandbox._images.programs import program_layers
+from agent_sandbox._images.rootfs import build_rootfs
+from agent_sandbox._provision.cache import digest
+from agent_sandbox._warden import procfs
+
+# Even with the dashboard and usage statistics off, Ray's API server asks for a cloud's metadata.
+# Its nodes are made as `ray.cluster_utils` makes them, but each in a process of its own.
+RAY_NODE = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+Node.start_api_server = lambda *_, **__: None
+settings = json.loads(sys.argv[1])
+node = Node(RayParams(**settings), head="gcs_address" not in settings)
+print(node.node_id, flush=True)
+signal.pause()
+"""
+RAY_ADDRESS = "127.0.0.1:6379"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def surroundings(request):
+    chosen = request.config.getoption("--backend") or ()
+    for backend, fixture in (("container", "container_base"), ("ray", "cluster")):
+        if backend in chosen:
+            request.getfixturevalue(fixture)
+
+
+@pytest.fixture(scope="session")
+def container_base(request, tmp_path_factory):
+    """Stands in for a Python image from a registry: a system with nothing of this library's."""
+    programs = ("node", "Rscript") if request.config.getoption("--slow") else ()
+    layers = [base_layer().name, *(layer.name for layer in program_layers(programs))]
+    engine, name = find_engine(), f"localhost/agent-microvm-test-base:{digest(layers)}"
+    if engine.inspect(name) is None:
+        tree = build_rootfs(Image([], programs=programs)).tree
+        ours = ("usr/local/lib/sandbox", "usr/sbin/sandbox-init", "workspace", "outputs", "inputs")
+        archive = tmp_path_factory.mktemp("base") / "base.tar"
+        options = ("--owner=0", "--group=0", *(f"--exclude=./{path}" for path in ours))
+        subprocess.run(["tar", "-C", tree, *options, "-cf", archive, "."], check=True)
+        engine.call("import", "--change=ENV PATH=/usr/local/bin:/usr/bin", archive, name)
+        archive.unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENT_SANDBOX_CONTAINER_BASE", name)
+        yield name
+
+
+class Cluster:
+    """A head that takes no work, and nodes that do."""
+
+    def __init__(self, folder):
+        self._folder, self._processes, self.nodes = folder, [], {}
+
+    def start_head(self):
+        self._start({"gcs_server_port": 6379, "num_cpus": 0, "no_monitor": True}, {})
+
+    def add_node(self, cpus=16, memory_mb=8192, **variables):
+        """Returns Ray's id for it. The keywords set AGENT_SANDBOX_ variables there."""
+        settings = {"gcs_address": RAY_ADDRESS, "num_cpus": cpus, "memory": memory_mb << 20}
+        variables = {"BACKEND": "gvisor"} | variables
+        node = self._start(settings, {f"AGENT_SANDBOX_{k}": str(v) for k, v in variables.items()})
+        self.nodes[node] = self._processes[-1]
+        return node
+
+    def node_of(self, pid):
+        (node,) = [n for n, process in self.nodes.items() if pid in procfs.family(process.pid)]
+        return node
+
+    def kill_node(self, node):
+        """As a power cut would."""
+        self._kill(self.nodes.pop(node))
+
+    def stop(self):
+        for process in reversed(self._processes):
+            self._kill(process)
+
+    def _start(self, settings, variables):
+        settings |= {"node_ip_address": "127.0.0.1", "temp_dir": str(self._folder)}
+        settings |= {"object_store_memory": 10**8, "include_dashboard": False}
+        settings |= {"include_log_monitor": False, "min_worker_port": 0, "max_worker_port": 0}
+        argv = [sys.executable, "-c", RAY_NODE, json.dumps(settings)]
+        self._processes.append(
+            subprocess.Popen(argv, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+        )
+        node = self._processes[-1].stdout.readline().strip()
+        assert node, "a node did not start"
+        return node
+
+    def _kill(self, process):
+        if process.poll() is None:
+            for pid in procfs.family(process.pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.wait()
+            process.stdout.close()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], (
+        "Ray is tested only where it can reach nothing: run pytest by scripts/loopback-only."
+    )
+    folder = Path(tempfile.mkdtemp(prefix="ray"))  # short, since it holds Unix sockets
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "RAY_ADDRESS": RAY_ADDRESS,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # Despite its name: keep to loopback, and dial no public address to learn our own.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_num_workers_soft_limit": "1",
+            "RAY_health_check_period_ms": "1000",
+        }.items():
+            patch.setenv(name, value)
+        import ray
+
+        cluster = Cluster(folder)
+        try:
+            cluster.start_head()
+            ray.init(log_to_driver=False)
+            for _ in range(2):
+                cluster.add_node()
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.stop()
+            shutil.rmtree(folder)
