@@ -13,6 +13,7 @@ from .layout import PRIVATE, USER_ID, WORKSPACE
 from .output import Output
 from .pipes import write_all
 from .processes import Child, Processes, new_mark
+from .terminals import Terminal
 from .transcripts import Transcript
 
 # The kernel refuses a single argument of 128 KiB.
@@ -29,7 +30,10 @@ class Commands:
         self._reporter.report(stream, await self._run(stream, request, transcript), transcript)
 
     async def spawn(self, stream: Stream, request: Note) -> None:
-        outcome = await self._run(stream, request, None)
+        if "terminal" in request:
+            outcome = await self._run_in_terminal(stream, request)
+        else:
+            outcome = await self._run(stream, request, None)
         stream.write_note({"exit_code": outcome.exit_code})
 
     async def kill(self, stream: Stream, request: Note) -> None:
@@ -61,6 +65,28 @@ class Commands:
             if unfinished:
                 return Outcome(timed_out=True)
             return Outcome(exit_code=shell_status(child.exited.result()))
+
+    async def _run_in_terminal(self, stream: Stream, request: Note) -> Outcome:
+        terminal = Terminal(stream, request["terminal"])
+        mark = self._marks[stream.id] = new_mark()
+        try:
+            child = self._processes.start(
+                request["command"],
+                cwd=WORKSPACE,
+                mark=mark,
+                env=request["env"],
+                stdio=(terminal.device,) * 3,
+                takes_terminal=True,
+            )
+            terminal.session = child.pid
+            await asyncio.wait([child.exited])
+            return Outcome(exit_code=shell_status(child.exited.result()))
+        except OSError as error:
+            stream.write(Kind.DATA, why_not_started(error))
+            return Outcome(exit_code=127 if error.errno == errno.ENOENT else 126)
+        finally:
+            del self._marks[stream.id]
+            await terminal.close()  # which hangs up on whatever still runs in it
 
     def _start(
         self, request: Note, mark: int, output: Output, stack: ExitStack

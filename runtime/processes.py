@@ -1,11 +1,13 @@
 """Starts, reaps and kills the code's processes."""
 
 import asyncio
+import fcntl
 import itertools
 import os
 import resource
 import signal
 import subprocess
+import termios
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,7 +63,13 @@ class Processes:
         env: Mapping[str, str] | None = None,
         stdio: tuple[int, int, int] = (subprocess.DEVNULL,) * 3,
         is_interpreter: bool = True,
+        takes_terminal: bool = False,
     ) -> Child:
+        def in_the_child() -> None:
+            set_mark(0, mark)
+            if takes_terminal:
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
         process = subprocess.Popen(
             argv,
             executable=self.hidden_interpreters.get(argv[0]) if is_interpreter else None,
@@ -74,7 +82,7 @@ class Processes:
             group=USER_ID,
             extra_groups=[] if PRIVILEGED else None,
             start_new_session=True,
-            preexec_fn=lambda: set_mark(0, mark),
+            preexec_fn=in_the_child,
         )
         process.returncode = 0  # `_reap` collects every child, so Popen must not try to
         child = Child(process.pid, asyncio.get_running_loop().create_future())
@@ -128,6 +136,13 @@ class Processes:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._children.pop(ended[0], None):
                     child.exited.set_result(os.waitstatus_to_exitcode(ended[1]))
+
+
+def signal_session(session: int | None, number: int) -> None:
+    for pid in _pids():
+        with suppress(OSError):
+            if os.getsid(pid) == session:
+                os.kill(pid, number)
 
 
 def _pids() -> Iterator[int]:

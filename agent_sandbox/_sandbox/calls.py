@@ -1,13 +1,14 @@
 """One `run_code` or `exec`: reads what the guest reports, and makes a Result of it."""
 
+import asyncio
 import re
 import signal
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from agent_sandbox._channel.frames import Kind, Note, ProtocolError
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from agent_sandbox._errors import SandboxLostError
 from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._result import Display, ErrorInfo
@@ -26,8 +27,18 @@ _MIME = re.compile(r"[\w.+-]{1,64}/[\w.+-]{1,128}", re.ASCII)
 _OUTPUT_PATH = re.compile(r"/run/sandbox/output/[0-9]{1,12}\.txt")
 
 
+class Pipes(Protocol):
+    """A call's standard streams as bytes. Unlike `on_output`, a slow one holds the guest up."""
+
+    async def read(self) -> bytes: ...
+    async def write(self, stream: StreamName, data: bytes) -> None: ...
+
+
 class Call:
-    def __init__(self, policy: Policy, timeout: float, live: LiveOutput | None) -> None:
+    def __init__(
+        self, policy: Policy, timeout: float, live: LiveOutput | None, pipes: Pipes | None = None
+    ) -> None:
+        self._pipes = pipes
         self.files = Listing(MOST_FILES)
         self._policy, self._timeout, self._live = policy, timeout, live
         self._capture = Capture(policy.max_output_bytes)
@@ -43,7 +54,10 @@ class Call:
         started = time.perf_counter()
         try:
             async with guest.request(op, timeout=self._timeout, **fields) as stream:
-                if stdin is not None:
+                feeding = None
+                if stdin is not None and self._pipes is not None:
+                    feeding = asyncio.create_task(_feed(stream, self._pipes))
+                elif stdin is not None:
                     for piece in (stdin, b"") if stdin else (b"",):
                         stream.write(Kind.DATA, piece)
                 try:
@@ -52,6 +66,9 @@ class Call:
                 except DeadlineMissed:
                     self._ended = {"timed_out": True}
                     raise
+                finally:
+                    if feeding is not None:
+                        feeding.cancel()
         except SandboxLostError:
             self._loss = guest.channel.broken or ""
             self._ended |= {"state_lost": True, "killed_for_memory": guest.ran_out_of_memory}
@@ -76,6 +93,8 @@ class Call:
                 self._capture.add(name, item[1])
                 if self._live is not None:
                     self._live.add(name, item[1])
+                if self._pipes is not None:
+                    await self._pipes.write(name, item[1])
 
     def _take_note(self, note: Note) -> None:
         blob, self._blob = self._blob, bytearray()
@@ -170,6 +189,13 @@ class Call:
             del self.files.entries[MOST_FILES:]
             notes.append(f"Only the first {MOST_FILES} files in /outputs were taken: pack them.")
         return notes
+
+
+async def _feed(stream: Stream, pipes: Pipes) -> None:
+    with suppress(StreamClosed, ChannelBroken):
+        while data := await pipes.read():
+            await stream.send(data)
+        await stream.send(b"")
 
 
 def _checked_ending(ended: Note) -> Note:

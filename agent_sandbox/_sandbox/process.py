@@ -109,6 +109,9 @@ class ProcessInput:
         if content := arguments.content("data", data):
             await self._send(content)
 
+    async def _resize(self, rows: int, columns: int) -> None:
+        self._stream.write_note({"size": [rows, columns]})
+
     async def _send(self, content: bytes) -> None:
         with suppress(StreamClosed, ChannelBroken):
             await self._stream.send(content)
@@ -203,9 +206,18 @@ class _Relay:
             output._end()
 
 
-async def spawn(handle: Handle, command: object, cwd: object, env: object) -> Process:
+async def spawn(
+    handle: Handle,
+    command: object,
+    cwd: object,
+    env: object,
+    terminal: tuple[int, int] | None = None,
+) -> Process:
+    """With `terminal`, its rows and columns, a list of words runs in a pseudo-terminal."""
     session = handle.session
     fields, request = command_request(session, "spawn", command, cwd, env)
+    if terminal is not None:
+        fields["terminal"] = terminal
     await session.require_permission(request)
     guest, trail = await session.guest(), session.trail
     operation = await trail.begin("call", **request_fields(request))

@@ -9,7 +9,7 @@ from agent_sandbox._audit.events import request_fields, result_fields
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._result import ErrorInfo, Result
 from agent_sandbox._sandbox import arguments
-from agent_sandbox._sandbox.calls import Call
+from agent_sandbox._sandbox.calls import Call, Pipes
 from agent_sandbox._sandbox.capture import LiveOutput, OnOutput
 from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.session import Session
@@ -17,7 +17,12 @@ from agent_sandbox._sandbox.source import language_named, plain_code
 
 
 async def run_code(
-    session: Session, code: str, language: str, timeout: float | None, on_output: OnOutput | None
+    session: Session,
+    code: str,
+    language: str,
+    timeout: float | None,
+    on_output: OnOutput | None,
+    pipes: Pipes | None = None,
 ) -> Result:
     languages = session.settings.image.languages
     code = arguments.of_type("code", code, str)
@@ -27,7 +32,7 @@ async def run_code(
     def send(call: Call, guest: Guest) -> Awaitable[None]:
         return call.run(guest, "run_code", None, code=code, language=language)
 
-    return await _call(session, request, send, timeout, on_output, session.code_turn)
+    return await _call(session, request, send, timeout, on_output, session.code_turn, pipes)
 
 
 async def exec_command(
@@ -38,6 +43,7 @@ async def exec_command(
     stdin: str | bytes | None,
     timeout: float | None,
     on_output: OnOutput | None,
+    pipes: Pipes | None = None,
 ) -> Result:
     fields, request = command_request(session, "exec", command, cwd, env, stdin)
     data = b"" if stdin is None else arguments.content("stdin", stdin)
@@ -45,7 +51,7 @@ async def exec_command(
     def send(call: Call, guest: Guest) -> Awaitable[None]:
         return call.run(guest, "exec", data, **fields)
 
-    return await _call(session, request, send, timeout, on_output, nullcontext())
+    return await _call(session, request, send, timeout, on_output, nullcontext(), pipes)
 
 
 def command_request(
@@ -71,6 +77,7 @@ async def _call(
     timeout: float | None,
     on_output: OnOutput | None,
     turn: AbstractAsyncContextManager[object],
+    pipes: Pipes | None,
 ) -> Result:
     policy = session.settings.policy
     seconds = arguments.seconds(timeout, policy.timeout)
@@ -86,7 +93,7 @@ async def _call(
             guest = await session.guest()
             fields = request_fields(request)
             async with session.trail.operation("call", timeout=seconds, **fields) as recorded:
-                await send(call := Call(policy, seconds, live), guest)
+                await send(call := Call(policy, seconds, live, pipes), guest)
                 result = await _result(session, guest, call)
                 if session.trail.is_on:
                     recorded |= result_fields(result)
