@@ -84,3 +84,8 @@ class Result(_Frozen):
         from agent_sandbox._rendering.render import render  # tiktoken is slow to import
 
         return render(self, max_tokens, model=model)
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        from agent_sandbox._rendering.notebook import mime_bundle
+
+        return mime_bundle(self)
