@@ -20,7 +20,10 @@ def audit(
     ] = False,
     full: Annotated[bool, typer.Option("--full", help="Show all code and every field.")] = False,
 ) -> None:
-    """Show an audit log as a tree of agents, calls, requests and denials. Times are in UTC."""
+    """Show an audit log as a tree of agents, calls and denials.
+
+    Times are in UTC.
+    """
     if verify:
         _verify(file)
     else:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from agent_sandbox._cli.escapes import harmless
+
 stdout = Console(soft_wrap=True, highlight=False, markup=False)
 stderr = Console(soft_wrap=True, highlight=False, markup=False, stderr=True)
 
@@ -14,23 +16,36 @@ stderr = Console(soft_wrap=True, highlight=False, markup=False, stderr=True)
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else "dim"
-        stderr.print(Text(record.getMessage(), style=style))
+        stderr.print(Text(harmless(record.getMessage()), style=style))
 
 
 @contextmanager
-def showing_progress(doing: str) -> Iterator[None]:
+def showing_log() -> Iterator[None]:
     logger, handler = logging.getLogger("agent_sandbox"), _Lines()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with stderr.status(doing):
-            yield
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
 
 
-def show_error(error: Exception) -> None:
+@contextmanager
+def showing_progress(doing: str) -> Iterator[None]:
+    with showing_log(), stderr.status(doing):
+        yield
+
+
+def show_note(text: str) -> None:
+    stderr.print(Text(harmless(text), style="dim"))
+
+
+def show_warning(text: str) -> None:
+    stderr.print(Text.assemble(("warning: ", "bold yellow"), harmless(text)))
+
+
+def show_error(error: Exception | str) -> None:
     message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    stderr.print(Text.assemble(("error: ", "bold red"), message))
+    stderr.print(Text.assemble(("error: ", "bold red"), harmless(message)))

@@ -21,9 +21,9 @@ def doctor(
         str | None, typer.Option("--backend", help=f"Try only this one: {', '.join(NAMES)}.")
     ] = None,
 ) -> None:
-    """Say what this host can run, why not the rest, and the remedy. Exits 0 where `auto` works.
+    """Say what this host can run, why not the rest, and the remedy.
 
-    With a backend named, it exits 0 where that one works.
+    It exits 0 where `auto` works or, with a backend named, where that one does.
     """
     if only is not None and only != "auto":
         Sandbox(backend=only)  # to refuse a name that is none

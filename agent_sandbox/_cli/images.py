@@ -62,9 +62,7 @@ def list_images() -> None:
 def prune(
     ids: Annotated[
         list[str] | None,
-        typer.Argument(
-            help="Only these images: IDs, or their first characters.", metavar="[ID]..."
-        ),
+        typer.Argument(help="Only these images: IDs, or their first characters.", metavar="ID"),
     ] = None,
     keep_gb: Annotated[
         float | None,

@@ -1,11 +1,8 @@
 """`agent-sandbox prepare`: does ahead of time what the first sandbox would do."""
 
-from typing import Annotated
-
-import typer
-
-from agent_sandbox._backends import NAMES, backend_named
+from agent_sandbox._backends import backend_named
 from agent_sandbox._backends.base import Backend
+from agent_sandbox._cli import options
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
@@ -14,15 +11,17 @@ from agent_sandbox._sandbox.selection import forget_verdicts
 
 
 def prepare(
-    backend: Annotated[str, typer.Option(help=f"auto, {' or '.join(NAMES)}.")] = "auto",
-    minimal: Annotated[bool, typer.Option("--minimal", help="Prepare Image.minimal().")] = False,
+    policy_file: options.PolicyFile = None,
+    packages: options.Packages = None,
+    minimal: options.Minimal = False,
+    backend: options.BackendName = "auto",
 ) -> None:
-    """Fetch the backend, build the image and snapshot it, so that the first sandbox is quick.
+    """Build and snapshot an image, so that the first sandbox is quick.
 
     A named backend that this host cannot run still gets all that needs no boot.
     """
-    image = Image.minimal() if minimal else Image()
-    sandbox = Sandbox(image=image, backend=backend)
+    image = options.image_from(packages, minimal)
+    sandbox = Sandbox(options.policy_from(policy_file), image=image, backend=backend)
     forget_verdicts()
     with showing_progress("Preparing"):
         obstacle = (

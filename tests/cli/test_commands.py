@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 
@@ -37,3 +38,13 @@ def test_an_error_is_one_line_and_no_traceback():
     assert done.returncode == 1
     assert done.stderr.startswith("error: There is no backend 'docker'.")
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_version_names_the_command():
+    assert agent_sandbox("--version").stdout == f"agent-sandbox {version('agent-microvm')}\n"
+
+
+def test_starting_imports_nothing_heavy():
+    heavy = "{'mcp', 'tiktoken', 'httpx', 'cryptography'}"
+    code = f"import sys, agent_sandbox._cli.main; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,183 @@
+"""Turns the command in an MCP client's config into one for a guest. Nothing of it is run here."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from agent_sandbox._cli import installed, scripts
+from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._policy import Policy
+
+_PYTHON = re.compile(r"python[0-9.]*")
+_PYTHON_FLAGS = re.compile(r"-[BEIOPqsSu]+|-[WX].+")
+_TOOL = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)(?P<extras>\[[\w.,-]*\])?(?P<version>[@=<>~!].*)?")
+_FLAGS_WITHOUT_EFFECT = {
+    *("-q", "--quiet", "-n", "--no-cache", "--refresh", "--isolated", "--no-progress"),
+    *("--no-project", "--script", "--native-tls"),
+}
+_FOR_A_PROJECT = (
+    "For a project in a folder, pass --input DIR and a --package for each of its dependencies, "
+    "with the command `python DIR/server.py`."
+)
+_FOR_NPM = (
+    "would fetch the server and run its install scripts, and the sandbox has no npm. Fetch it with "
+    "`npm install --ignore-scripts --prefix DIR PACKAGE`, then pass --input DIR with the command "
+    "`node DIR/node_modules/.bin/PROGRAM`."
+)
+_FOR_CONTAINERS = (
+    "cannot run in a sandbox. Give the command that the container runs, such as `uvx PACKAGE`."
+)
+_REFUSED = {
+    **dict.fromkeys(("npx", "npm", "pnpm", "pnpx", "yarn", "bunx"), _FOR_NPM),
+    **dict.fromkeys(("docker", "podman"), _FOR_CONTAINERS),
+    **dict.fromkeys(("poetry", "pdm", "hatch", "conda"), f"is not in a sandbox. {_FOR_A_PROJECT}"),
+    "env": "hides the server's own command. Leave it out, and pass --env NAME=VALUE.",
+}
+
+
+class Launch:
+    """The guest's `argv`, and the `packages`, `programs` and `inputs` that it needs."""
+
+    def __init__(
+        self, command: list[str], packages: list[str], inputs: list[Path], policy: Policy
+    ) -> None:
+        self.packages, self.inputs = list(packages), list(inputs)
+        self.programs: list[str] = []
+        self.paths_left_out: list[str] = []
+        self._policy, self._user_knows = policy, bool(packages or inputs)
+        self.argv = self._translated(*command)
+
+    def _translated(self, program: str, *words: str) -> list[str]:
+        name = os.path.basename(program)
+        if name in _REFUSED:
+            raise InvalidArgumentError(f"`{name}` {_REFUSED[name]}")
+        match (name, *words):
+            case ("uvx", *rest) | ("uv", "tool", "run", *rest) | ("pipx", "run", *rest):
+                return self._tool(name, rest)
+            case ("uv", "run", *rest):
+                return self._uv_run(rest)
+            case ("uv", *_):
+                raise InvalidArgumentError(f"This use of uv cannot be followed. {_FOR_A_PROJECT}")
+        if _PYTHON.fullmatch(name):
+            return self._python(program, list(words))
+        if name in ("node", "bash", "sh"):
+            self.programs += ["node"] * (name == "node")
+            if words and os.path.isfile(words[0]):
+                return [name, self._script(Path(words[0])), *self._arguments(words[1:])]
+            return [name, *self._arguments(words)]
+        return [*self._program(program), *self._arguments(words)]
+
+    def _tool(self, launcher: str, words: list[str]) -> list[str]:
+        source = self._take_options(launcher, words)
+        if _PYTHON.fullmatch(words[0]):
+            self.packages += [_requirement(source)] if source else []
+            return ["python", *self._arguments(words[1:])]
+        self.packages.append(_requirement(source or words[0]))
+        return [re.split(r"[\[@=<>~!]", words[0])[0], *self._arguments(words[1:])]
+
+    def _uv_run(self, words: list[str]) -> list[str]:
+        self._take_options("uv run", words)
+        self._user_knows |= bool(self.packages)
+        return self._translated(*words)
+
+    def _take_options(self, launcher: str, words: list[str]) -> str | None:
+        """Removes the launcher's own options. Returns the package, if one of them names it."""
+        source = None
+        while words and words[0].startswith("-"):
+            option, has_value, value = words.pop(0).partition("=")
+            if option in ("--from", "--spec", "--with", "-w"):
+                value = value if has_value or not words else words.pop(0)
+                if option in ("--from", "--spec"):
+                    source = value
+                else:
+                    self.packages += map(
+                        _requirement, re.split(r",(?=[A-Za-z])(?![^\[]*\])", value)
+                    )
+            elif option in ("--directory", "--project"):
+                raise InvalidArgumentError(f"{option} cannot be followed. {_FOR_A_PROJECT}")
+            elif option not in _FLAGS_WITHOUT_EFFECT and option != "--":
+                raise InvalidArgumentError(
+                    f"{launcher}'s {option} cannot be followed. Leave it out: the sandbox has this "
+                    "command's Python, and wheels come from the index that uv or pip is set to use."
+                )
+        if not words:
+            raise InvalidArgumentError(f"`{launcher}` is given nothing to run. Name the server.")
+        return source
+
+    def _python(self, program: str, words: list[str]) -> list[str]:
+        argv = ["python"]
+        while words and _PYTHON_FLAGS.fullmatch(words[0]):
+            argv.append(words.pop(0))
+        match words:
+            case ["-m", module, *rest]:
+                self._add_module(program, module)
+                return [*argv, "-m", module, *self._arguments(rest)]
+            case [script, *rest] if not script.startswith("-"):
+                return [*argv, self._script(Path(script)), *self._arguments(rest)]
+        return [*argv, *self._arguments(words)]
+
+    def _add_module(self, python: str, module: str) -> None:
+        if (self._user_knows and self.packages) or module.split(".")[0] in sys.stdlib_module_names:
+            return
+        found = shutil.which(python)
+        if found and (requirement := installed.with_module(Path(found), module)):
+            self.packages.append(requirement)
+        elif not self._user_knows:
+            raise InvalidArgumentError(
+                f"{found or python} has no package from an index with the module {module}. Pass "
+                "--package NAME; or for code in a folder, --input DIR --env PYTHONPATH=/inputs/DIR."
+            )
+
+    def _program(self, program: str) -> list[str]:
+        found = program if "/" in program else shutil.which(program)
+        if "/" not in program and self.packages:
+            return [program]
+        if found is None or not os.path.isfile(found):
+            raise InvalidArgumentError(
+                f"There is no program {program!r} here. If a Python package has it, pass "
+                "--package NAME. The command and each of its arguments are separate words."
+            )
+        path = Path(found)
+        if requirement := installed.with_command(path.resolve()):
+            self.packages.append(requirement)
+            return [path.resolve().name]
+        if language := scripts.evident_language(path):
+            self.programs += scripts.programs_for(language)
+            return [scripts.INTERPRETERS[language], self._script(path)]
+        # As an input, since Image(programs=...) has the host's loader look at it.
+        return [scripts.place_of(path, self.inputs, self._policy)]
+
+    def _script(self, path: Path) -> str:
+        if not path.is_file():
+            if path.is_relative_to("/inputs"):
+                return str(path)
+            raise InvalidArgumentError(f"There is no script {path}. Give its absolute path.")
+        self.packages += scripts.dependencies_of(path)
+        return scripts.place_of(path, self.inputs, self._policy)
+
+    def _arguments(self, words: tuple[str, ...] | list[str]) -> list[str]:
+        return [self._argument(word) for word in words]
+
+    def _argument(self, word: str) -> str:
+        """A host path becomes the guest's. A bare name may mean anything, so it is left."""
+        option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+        if not (("/" in path or path == ".") and os.path.exists(path)):
+            return word
+        if place := scripts.place_among(Path(path), self.inputs):
+            return option + equals + place
+        if path not in ("/", "/tmp", "/workspace") and not path.startswith("/dev/"):
+            self.paths_left_out.append(path)
+        return word
+
+
+def _requirement(source: str) -> str:
+    tool = _TOOL.fullmatch(source.replace(" ", ""))
+    if tool is None or "/" in source or source.endswith(".whl"):
+        raise InvalidArgumentError(
+            f"{source!r} is not a package in an index, and building it would run its code on the "
+            f"host. {_FOR_A_PROJECT}"
+        )
+    version = (tool["version"] or "").removeprefix("@latest").replace("@", "==")
+    return f"{tool['name']}{tool['extras'] or ''}{version}"

@@ -1,0 +1,60 @@
+"""`agent-sandbox mcp`: the sandbox tool, for any MCP client."""
+
+import asyncio
+import os
+import signal
+import threading
+from contextlib import suppress
+
+from agent_sandbox._cli import options
+from agent_sandbox._cli.console import show_note, showing_log
+from agent_sandbox._cli.endings import STOPPING_SIGNALS
+from agent_sandbox._errors import SandboxError
+from agent_sandbox._scoping.pool import Pool
+
+
+def mcp(
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    policy_file: options.PolicyFile = None,
+    packages: options.Packages = None,
+    minimal: options.Minimal = False,
+    backend: options.BackendName = "auto",
+    audit: options.AuditFile = None,
+) -> None:
+    """Serve a run_code tool to an MCP client over stdio.
+
+    The connection has a sandbox of its own, which keeps its state from call to call.
+    """
+    policy, image = options.policy_from(policy_file), options.image_from(packages, minimal)
+    given = options.inputs_from(inputs)
+    try:
+        from agent_sandbox.integrations.mcp import serve_stdio
+    except ImportError as error:
+        raise SandboxError(str(error)) from None
+
+    def prepare() -> None:
+        with suppress(SandboxError):  # the first call meets it again, and tells the client
+            pool.prewarm(policy, image=image, backend=backend)
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        pool.close()
+        os._exit(128 + number)  # an ordinary exit would wait for the SDK's read of standard input
+
+    with showing_log(), Pool(warm=0) as pool:
+        serving = serve_stdio(
+            policy,
+            image=image,
+            backend=backend,
+            inputs=given,
+            outputs=outputs,
+            audit=audit,
+            pool=pool,
+        )
+        for number in STOPPING_SIGNALS:
+            signal.signal(number, stop)
+        if os.isatty(0):
+            show_note("Waiting for an MCP client on standard input. Ctrl-C stops.")
+        threading.Thread(target=prepare, daemon=True).start()
+        asyncio.run(serving)

@@ -1,0 +1,135 @@
+"""`agent-sandbox run`: one script or piece of code in a fresh sandbox, as a part of a pipeline."""
+
+import fcntl
+import os
+import sys
+import termios
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agent_sandbox import _bridge
+from agent_sandbox._cli import options, scripts
+from agent_sandbox._cli.console import show_error, show_note, show_warning
+from agent_sandbox._cli.endings import KILLED, OUR_FAILURE, TIMED_OUT, ending_cleanly
+from agent_sandbox._cli.starting import show_files, started
+from agent_sandbox._cli.streams import STDERR, STDIN, STDOUT, CallPipes, filter_for, write_all
+from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._result import Result
+from agent_sandbox._sandbox.running import exec_command, run_code
+from agent_sandbox._sandbox.sandbox import Sandbox
+
+_EXIT_CODES = {"timeout": TIMED_OUT, "out_of_memory": KILLED}
+
+
+def run(
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help="A script, or - for code on standard input."),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ARGS", help="The script's. Put -- before its options."),
+    ] = None,
+    code: Annotated[
+        str | None, typer.Option("-c", metavar="CODE", help="Run this instead of a file.")
+    ] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="python, bash, javascript or r. By default, as FILE's suffix says."
+        ),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the Result as JSON instead of the output.")
+    ] = False,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    policy_file: options.PolicyFile = None,
+    variables: options.Variables = None,
+    packages: options.Packages = None,
+    minimal: options.Minimal = False,
+    backend: options.BackendName = "auto",
+    audit: options.AuditFile = None,
+) -> None:
+    """Run a script or a piece of code in a fresh sandbox.
+
+    Only its standard output goes to standard output, and its exit code is passed on. A timeout is
+    124, a failure of this command's own 125, and running out of memory 137.
+    """
+    if (file is None) == (code is None):
+        raise typer.BadParameter("give one of FILE, - and -c CODE.")
+    if arguments and file == "-":
+        raise typer.BadParameter("only a FILE takes arguments.")
+    with ending_cleanly():
+        policy, given = options.policy_from(policy_file), options.inputs_from(inputs)
+        script = None if file is None or file == "-" else _script(file)
+        language = scripts.language_of(script, language)
+        command = None
+        if script is not None:
+            place = scripts.place_of(script, given, policy)
+            command = [scripts.INTERPRETERS[language], place, *(arguments or ())]
+        sandbox = Sandbox(
+            policy,
+            image=options.image_from(packages, minimal, scripts.programs_for(language)),
+            backend=backend,
+            inputs=given,
+            outputs=outputs,
+            env=options.environment_from(variables, policy),
+            audit=audit,
+        )
+        cell = _code_from_input() if file == "-" else code or ""
+        pipes = CallPipes(policy.max_output_bytes, shown=not as_json)
+        with started(sandbox):
+            if command is None:
+                call = run_code(sandbox._session, cell, language, None, None, pipes)
+            else:
+                call = exec_command(sandbox._session, command, None, None, None, None, None, pipes)
+            result = _bridge.run(pipes.carry(call))
+        if as_json:
+            write_all(STDOUT, filter_for(STDOUT)(f"{result.model_dump_json()}\n".encode()))
+        else:
+            _report(result, outputs)
+        if code is not None and _input_is_waiting():
+            show_warning("Standard input was not read: only a FILE gets it.")
+    fallback = OUR_FAILURE if result.exit_code is None else result.exit_code
+    raise typer.Exit(_EXIT_CODES.get(result.status, fallback))
+
+
+def _script(file: str) -> Path:
+    if not os.path.isfile(file):
+        problem = "is not a regular file" if os.path.exists(file) else "does not exist"
+        raise InvalidArgumentError(
+            f"{file[:200]} {problem}. Give a script, or pass code by -c CODE or by - and a pipe."
+        )
+    return Path(file)
+
+
+def _code_from_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode()
+    except UnicodeError:
+        raise InvalidArgumentError("The code on standard input is not UTF-8. Convert it.") from None
+
+
+def _input_is_waiting() -> bool:
+    with suppress(OSError):
+        return not os.isatty(STDIN) and any(fcntl.ioctl(STDIN, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def _report(result: Result, outputs: Path | None) -> None:
+    error = result.error
+    if ending := (error and error.traceback) or result.value:
+        write_all(STDERR, filter_for(STDERR)(ending.removesuffix("\n").encode() + b"\n"))
+    if result.status == "timeout":
+        show_error("The code ran past its time limit. Raise `timeout` in a file for --policy.")
+    elif result.status == "out_of_memory":
+        show_error("The code ran out of memory. Raise `memory_mb` in a file for --policy.")
+    elif error and not error.traceback:
+        show_error(error.message.partition(" The next call")[0] or error.name)
+    if any(display.mime.startswith("image/") for display in result.displays):
+        show_note("Images are not shown. Save them in /outputs and pass --outputs, or use --json.")
+    show_files(result, outputs)

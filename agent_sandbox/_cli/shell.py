@@ -1,0 +1,110 @@
+"""`agent-sandbox shell`: bash in a fresh sandbox, on the user's terminal."""
+
+import os
+import signal
+import termios
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import typer
+
+from agent_sandbox._bridge import abandon, run
+from agent_sandbox._cli import options
+from agent_sandbox._cli.console import show_note
+from agent_sandbox._cli.endings import Stopped, ending_cleanly
+from agent_sandbox._cli.escapes import Screen
+from agent_sandbox._cli.starting import check_alive, show_files, started
+from agent_sandbox._cli.streams import STDIN, STDOUT, attach, write_all
+from agent_sandbox._errors import FileError, InvalidArgumentError
+from agent_sandbox._sandbox.process import Process, spawn
+from agent_sandbox._sandbox.sandbox import Sandbox
+
+_PROMPT = r"\[\e[1;33m\]sandbox\[\e[0m\]:\[\e[1;34m\]$PWD\[\e[0m\]\$ "
+_TERMINFO = ("~/.terminfo", "/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
+
+
+def shell(
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    policy_file: options.PolicyFile = None,
+    variables: options.Variables = None,
+    packages: options.Packages = None,
+    minimal: options.Minimal = False,
+    backend: options.BackendName = "auto",
+    audit: options.AuditFile = None,
+) -> None:
+    """Open a terminal in a fresh sandbox.
+
+    It has no time limit but the policy's max_lifetime. Its exit code is passed on.
+    """
+    with ending_cleanly():
+        if not (os.isatty(STDIN) and os.isatty(STDOUT)):
+            raise InvalidArgumentError(
+                "shell needs a terminal. In a pipeline, use `agent-sandbox run --language bash -`."
+            )
+        policy = options.policy_from(policy_file)
+        environment = options.environment_from(variables, policy)
+        sandbox = Sandbox(
+            policy,
+            image=options.image_from(packages, minimal),
+            backend=backend,
+            inputs=options.inputs_from(inputs),
+            outputs=outputs,
+            env=environment,
+            audit=audit,
+        )
+        with started(sandbox) as guest:
+            show_note(f"A sandbox on {sandbox.backend} ({sandbox.isolation}). `exit` discards it.")
+            own = {"PS1": _PROMPT, **_terminal_type(), **environment}
+            bash = run(spawn(sandbox._handle, ["/bin/bash", "--norc"], None, own, _size()))
+            with _raw_terminal() as screen, _following_size(bash):
+                exit_code = run(attach(bash, screen, screen))
+            check_alive(guest)
+            show_files(sandbox.exec(": collect /outputs"), outputs)
+    raise typer.Exit(exit_code)
+
+
+def _terminal_type() -> dict[str, str]:
+    """Images have no terminfo, and ncurses takes a whole entry from this variable."""
+    folders = [*filter(None, [os.environ.get("TERMINFO")]), *_TERMINFO]
+    for name in filter(None, (os.environ.get("TERM"), "xterm")):
+        for folder in folders:
+            with suppress(OSError):
+                entry = Path(os.path.expanduser(folder), name[0], name).read_bytes()
+                return {"TERM": name, "TERMINFO": f"hex:{entry.hex()}"}
+    return {"TERM": "xterm"}
+
+
+def _size() -> tuple[int, int]:
+    rows, columns = termios.tcgetwinsize(STDOUT)
+    return rows or 24, columns or 80
+
+
+@contextmanager
+def _following_size(process: Process) -> Iterator[None]:
+    def resize(*_: object) -> None:
+        with suppress(termios.error):
+            abandon(partial(process.stdin._resize, *_size()))
+
+    before = signal.signal(signal.SIGWINCH, resize)
+    resize()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGWINCH, before)
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[Screen]:
+    modes, screen = termios.tcgetattr(STDIN), Screen()
+    try:
+        tty.setraw(STDIN, termios.TCSANOW)
+        yield screen
+    finally:
+        with suppress(FileError, Stopped, termios.error):  # the terminal may be gone
+            write_all(STDOUT, screen.reset())
+            # Unread input goes: the terminal's answers to the guest are not for the host's shell.
+            termios.tcsetattr(STDIN, termios.TCSAFLUSH, modes)
