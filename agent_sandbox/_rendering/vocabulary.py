@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING
 
 from agent_sandbox import _settings
+from agent_sandbox._bridge import after_fork
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -29,7 +30,7 @@ _SAME_AS = {"gpt2": "r50k_base", "p50k_edit": "p50k_base", "o200k_harmony": "o20
 _log = logging.getLogger("agent_sandbox")
 _loaded: dict[str, "Encoding | None"] = {}
 _locks: dict[str, threading.Lock] = {}
-os.register_at_fork(after_in_child=_locks.clear)  # the thread that held one is not in the child
+after_fork(_locks.clear)  # the thread that held one is not in the child
 
 
 class UnavailableError(Exception):

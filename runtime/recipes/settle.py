@@ -3,14 +3,14 @@
 It puts the folders that were delivered beside it in their places.
 """
 
-import compileall
 import os
 import pwd
 import shutil
+import subprocess
 import sys
 import sysconfig
+from importlib.util import cache_from_source
 from pathlib import Path
-from py_compile import PycInvalidationMode
 
 DELIVERY = Path(__file__).parent
 PYTHON = "/usr/local/bin/python"
@@ -65,9 +65,12 @@ def main() -> None:
     os.makedirs("/inputs", exist_ok=True)
     shutil.rmtree(DELIVERY)
     # The root will be read-only, and Python's own images come without bytecode.
-    for folder in {"/usr/local/lib/sandbox", sysconfig.get_path("stdlib"), PACKAGES}:
-        mode = PycInvalidationMode.UNCHECKED_HASH
-        compileall.compile_dir(folder, quiet=2, workers=0, invalidation_mode=mode)
+    folders = {"/usr/local/lib/sandbox", sysconfig.get_path("stdlib"), PACKAGES}
+    sources = {str(path) for folder in folders for path in Path(folder).rglob("*.py")}
+    missing = "\n".join(path for path in sources if not os.path.exists(cache_from_source(path)))
+    options = ("-qq", "--invalidation-mode=unchecked-hash", "-i", "-")
+    # Unchecked, since some packages ship files that are not valid Python.
+    subprocess.run([PYTHON, "-I", "-m", "compileall", *options], input=missing, text=True)
 
 
 if __name__ == "__main__":
