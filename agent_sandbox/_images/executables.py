@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 _COMMAND_FOLDERS = ("bin", "sbin")
+_IN_A_PACKAGE = re.compile(r"-packages/|^/\.sandbox/packages/")
 _NOT_A_PROGRAM = re.compile(r".*\.(so(\.[\w.]+)?|pyc?|node)")
 _RUNNABLE_ELF = re.compile(rb"\x7fELF.{12}[\x02\x03]\0", re.DOTALL)
 
@@ -18,7 +19,7 @@ def list_programs(root: Path) -> bytes:
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         place = os.path.join("/", os.path.relpath(folder, root)).removesuffix("/.")
         # A package's own `bin` may be a module, which must not be hidden.
-        if os.path.basename(place) in _COMMAND_FOLDERS and "-packages/" not in place:
+        if os.path.basename(place) in _COMMAND_FOLDERS and not _IN_A_PACKAGE.search(place):
             folders.append(place)
         else:
             others += [f"{place}/{name}" for name in sorted(files) if _is_program(folder, name)]

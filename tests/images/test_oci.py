@@ -12,6 +12,7 @@ from contextlib import nullcontext
 import pytest
 
 from agent_sandbox import Image, ImageError
+from agent_sandbox._images.executables import list_programs
 from agent_sandbox._images.oci import file_base
 from agent_sandbox._images.origins import oci_origin
 from agent_sandbox._images.rootfs import build_rootfs
@@ -271,6 +272,12 @@ def test_a_python_that_cannot_serve_and_a_hidden_folder_are_told_of(layout, tmp_
     assert "is not a whole CPython 3.9 or later" in caplog.text
     assert "own /workspace hides" in caplog.text
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_packages_own_bin_is_no_folder_of_commands(tmp_path):
+    for place in (".sandbox/bin", ".sandbox/packages/a/bin", "lib/site-packages/a/bin"):
+        (tmp_path / place).mkdir(parents=True)
+    assert json.loads(list_programs(tmp_path))["folders"] == ["/.sandbox/bin"]
 
 
 def test_a_program_that_the_image_lacks_is_named(layout):

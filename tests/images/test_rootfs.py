@@ -24,7 +24,11 @@ def test_nothing_of_the_hosts_home_etc_or_packages_gets_in():
     in_etc = {
         str(path.relative_to(tree)) for path in (tree / "etc").rglob("*") if not path.is_dir()
     }
-    assert in_etc == ours | {"etc/mtab", "etc/ssl/certs/ca-certificates.crt"}
+    assert in_etc == ours | {
+        "etc/mtab",
+        "etc/sandbox-programs.json",
+        "etc/ssl/certs/ca-certificates.crt",
+    }
     links = [os.readlink(path) for path in tree.rglob("*") if path.is_symlink()]
     assert not [link for link in links if link.startswith(("/etc", str(Path.home())))]
     assert not [path for path in tree.rglob("*") if path.lstat().st_mode & 0o6000]
