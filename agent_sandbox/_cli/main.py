@@ -1,5 +1,6 @@
 """The table of commands."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -50,6 +51,10 @@ def _options(
 
 
 def main() -> None:
+    # A standard stream that is closed would lend its number to one of our own files or sockets.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
     try:
         app()
     except SandboxError as error:

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import sys
 import termios
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,15 @@ from agent_sandbox._cli import options, scripts
 from agent_sandbox._cli.console import show_error, show_note, show_warning
 from agent_sandbox._cli.endings import KILLED, OUR_FAILURE, TIMED_OUT, ending_cleanly
 from agent_sandbox._cli.starting import show_files, started
-from agent_sandbox._cli.streams import STDERR, STDIN, STDOUT, CallPipes, filter_for, write_all
+from agent_sandbox._cli.streams import (
+    STDERR,
+    STDIN,
+    STDOUT,
+    CallPipes,
+    filter_for,
+    read_input,
+    write_all,
+)
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.running import exec_command, run_code
@@ -109,7 +116,7 @@ def _script(file: str) -> Path:
 
 def _code_from_input() -> str:
     try:
-        return sys.stdin.buffer.read().decode()
+        return b"".join(iter(read_input, b"")).decode()
     except UnicodeError:
         raise InvalidArgumentError("The code on standard input is not UTF-8. Convert it.") from None
 
@@ -128,8 +135,8 @@ def _report(result: Result, outputs: Path | None) -> None:
         show_error("The code ran past its time limit. Raise `timeout` in a file for --policy.")
     elif result.status == "out_of_memory":
         show_error("The code ran out of memory. Raise `memory_mb` in a file for --policy.")
-    elif error and not error.traceback:
-        show_error(error.message.partition(" The next call")[0] or error.name)
+    elif error and (result.status == "lost" or error.name == "InterpreterDied"):
+        show_error(error.message.partition(" The next call")[0])
     if any(display.mime.startswith("image/") for display in result.displays):
         show_note("Images are not shown. Save them in /outputs and pass --outputs, or use --json.")
     show_files(result, outputs)

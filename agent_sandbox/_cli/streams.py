@@ -4,7 +4,6 @@ import asyncio
 import os
 import select
 import signal
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -71,7 +70,7 @@ class CallPipes:
 
     def __init__(self, capacity: int, *, shown: bool) -> None:
         self._room, self._shown = capacity, shown
-        self._waiting: deque[tuple[int, bytes]] = deque()
+        self._waiting: list[tuple[int, bytes]] = []
         self._filters = {fd: filter_for(fd) for fd in (STDOUT, STDERR)}
         self._changed = asyncio.Condition()
 
@@ -102,12 +101,15 @@ class CallPipes:
         while True:
             async with self._changed:
                 await self._changed.wait_for(lambda: self._waiting)
-            fd, data = self._waiting[0]
-            await in_thread(write_all, fd, self._filters[fd](data))
+            await in_thread(self._write_out, batch := list(self._waiting))
             async with self._changed:
-                self._waiting.popleft()
-                self._room += len(data) + _COST_OF_A_PIECE
+                del self._waiting[: len(batch)]
+                self._room += sum(len(data) + _COST_OF_A_PIECE for _, data in batch)
                 self._changed.notify_all()
+
+    def _write_out(self, batch: list[tuple[int, bytes]]) -> None:
+        for fd, data in batch:
+            write_all(fd, self._filters[fd](data))
 
 
 async def attach(process: Process, stdout: Filter, stderr: Filter) -> int:

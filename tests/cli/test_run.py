@@ -32,6 +32,17 @@ def test_an_exception_is_a_traceback_and_exit_code_1(cli):
     assert b"Standard input was not read" in done.stderr
 
 
+def test_an_exit_adds_no_words_of_ours(cli):
+    done = cli("run", "-c", "raise SystemExit(4)")
+    assert (done.returncode, done.stderr) == (4, b"")
+
+
+def test_a_closed_standard_input_is_an_empty_one(cli, tmp_path):
+    (tmp_path / "count.sh").write_text("wc -c; test ! -t 0")
+    done = cli("run", "count.sh", preexec_fn=lambda: os.close(0))
+    assert (done.returncode, done.stdout) == (0, b"0\n")
+
+
 def test_json_is_the_result_and_nothing_else(cli):
     code = "import os; print('hi'); [os.environ.get(name) for name in 'ABC']"
     done = cli("run", "--json", "--env", "A", "--env", "B=2", "-c", code, env={"A": "1", "C": "3"})
