@@ -139,7 +139,7 @@ def eventually():
 
 @pytest.fixture(scope="session")
 def running_guests():
-    """Lists the process ids of this process's guests: each VMM, or a container's first process."""
+    """Lists the process ids of a process's guests: each VMM, or a container's first process."""
     from agent_sandbox._warden import procfs
 
     def read(pid, name):
@@ -151,8 +151,8 @@ def running_guests():
     def running(program, pids):
         return [pid for pid in pids if program in read(pid, "cmdline")]
 
-    def find():
-        children = procfs.children(os.getpid())
+    def find(owner=None):
+        children = procfs.children(owner or os.getpid())
         on_nodes = [pid for node in running(b"RayParams", children) for pid in procfs.family(node)]
         wardens = running(b"_warden.main", children + on_nodes)
         guests = [pid for warden in wardens for pid in procfs.children(warden)]
