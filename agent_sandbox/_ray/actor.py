@@ -19,6 +19,7 @@ from agent_sandbox._warden.client import Exit
 
 _FILE_CHUNK_BYTES = 4 * MIB
 _CLOSE_SECONDS = 20
+_LEASE_SECONDS = 120
 
 
 @cache
@@ -79,8 +80,9 @@ class Actor:
             await self._loop.sock_sendall(channel, data)
 
     async def _watch(self) -> None:
-        while await self.call("next_event") is None:
-            self.on_memory_pressure()
+        while not isinstance(event := await self.call("next_event", _LEASE_SECONDS), Exit):
+            if event == "memory pressure":
+                self.on_memory_pressure()
 
     async def _end(self) -> None:
         ended = Exit(log="its node did not answer" if self.is_placed else "")

@@ -1,5 +1,6 @@
 """The connection to a cluster, and what its nodes have. Blocks."""
 
+import atexit
 import logging
 import math
 import os
@@ -11,18 +12,30 @@ from typing import Any
 import ray
 
 from agent_sandbox._backends.base import Resources
+from agent_sandbox._bridge import after_fork
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._policy import MIB
 
 _WAIT_VARIABLE = "AGENT_SANDBOX_RAY_WAIT"
 _WAIT_SECONDS = 120
 _connecting = threading.Lock()
-_process = os.getpid()
+_inherited = False
+
+
+def _disown_connection() -> None:
+    """At a forked child's exit, Ray would end the connection that is also its parent's."""
+    global _connecting, _inherited
+    _connecting, _inherited = threading.Lock(), ray.is_initialized()
+    if _inherited:
+        atexit.unregister(ray.shutdown)
+
+
+after_fork(_disown_connection)
 
 
 def connect() -> None:
     """Use the application's own connection, or else a cluster that runs. Never start one."""
-    if os.getpid() != _process and ray.is_initialized():
+    if _inherited:
         raise BackendUnavailableError(
             "its connection does not survive a fork. Start this process by `spawn`."
         )

@@ -1,12 +1,14 @@
 """The actor that holds one guest on a node. It sees the channel's bytes, and reads none of them."""
 
 import asyncio
+import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from agent_sandbox._backends.base import Machine, MachineFailed, Resources
-from agent_sandbox._bridge import arun, in_thread
+from agent_sandbox._bridge import abandon, arun, in_thread
 from agent_sandbox._channel.frames import Note
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
@@ -22,6 +24,7 @@ from agent_sandbox._warden.client import Exit, warden
 
 # Below 100 KiB, Ray puts a value in the message itself and not in its object store.
 CHUNK_BYTES = 96 * 1024
+Event = Exit | Literal["memory pressure", "nothing"]
 
 
 @cache
@@ -39,8 +42,9 @@ class Node:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Exit | None] = asyncio.Queue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._guest: Guest | None = None
+        self._lease: asyncio.TimerHandle | None = None
 
     async def hello(self) -> tuple[str, str]:
         import ray
@@ -90,9 +94,22 @@ class Node:
         except OSError:
             return b""
 
-    async def next_event(self) -> Exit | None:
-        """None asks for memory to be freed."""
-        return await self._events.get()
+    async def next_event(self, lease: float) -> Event:
+        """The caller must ask again within `lease` seconds.
+
+        Ray ends the actor of a caller that dies, but not while a child that it forked lives on.
+        """
+        if self._lease is not None:
+            self._lease.cancel()
+        self._lease = self._loop.call_later(lease, abandon, self._give_up)
+        try:
+            return await asyncio.wait_for(self._events.get(), lease / 4)
+        except TimeoutError:
+            return "nothing"
+
+    async def _give_up(self) -> None:
+        await self._machine.close()
+        os._exit(0)
 
     async def close(self) -> Exit:
         if self._guest is None:
@@ -119,11 +136,11 @@ class Node:
         except START_FAILURES as error:
             raise await explained(error, guest.machine, "a guest did not start") from None
         process = guest.machine.process
-        process.on_memory_pressure = lambda: self._tell(None)
+        process.on_memory_pressure = lambda: self._tell("memory pressure")
         process.exited.add_done_callback(lambda exited: self._tell(exited.result()))
         return guest, template.isolation_of(guest)
 
-    def _tell(self, event: Exit | None) -> None:
+    def _tell(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 

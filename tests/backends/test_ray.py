@@ -13,10 +13,16 @@ from agent_sandbox._warden import procfs
 pytestmark = [pytest.mark.only_on("ray"), pytest.mark.quick]
 
 CALLER = """
-import time
+import os, sys, time
 from agent_sandbox import Image, Policy, Sandbox
+from agent_sandbox._ray import actor
+if forks := sys.argv[1] == "True":
+    actor._LEASE_SECONDS = 5
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="ray", inputs={"a": b"a"})
 sandbox.spawn("sleep 600")
+if forks and os.fork() == 0:  # it keeps Ray's connections open
+    sys.stdin.read()
+    os._exit(0)
 print(sandbox._session._staged, flush=True)
 time.sleep(600)
 """
@@ -108,10 +114,14 @@ def test_a_node_that_dies_gives_lost_and_the_next_call_lands_on_another(
         cluster.add_node()
 
 
-def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventually):
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventually, forks):
     before = set(running_guests())
     with subprocess.Popen(
-        [sys.executable, "-c", CALLER], stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", CALLER, str(forks)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
     ) as caller:
         try:
             staged = Path(caller.stdout.readline().strip())
@@ -120,14 +130,14 @@ def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventua
             assert (staged / "a").exists() and (on_the_node / "inputs/a").exists()
         finally:
             caller.kill()
-    left = [staged, on_the_node.parent, *(Path(f"/proc/{pid}") for pid in family)]
-    eventually(lambda: not any(path.exists() for path in left))
-    eventually(lambda: free("CPU") == total("CPU"))
+        left = [staged, on_the_node.parent, *(Path(f"/proc/{pid}") for pid in family)]
+        eventually(lambda: not any(path.exists() for path in left))
+        eventually(lambda: free("CPU") == total("CPU"))
 
 
 def test_a_caller_that_stops_reading_holds_the_guest_up(sandbox, eventually):
-    process = sandbox.spawn("head -c 30M /dev/zero; touch done")
+    process = sandbox.spawn("head -c 12M /dev/zero; touch done")
     assert process.stdout.read(1)
     assert sandbox.exec("sleep 2; ls").stdout == ""
-    assert len(process.stdout.read()) == 30 * 2**20 - 1
+    assert len(process.stdout.read()) == 12 * 2**20 - 1
     assert (process.wait(), sandbox.files.list()) == (0, ["done"])

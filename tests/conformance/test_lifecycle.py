@@ -61,11 +61,18 @@ def test_nothing_starts_before_first_use_and_nothing_is_left_after_close(small, 
 
 
 def test_sandboxes_leak_no_descriptors_or_files(small):
+    def descriptors():
+        """But for TCP connections, which Ray keeps to its workers for a while."""
+        tables = "".join(path.read_text() for path in Path("/proc/self/net").glob("tcp*"))
+        tcp = {f"socket:[{line.split()[9]}]" for line in tables.splitlines()}
+        links = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+        return sum(os.path.basename(link) not in tcp for link in links)
+
     def use_one():
         with Sandbox(**small, inputs={"a": b"a"}) as sandbox:
             sandbox.exec("true")
             owners_folder = sandbox._session._guest.machine.folder.parent
-        return len(os.listdir("/proc/self/fd")), set(owners_folder.iterdir())
+        return descriptors(), set(owners_folder.iterdir())
 
     assert use_one() == use_one()
 
@@ -242,10 +249,10 @@ def test_guests_end_even_if_owner_and_warden_are_both_killed(start_owner, eventu
     assert not folder.exists()
 
 
-def test_a_forked_child_leaves_its_parents_sandbox_alone(start_owner):
+def test_a_forked_child_leaves_its_parents_sandbox_alone(start_owner, backend):
     owner = start_owner(
         """
-from agent_sandbox import SandboxClosedError
+from agent_sandbox import BackendUnavailableError, SandboxClosedError
 sandbox.run_code("x = 1")
 if os.fork() == 0:
     try:
@@ -253,14 +260,17 @@ if os.fork() == 0:
     except SandboxClosedError:
         print("up")
     sandbox.close()
-    with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1]) as own:
-        print(own.run_code("3").value)
+    try:
+        with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1]) as own:
+            print(own.run_code("3").value)
+    except BackendUnavailableError as error:
+        print("refused" if "does not survive a fork" in str(error) else error)
     sys.exit()
 os.wait()
 print(sandbox.run_code("x").value)
 """
     )
-    assert owner.stdout.read().split() == ["3", "1"]
+    assert owner.stdout.read().split() == ["refused" if backend == "ray" else "3", "1"]
 
 
 async def test_cancelling_while_a_timeout_interrupts_spares_the_sandbox(sandbox):
