@@ -76,8 +76,9 @@ class Actor:
             await self.call("write", data)
 
     async def _from_guest(self, channel: socket.socket) -> None:
-        while data := await self.call("read"):
-            await self._loop.sock_sendall(channel, data)
+        while (data := await self.call("read")) != b"":
+            if data is not None:
+                await self._loop.sock_sendall(channel, data)
 
     async def _watch(self) -> None:
         while not isinstance(event := await self.call("next_event", _LEASE_SECONDS), Exit):

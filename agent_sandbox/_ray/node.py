@@ -24,6 +24,8 @@ from agent_sandbox._warden.client import Exit, warden
 
 # Below 100 KiB, Ray puts a value in the message itself and not in its object store.
 CHUNK_BYTES = 96 * 1024
+# When a caller dies, Ray lets the calls that are under way finish before it ends the actor.
+_POLL_SECONDS = 2
 Event = Exit | Literal["memory pressure", "nothing"]
 
 
@@ -44,6 +46,7 @@ class Node:
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._guest: Guest | None = None
+        self._reading: asyncio.Task[bytes] | None = None
         self._lease: asyncio.TimerHandle | None = None
 
     async def hello(self) -> tuple[str, str]:
@@ -88,11 +91,14 @@ class Node:
         with suppress(OSError):  # `read` reports the end
             await self._loop.sock_sendall(self._connection, data)
 
-    async def read(self) -> bytes:
-        try:
-            return await self._loop.sock_recv(self._connection, CHUNK_BYTES)
-        except OSError:
-            return b""
+    async def read(self) -> bytes | None:
+        """None if the guest has said nothing for a while."""
+        receive = self._loop.sock_recv
+        self._reading = self._reading or asyncio.create_task(receive(self._connection, CHUNK_BYTES))
+        if not (await asyncio.wait([self._reading], timeout=_POLL_SECONDS))[0]:
+            return None
+        done, self._reading = self._reading, None
+        return b"" if done.exception() else done.result()
 
     async def next_event(self, lease: float) -> Event:
         """The caller must ask again within `lease` seconds.
@@ -103,7 +109,7 @@ class Node:
             self._lease.cancel()
         self._lease = self._loop.call_later(lease, abandon, self._give_up)
         try:
-            return await asyncio.wait_for(self._events.get(), lease / 4)
+            return await asyncio.wait_for(self._events.get(), _POLL_SECONDS)
         except TimeoutError:
             return "nothing"
 

@@ -17,7 +17,7 @@ import os, sys, time
 from agent_sandbox import Image, Policy, Sandbox
 from agent_sandbox._ray import actor
 if forks := sys.argv[1] == "True":
-    actor._LEASE_SECONDS = 5
+    actor._LEASE_SECONDS = 8
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="ray", inputs={"a": b"a"})
 sandbox.spawn("sleep 600")
 if forks and os.fork() == 0:  # it keeps Ray's connections open
@@ -135,9 +135,9 @@ def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventua
         eventually(lambda: free("CPU") == total("CPU"))
 
 
-def test_a_caller_that_stops_reading_holds_the_guest_up(sandbox, eventually):
-    process = sandbox.spawn("head -c 12M /dev/zero; touch done")
+def test_a_caller_that_stops_reading_holds_the_guest_up(sandbox):
+    process = sandbox.spawn("head -c 30M /dev/zero; touch done")
     assert process.stdout.read(1)
     assert sandbox.exec("sleep 2; ls").stdout == ""
-    assert len(process.stdout.read()) == 12 * 2**20 - 1
+    assert sum(map(len, iter(lambda: process.stdout.read(2**20), b""))) == 30 * 2**20 - 1
     assert (process.wait(), sandbox.files.list()) == (0, ["done"])
