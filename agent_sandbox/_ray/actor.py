@@ -42,6 +42,8 @@ class Actor:
             memory=size.memory_mb * MIB,
             label_selector={"ray.io/node-id": f"!in({','.join(avoiding)})"} if avoiding else None,
             max_restarts=0,
+            # Or Ray kills the warden as the actor ends, just when it should clean up after it.
+            runtime_env={"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}},
             enable_task_events=False,  # the cluster would keep a record of each read and write
         ).remote()  # fmt: skip
 
