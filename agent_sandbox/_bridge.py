@@ -88,6 +88,18 @@ async def first_of(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """A cancellation takes effect only once the work is over, so that it is never left running."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+
+
 async def in_thread(job: Callable[..., T], *arguments: object) -> T:
     """Run blocking work on a daemon thread, so that a long build never holds up an exit."""
     return await asyncio.wrap_future(_start_thread(partial(job, *arguments)))

@@ -125,7 +125,8 @@ class Network:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             reader, writer = await asyncio.open_connection(sock=client, limit=MAX_PAYLOAD)
             with await self._open(request) as stream:
-                await splice(stream, reader, writer)
+                if await splice(stream, reader, writer):
+                    await stream.receive()  # closing first would drop what it has yet to pass on
 
     async def _open(self, request: Note) -> Stream:
         while self._channel.own_streams >= _MOST_STREAMS.get(request["op"], _MOST_CONNECTIONS):

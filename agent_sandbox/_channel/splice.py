@@ -9,8 +9,8 @@ from .stream import ChannelBroken, Stream, StreamClosed
 
 async def splice(
     stream: Stream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
-    """Copy both ways until both have ended, passing a half-close on; then close the connection."""
+) -> bool:
+    """Copy both ways, passing a half-close on, and close the connection. False if either broke."""
 
     async def outward() -> None:
         with suppress(StreamClosed):  # what the peer sent before it closed is still due
@@ -25,11 +25,13 @@ async def splice(
         if writer.can_write_eof():
             writer.write_eof()
 
+    whole = True
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(outward())
             group.create_task(inward())
     except* (OSError, StreamClosed, ChannelBroken):
-        pass
+        whole = False
     finally:
         writer.close()
+    return whole

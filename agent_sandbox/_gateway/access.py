@@ -5,7 +5,8 @@ from ipaddress import ip_address
 
 from agent_sandbox._policy import Policy
 from agent_sandbox._policy.addresses import is_loopback, literal, reach_of
-from agent_sandbox._policy.network import Rule, authority, canonical_host, parse_rule
+from agent_sandbox._policy.network import WEB_PORTS, Rule, authority, canonical_host, parse_rule
+from agent_sandbox._policy.secrets import every_known
 
 
 class Blocked(Exception):
@@ -21,7 +22,7 @@ class Access:
         self.rules = [parse_rule(entry) for entry in policy.network]
         self._private_hosts = policy.private_hosts
         self._secret_rules = [
-            parse_rule(entry) for secret in policy.secrets.values() for entry in secret.hosts
+            parse_rule(entry) for secret in every_known(policy.secrets) for entry in secret.hosts
         ]
 
     def ports_of(self, name: str) -> list[int]:
@@ -42,7 +43,8 @@ class Access:
 
     def may_know_a_secret(self, host: str, port: int) -> bool:
         """Such a host may also give it back in a later reply, to a request that carried none."""
-        return any(rule.reaches(host, port) for rule in self._secret_rules)
+        ports = WEB_PORTS if port in WEB_PORTS else (port,)
+        return any(rule.reaches(host, same) for rule in self._secret_rules for same in ports)
 
     def rules_for_request(self, host: str, port: int, method: str, path: str) -> list[Rule]:
         rules = self.rules_for(host, port)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._gateway.access import Access, Blocked, check_name
 from agent_sandbox._gateway.credentials import Credentials
 from agent_sandbox._gateway.dialing import Dialer
@@ -26,6 +26,7 @@ class Connections:
     def __init__(self, policy: Policy, access: Access, authority: "Authority") -> None:
         self._access, self._authority = access, authority
         self._dialer, self._credentials = Dialer(access), Credentials(policy.secrets)
+        self._signing = asyncio.Lock()
 
     async def carry(self, wire: GuestWire, attempt: Attempt) -> None:
         if self._access.is_plain_tcp(attempt.host, attempt.port or 0):
@@ -38,7 +39,9 @@ class Connections:
         async with asyncio.timeout(_OPENING_SECONDS):
             if (opening := await _checked_opening(wire, attempt)).kind == "tls":
                 alias = canonical_host(opening.tls_name or attempt.host)
-                context = await in_thread(self._authority.context_for, attempt.host, alias)
+                async with self._signing:
+                    signing = in_thread(self._authority.context_for, attempt.host, alias)
+                    context = await to_the_end(signing)
                 inner = tls = TlsWire(wire, context)
                 try:
                     await tls.handshake()

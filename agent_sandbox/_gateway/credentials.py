@@ -11,7 +11,7 @@ from agent_sandbox._gateway.reports import Attempt
 from agent_sandbox._policy import Secret
 from agent_sandbox._policy.addresses import is_loopback
 from agent_sandbox._policy.network import parse_rule
-from agent_sandbox._policy.secrets import placeholder
+from agent_sandbox._policy.secrets import every_known, placeholder
 
 
 @dataclass
@@ -25,7 +25,9 @@ class Signed:
 class Credentials:
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
         self._secrets = secrets
-        self._hidden = {text for secret in secrets.values() for text in spellings(secret._value)}
+        self._hidden = {
+            text for secret in every_known(secrets) for text in spellings(secret._value)
+        }
 
     def sign(self, headers: Headers, request: Attempt, *, over_tls: bool) -> Signed:
         signed = Signed(list(headers), set(self._hidden))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, zip_longest
 
-from agent_sandbox._bridge import in_background, in_thread
+from agent_sandbox._bridge import in_background, in_thread, to_the_end
 from agent_sandbox._channel.frames import MAX_PAYLOAD
 from agent_sandbox._gateway import proxies, trust
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
@@ -96,7 +96,9 @@ class Dialer:
 
 
 async def _start_tls(wire: ServerWire, name: str) -> None:
-    await wire.writer.start_tls(await in_thread(trust.verifying_context), server_hostname=name)
+    await wire.writer.start_tls(
+        await to_the_end(in_thread(trust.verifying_context)), server_hostname=name
+    )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
 from agent_sandbox._gateway.pacing import Pace
-from agent_sandbox._gateway.reports import Attempt, Record, Reports
+from agent_sandbox._gateway.reports import Attempt, Log, Reports
 from agent_sandbox._gateway.wires import GuestWire
 from agent_sandbox._policy import Policy
 from agent_sandbox._policy.addresses import literal
@@ -35,10 +35,11 @@ _MOST_ENTRIES_TOLD = 10
 class Gateway:
     """One sandbox's. What only some policies need is imported and made when one does."""
 
-    def __init__(self, policy: Policy, record: Record) -> None:
+    def __init__(self, policy: Policy, log: Log) -> None:
         self.authority: Authority | None = None
-        self._policy, self._access, self._reports = policy, Access(policy), Reports(record)
-        self._paces = Pace(policy.bandwidth_kbps), Pace(policy.bandwidth_kbps)
+        self._policy, self._access, self._reports = policy, Access(policy), Reports(log)
+        bytes_a_second = policy.bandwidth_kbps and policy.bandwidth_kbps * 1000 / 8
+        self._paces = Pace(bytes_a_second), Pace(bytes_a_second)
         self._connections: Connections | None = None
         self._index: Index | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -69,9 +70,9 @@ class Gateway:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: stream.close())
 
-    async def notes(self, output: str) -> list[str]:
+    def notes(self, output: str) -> list[str]:
         """What the model should know of the network since it was last told."""
-        notes = await self._reports.take_notes()
+        notes = self._reports.take_notes()
         # An address or a port that is not allowed fails in the guest's kernel, unseen by us.
         entries = self._policy.network[:_MOST_ENTRIES_TOLD]
         if entries and not notes and _FAILED_IN_THE_GUEST.search(output[-2000:]):
@@ -87,7 +88,6 @@ class Gateway:
             await asyncio.wait(tasks)
         if self._index is not None:
             await self._index.close()
-        await self._reports.take_notes()
 
     def _prepare_connections(self) -> str:
         """Returns the certificates that the guest must trust."""

@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import re
 from collections.abc import Collection
 from urllib.parse import quote, quote_plus
 
@@ -13,8 +14,17 @@ _SHORTEST_ENCODED = 8
 def spellings(value: str) -> set[bytes]:
     """The value as it is, and as JSON, a URL, HTML or base64 would hold it."""
     in_json = json.dumps(value)[1:-1]
-    texts = (value, in_json, in_json.replace("/", "\\/"), html.escape(value))
-    found = {t.encode() for t in (*texts, quote(value), quote(value, safe=""), quote_plus(value))}
+    texts: tuple[str, ...] = (value, in_json, in_json.replace("/", "\\/"), html.escape(value))
+    for escaped in ("<>&'+`\"", "<>&", "<>&'="):  # as .NET, Go and Gson write JSON
+        for form in ("\\u{:04X}", "\\u{:04x}"):
+            texts += (
+                "".join(
+                    form.format(ord(c)) if c in escaped else json.dumps(c)[1:-1] for c in value
+                ),
+            )
+    in_urls = (quote(value), quote(value, safe=""), quote_plus(value))
+    in_lower_case = (re.sub("%..", lambda code: code[0].lower(), text) for text in in_urls)
+    found = {t.encode() for t in (*texts, *in_urls, *in_lower_case)}
     for offset in range(3 if len(value) >= _SHORTEST_ENCODED else 0):
         # Only the characters that do not depend on the bytes on either side.
         own = slice((8 * offset + 5) // 6, 8 * (offset + len(value)) // 6)

@@ -13,11 +13,12 @@ from agent_sandbox._gateway.wires import Wire
 Headers = list[tuple[bytes, bytes]]
 
 _LONGEST_HEAD = 64 * 1024
+_LONG_RUN, _AS_SPACE = b" " * 128, bytes.maketrans(b"\t\r\n\v\f", b" " * 5)
 _IDLE_SECONDS = 60
 _LINGER_SECONDS = 2
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings", b"alt-svc"),
-    *(b"proxy-authorization", b"proxy-authenticate", b"proxy-connection"),
+    *(b"proxy-authorization", b"proxy-authenticate", b"proxy-connection", b"max-forwards"),
 }
 
 
@@ -25,17 +26,32 @@ class Peer:
     def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.wire = wire
         self._http = h11.Connection(role, max_incomplete_event_size=_LONGEST_HEAD)
+        self._unfed = b""
 
     async def receive(self) -> object:
         while (event := self._http.next_event()) is h11.NEED_DATA:
             await self.read_ahead()
+            self._feed()
         await asyncio.sleep(0)  # one read may hold thousands of events
         return event
 
     async def read_ahead(self) -> bool:
         """False at the end of the wire."""
-        self._http.receive_data(data := await self.wire.read())
-        return bool(data)
+        self._unfed = self._unfed or await self.wire.read()
+        return bool(self._unfed)
+
+    def _feed(self) -> None:
+        """h11 takes quadratic time over white space in a head, so it is fed up to each long run.
+
+        In a body it hands the run on. Anywhere else it keeps it, and the message is refused.
+        """
+        if _LONG_RUN in self._http.trailing_data[0][-2 * len(_LONG_RUN) :].translate(_AS_SPACE):
+            raise h11.RemoteProtocolError("a long run of white space")
+        piece = self._unfed[:_LONGEST_HEAD]
+        if (run := piece.translate(_AS_SPACE).find(_LONG_RUN)) >= 0:
+            piece = piece[: run + len(_LONG_RUN)]
+        self._unfed = self._unfed[len(piece) :]
+        self._http.receive_data(piece)
 
     async def send(self, event: h11.Event) -> None:
         if data := self._http.send(event):
@@ -53,7 +69,7 @@ class Peer:
     @property
     def surplus(self) -> bytes:
         """What has been read beyond the last message."""
-        return self._http.trailing_data[0]
+        return self._http.trailing_data[0] + self._unfed
 
     @property
     def awaits_a_reply(self) -> bool:

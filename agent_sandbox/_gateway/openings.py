@@ -2,14 +2,15 @@
 
 import asyncio
 import re
-import ssl
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.wires import GuestWire
 
-_LONGEST = 64 * 1024
+_LONGEST = 32 * 1024
+_MOST_RECORDS, _HANDSHAKE, _SERVER_NAME = 64, 0x16, b"\0\0"
 _REQUEST_LINE = re.compile(rb"\s*[A-Za-z-]{1,32}\s+\S+\s+HTTP/1\.")
 _START_OF_REQUEST_LINE = re.compile(
     rb"[A-Z-]{1,32}( ((/|https?:)[!-~]*( (H(T(T(P(/1?)?)?)?)?)?)?)?)?"
@@ -52,24 +53,39 @@ async def read_opening(wire: GuestWire) -> Opening:
 
 
 def _tls_opening(data: bytes) -> Opening | None:
-    """OpenSSL reads the hello, however it is cut into records, and stops at the name."""
-    if len(data) < 5 or len(data) < 5 + int.from_bytes(data[3:5]):
-        return None
-    names: list[str | None] = []
+    """A hello may be cut into any number of records."""
+    hello, at = bytearray(), 0
+    for _ in range(_MOST_RECORDS):
+        end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
+        if len(data) < end:
+            return None
+        if data[at] != _HANDSHAKE:
+            break
+        hello += data[at + 5 : end]
+        if len(hello) >= (size := 4 + int.from_bytes(hello[1:4])):
+            with suppress(ValueError):
+                if len(names := [*_names_in(bytes(hello[4:size]))]) <= 1:
+                    return Opening("tls", *names)
+            break
+        at = end
+    raise Blocked("its TLS hello cannot be read")
 
-    def take_name(_: object, name: str | None, __: object) -> int:
-        names.append(name)
-        return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
 
-    context, hello = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
-    context.sni_callback = take_name
-    hello.write(data)
-    try:
-        context.wrap_bio(hello, ssl.MemoryBIO(), server_side=True).do_handshake()
-    except ssl.SSLWantReadError:
-        return None
-    except ssl.SSLError:
-        pass
-    if not names:
-        raise Blocked("its TLS hello cannot be read")
-    return Opening("tls", names[0])
+def _names_in(hello: bytes) -> Iterator[str]:
+    rest = hello[34:]  # after the version and the random bytes
+    for width in (1, 2, 1):  # the session, the ciphers and the compression methods
+        _, rest = _vector(rest, width)
+    extensions = _vector(rest, 2)[0] if rest else b""
+    while extensions:
+        kind, (body, extensions) = extensions[:2], _vector(extensions[2:], 2)
+        names = _vector(body, 2)[0] if kind == _SERVER_NAME else b""
+        while names:
+            name, names = _vector(names[1:], 2)
+            yield name.decode("latin-1")
+
+
+def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
+    """What a length of that many bytes introduces, and what follows it."""
+    if len(data) < (end := width + int.from_bytes(data[:width])):
+        raise ValueError
+    return data[width:end], data[end:]

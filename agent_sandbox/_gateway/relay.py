@@ -42,9 +42,10 @@ class Relay:
         vetted = vet(self._access, host, port, request)
         signed = self._credentials.sign(vetted.headers, attempt, over_tls=self._over_tls)
         await attempt.begin(secrets=signed.names)
-        exchange = _Exchange(guest, Mask(signed.hidden) if vetted.is_masked else None)
+        hidden = signed.hidden if vetted.is_masked else set()
+        exchange = _Exchange(guest, is_masked=vetted.is_masked)
         try:
-            if self._server is None or self._server[0].has_ended:
+            if self._server is None or not await self._server[0].is_silent():
                 self.use(await self._dialer.dial(host, port, "https" if self._over_tls else "http"))
             assert self._server is not None
             wire, server = self._server
@@ -52,7 +53,9 @@ class Relay:
             if wire.proxy_headers is not None:
                 target = f"http://{authority(host, port)}".encode() + target
                 headers = [*headers, *wire.proxy_headers]
-            await exchange.run(server, request.method, target, headers)
+                # A proxy's error page may quote the request.
+                hidden |= {value.split()[-1] for _, value in wire.proxy_headers}
+            await exchange.run(server, request.method, target, headers, Mask(hidden))
             if not server.start_next() or server.surplus:
                 self.close()
         finally:
@@ -63,12 +66,15 @@ class Relay:
 class _Exchange(Traffic):
     """Both directions run at once: a server may answer before it has read the whole body."""
 
-    def __init__(self, guest: Peer, mask: Mask | None) -> None:
+    def __init__(self, guest: Peer, *, is_masked: bool) -> None:
         super().__init__()
         self.status: int | None = None
-        self._guest, self._is_masked, self._mask = guest, mask is not None, mask or Mask(())
+        self._guest, self._is_masked = guest, is_masked
 
-    async def run(self, server: Peer, method: bytes, target: bytes, headers: Headers) -> None:
+    async def run(
+        self, server: Peer, method: bytes, target: bytes, headers: Headers, mask: Mask
+    ) -> None:
+        self._mask = mask
         try:
             request = h11.Request(method=method, target=target, headers=headers)
         except h11.LocalProtocolError:  # its message would quote the header, and so a secret
@@ -96,7 +102,7 @@ class _Exchange(Traffic):
             if not await _sent(server, h11.Data(event.data)):
                 return
         await _sent(server, h11.EndOfMessage())
-        if not await self._guest.read_ahead():
+        if not self._guest.surplus and not await self._guest.read_ahead():
             while True:
                 so_far = self.received
                 await asyncio.sleep(_SECONDS_AFTER_GOODBYE)

@@ -1,27 +1,31 @@
 """Tells the audit log what a guest reached, and the model too what it did not."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
-from agent_sandbox._errors import FileError
+from agent_sandbox._bridge import to_the_end
 from agent_sandbox._gateway.access import Blocked, Unreachable
+from agent_sandbox._gateway.pacing import Pace
 from agent_sandbox._policy.network import authority
 
-Record = Callable[..., Awaitable[None]]
-
 _MOST_NOTES = 5
-# Between two results. A denial costs a guest nothing, and must not fill the host's disk.
-_MOST_DENIALS_LOGGED = 1000
+# A request costs a guest nothing, so past a burst it waits for its turn in the log.
+_EVENTS_A_SECOND, _BURST_SECONDS = 100, 10
 _LONGEST_PATH_TOLD = 80
 _LONGEST_PATH_LOGGED = 2000
 
 
+class Log(Protocol):
+    @property
+    def is_on(self) -> bool: ...
+    async def record(self, event: str, **fields: object) -> None: ...
+
+
 class Reports:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, log: Log) -> None:
+        self._log, self._pace = log, Pace(_EVENTS_A_SECOND, _BURST_SECONDS)
         self._notes: dict[str, None] = {}
-        self._untold = self._denials = 0
+        self._untold = 0
 
     def tell(self, note: str) -> None:
         if len(self._notes) < _MOST_NOTES:
@@ -29,17 +33,18 @@ class Reports:
         elif note not in self._notes:
             self._untold += 1
 
-    async def log_denial(self, fields: dict[str, object]) -> None:
-        self._denials += 1
-        if self._denials <= _MOST_DENIALS_LOGGED:
-            await self.record("denial", **fields)
+    async def record(self, event: str, **fields: object) -> None:
+        """A guest that hangs up meanwhile neither avoids the event nor gets its stream back."""
+        if self._log.is_on:
+            await to_the_end(self._record(event, fields))
 
-    async def take_notes(self) -> list[str]:
-        notes, untold, unlogged = [*self._notes], self._untold, self._denials - _MOST_DENIALS_LOGGED
-        self._notes, self._untold, self._denials = {}, 0, 0
-        if unlogged > 0:
-            with suppress(FileError):  # the call that this follows has run, and keeps its result
-                await self.record("denial", reason=f"{unlogged} more denials were not logged")
+    async def _record(self, event: str, fields: dict[str, object]) -> None:
+        await self._pace.admit(1)
+        await self._log.record(event, **fields)
+
+    def take_notes(self) -> list[str]:
+        notes, untold = [*self._notes], self._untold
+        self._notes, self._untold = {}, 0
         return [*notes, f"{untold} more requests failed."] if untold else notes
 
 
@@ -67,7 +72,7 @@ class Attempt:
     async def failed(self, error: Blocked | Unreachable) -> str:
         if isinstance(error, Blocked):
             self.reports.tell(words := f"The sandbox blocked {self}: {error}.")
-            await self.reports.log_denial(self._fields() | {"reason": str(error)})
+            await self.reports.record("denial", **self._fields(), reason=str(error))
         else:
             self.reports.tell(words := f"The sandbox could not reach {self}: {error}.")
         return words

@@ -30,7 +30,9 @@ class Vetted:
 def vet(access: Access, host: str, port: int, request: h11.Request) -> Vetted:
     given = request.headers.raw_items()
     method, target = request.method.decode(), request.target.decode()
-    if method.upper() == "CONNECT" or not target.startswith("/") or "#" in target:
+    if method.upper() in ("CONNECT", "TRACE", "TRACK"):
+        raise Blocked("that method is never allowed")
+    if not target.startswith("/") or "#" in target:
         raise Blocked("only a path can be requested")
     framing = [name for name, _ in given if _FRAMING.fullmatch(name)]
     if len(framing) > 1 or b"_" in b"".join(framing):
@@ -43,12 +45,18 @@ def vet(access: Access, host: str, port: int, request: h11.Request) -> Vetted:
     headers = without(end_to_end(given), _OTHER_HOST)
     if not values(headers, b"host"):
         headers.insert(0, (b"Host", authority(host, port).encode()))
-    if (is_masked or all(r.is_partial for r in rules)) and without(given, _OTHER_REQUEST) != given:
+    is_guarded = is_masked or all(rule.is_partial for rule in rules)
+    if is_guarded and without(given, _OTHER_REQUEST) != given:
         raise Blocked("it has a header that overrides its method or path")
+    # A server that ignores a body goes on to read it as the next request, which nobody checked.
+    if has_body := bool(framing) and values(given, b"content-length") != [b"0"]:
+        if is_guarded and method.upper() in ("GET", "HEAD", "OPTIONS"):
+            raise Blocked(f"a {method.upper()} request to that host may have no body")
+        headers += [(b"Connection", b"close")] if is_guarded else []
     if is_masked:
         headers = [*without(headers, _DISGUISES), (b"Accept-Encoding", b"identity")]
     # Any other upgrade is ignored, as a server may do: h2c would carry requests past these checks.
-    if [value.lower() for value in values(given, b"upgrade")] == [b"websocket"]:
+    if [value.lower() for value in values(given, b"upgrade")] == [b"websocket"] and not has_body:
         if is_masked:
             raise Blocked("a host that is given a secret cannot be reached by WebSocket")
         if all(rule.method for rule in rules):

@@ -75,9 +75,15 @@ class ServerWire(PeekableWire):
         self.proxy_headers: list[tuple[bytes, bytes]] | None = None
         """Set where this leads to a proxy that takes whole URLs, with what that must be sent."""
 
-    @property
-    def has_ended(self) -> bool:
-        return self._reader.at_eof() or self.writer.is_closing()
+    async def is_silent(self) -> bool:
+        """False where an idle server has closed, or has said something that nobody asked for."""
+        with suppress(OSError):
+            try:
+                async with asyncio.timeout(0):
+                    await self.peek()
+            except TimeoutError:
+                return True
+        return False
 
     async def _read(self) -> bytes:
         return await self._reader.read(MAX_PAYLOAD)

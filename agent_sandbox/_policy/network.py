@@ -19,6 +19,7 @@ _NAME = re.compile(r"(?=.{1,253}\Z)([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-
 # Resolvers read such a name as an address: 2130706433, 127.1, 0x7f.0.0.1.
 _NUMERIC = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
 _PATH = re.compile(r"[\w.~!$&'()+,;=:@%/-]+", re.ASCII)
+_LONGEST_CHECKED = 4096  # normalising takes quadratic time
 _EXAMPLES = "'api.example.com', '*.example.com', 'db.example.com:5432' or 'GET example.com/v1/'"
 
 
@@ -134,7 +135,7 @@ def _lies_under(path: str, prefix: str | None) -> bool:
 
 def _may_climb(path: str) -> bool:
     """Whether any server might read `..` in it: some decode twice, or take `\\` and `;` apart."""
-    for _ in range(4):
+    for _ in range(4 if len(path) <= _LONGEST_CHECKED else 0):
         try:
             decoded = unicodedata.normalize("NFKC", unquote(path, errors="strict"))
         except UnicodeError:

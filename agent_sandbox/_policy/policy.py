@@ -59,7 +59,7 @@ def _secrets(given: object) -> Secrets:
         )
     if not all(isinstance(n, str) and re.fullmatch(r"[A-Za-z_]\w*", n, re.ASCII) for n in given):
         raise ValueError("each name must be that of an environment variable, like 'API_KEY'")
-    return Secrets(given)
+    return given if isinstance(given, Secrets) else Secrets(given)
 
 
 def _without_values(secrets: Mapping[str, Secret]) -> dict[str, dict[str, object]]:

@@ -91,8 +91,12 @@ class Secret:
 class Secrets(Mapping[str, Secret]):
     """By the name of the variable. Unlike a dict, it is immutable and has a hash."""
 
-    def __init__(self, secrets: Mapping[str, Secret] | None = None) -> None:
+    def __init__(
+        self, secrets: Mapping[str, Secret] | None = None, withheld: Iterable[Secret] = ()
+    ) -> None:
         self._secrets = dict(secrets or {})
+        self.withheld = frozenset(withheld) - set(self._secrets.values())
+        """Those that narrowing took away. Their hosts may still give them back."""
 
     def __getitem__(self, name: str) -> Secret:
         return self._secrets[name]
@@ -102,6 +106,9 @@ class Secrets(Mapping[str, Secret]):
 
     def __len__(self) -> int:
         return len(self._secrets)
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.withheld == getattr(other, "withheld", set())
 
     def __hash__(self) -> int:
         return hash(frozenset(self._secrets))
@@ -116,7 +123,7 @@ def placeholder(name: str) -> str:
 
 
 def looks_like_credential(name: str, value: str, known: Mapping[str, Secret]) -> bool:
-    if any(len(secret._value) > 3 and secret._value in value for secret in known.values()):
+    if any(len(secret._value) > 3 and secret._value in value for secret in every_known(known)):
         return True
     if not value or value.startswith(_PLACEHOLDER_PREFIX):
         return False
@@ -129,7 +136,11 @@ def intersection(outer: Mapping[str, Secret], inner: Mapping[str, Secret]) -> Se
         a, b = outer[name], inner[name]
         if _same_key(a, b) and (hosts := network.intersection(a.hosts, b.hosts)):
             common[name] = Secret(b._value, hosts, b.header)
-    return Secrets(common)
+    return Secrets(common, every_known(outer) | every_known(inner))
+
+
+def every_known(secrets: Mapping[str, Secret]) -> set[Secret]:
+    return {*secrets.values(), *getattr(secrets, "withheld", ())}
 
 
 def _same_key(a: Secret, b: Secret) -> bool:

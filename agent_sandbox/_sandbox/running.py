@@ -134,7 +134,7 @@ async def _result(session: Session, guest: Guest, call: Call) -> Result:
     fields["files"], copy_notes = await session.outputs.collect(
         guest, call.files.entries, session.trail
     )
-    fields["notes"] += copy_notes + await session.gateway.notes(fields["text"])
+    fields["notes"] += copy_notes + session.gateway.notes(fields["text"])
     if guest.lost:
         fields["state_lost"] = True
         session.told_of_loss(guest)

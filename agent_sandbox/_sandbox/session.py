@@ -52,7 +52,7 @@ class Session:
         self.code_turn = asyncio.Lock()
         self.resources = AsyncExitStack()
         """Whatever must be released when the sandbox closes."""
-        self.gateway = Gateway(settings.policy, self.trail.record)
+        self.gateway = Gateway(settings.policy, self.trail)
         self.resources.push_async_callback(self.gateway.close)
         self.loss_untold: str | None = None
         """Why the last guest is gone, until a result has said so."""

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import tarfile
+import tempfile
 import zipfile
 
 import pytest
@@ -47,6 +48,13 @@ def source(name, files):
             (member := tarfile.TarInfo(f"{name}-1.0/{path}")).size = len(text)
             archive.addfile(member, io.BytesIO(text.encode()))
     return f"{name}-1.0.tar.gz", content.getvalue()
+
+
+def on_disk(content):
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
 
 
 @pytest.fixture
@@ -193,7 +201,7 @@ def test_an_extras_dependencies_come_only_with_that_extra():
         allowance = Allowance([entry])
         filename, content = wheel("top", PACKAGES["top"])
         assert not allowance.covers("middle-part")
-        allowance.learn("top", requirements_in(filename, io.BytesIO(content)))
+        allowance.learn("top", requirements_in(filename, on_disk(content)))
         assert (allowance.covers("middle-part"), allowance.covers("linter")) == (
             True,
             linter_allowed,
@@ -202,6 +210,25 @@ def test_an_extras_dependencies_come_only_with_that_extra():
 
 def test_an_old_source_package_names_its_dependencies_and_a_damaged_one_none():
     filename, content = source("a", {"a.egg-info/requires.txt": "six>=1\n\n[docs]\nsphinx\n"})
-    named = {(w.name, *extras) for w, extras in requirements_in(filename, io.BytesIO(content))}
+    named = {(w.name, *extras) for w, extras in requirements_in(filename, on_disk(content))}
     assert named == {("setuptools",), ("wheel",), ("six",), ("sphinx", "docs")}
-    assert requirements_in("a-1-py3-none-any.whl", io.BytesIO(content)) == []
+    assert requirements_in("a-1-py3-none-any.whl", on_disk(content)) == []
+
+
+def test_a_tiny_archive_cannot_name_a_vast_amount():
+    filename, content = source(
+        "a", {"a.egg-info/requires.txt": f"[{'x' * 10**6}]\n" + "b\n" * 10**5}
+    )
+    assert len(requirements_in(filename, on_disk(content))) == 2002
+
+
+async def test_two_indexes_on_one_host_each_get_their_own_login_and_no_log(pip_conf, serve, caplog):
+    caplog.set_level("INFO")
+    server = serve()
+    first, second = (f"http://{n}:x@127.0.0.1:{server.port}/token-{n}/simple" for n in "ab")
+    pip_conf(index_url=first, extra_index_url=second)
+    await (sources := Sources()).files_of("a")
+    await sources.close()
+    logins = [base64.b64decode(seen.headers["Authorization"][6:]) for seen in server.requests]
+    assert logins == [b"a:x", b"b:x"]
+    assert "token-" not in caplog.text

@@ -43,11 +43,11 @@ def online(small, internet):
 @pytest.mark.quick
 def test_an_allowed_host_is_reached_by_http_and_https(online, web, internet):
     for url in (
-        "http://api.example.com/a?b=c",
-        "https://API.example.com./",
+        "http://api.example.com./a?b=c",
+        "https://API.example.com/",
         "https://x.example.org",
     ):
-        result = online.run_code(f"fetch({url.replace('com./', 'com/')!r})")
+        result = online.run_code(f"fetch({url!r})")
         assert (result.text, result.notes) == ("200 hello", [])
     assert [seen.path for seen in web.http.requests] == ["/a?b=c"]
     assert internet.lookups == ["api.example.com", "api.example.com", "x.example.org"]
@@ -105,6 +105,8 @@ def test_another_port_of_an_allowed_host_is_closed(online, web, internet):
     [
         "fetch('https://docs.example.com/v1/a', 'POST', b'x' * 100_000)",
         "fetch('https://docs.example.com/v2/')",
+        "fetch('https://docs.example.com/v1/', 'GET', b'DELETE /admin HTTP/1.1')",
+        "fetch('http://api.example.com/', 'TRACE')",
         "fetch('https://docs.example.com/v1/%2e%2e/v2/')",
         "fetch('https://docs.example.com/v1/', X_HTTP_Method_Override='DELETE')",
         "fetch('https://api.example.com/', Host='other.example.com')",
@@ -170,6 +172,21 @@ def test_an_entry_with_a_port_carries_plain_tcp(online, web, internet, serve, ba
     server = serve(address="127.0.0.2", handler=Greeter)
     internet.routes.update({(PUBLIC, 5432): server, ("198.51.100.7", 7000): server})
     assert online.run_code(f"talk(*{place}, b'\\0a', b'bc')").text == "ready\n\0ABC"
+
+
+def test_what_is_sent_after_the_server_has_finished_still_arrives(
+    online, web, internet, serve, eventually
+):
+    class Sink(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.connection.shutdown(socket.SHUT_WR)
+            self.server.requests.append(len(self.rfile.read()))
+
+    internet.routes[PUBLIC, 5432] = server = serve(address="127.0.0.2", handler=Sink)
+    online.run_code(
+        "with socket.create_connection(('db.example.com', 5432)) as s: s.recv(1); s.sendall(bytes(900_000))"
+    )
+    assert eventually(lambda: server.requests) == [900_000]
 
 
 def test_a_websocket_works_where_the_whole_host_is_allowed(online, web):

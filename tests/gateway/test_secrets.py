@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret
 from agent_sandbox._gateway.masking import Mask, spellings
+from agent_sandbox._scoping.narrowing import narrowed
 
 VALUE = f"key/{os.urandom(12).hex()}+="
 HIDDEN = "*" * len(VALUE)
@@ -116,6 +117,35 @@ def test_a_reply_that_is_not_http_is_not_quoted(agent, web):
     result = agent.run_code("fetch('api.example.com', '/bad', Authorization=KEY)")
     assert result.text.startswith("502")
     assert VALUE not in result.model_dump_json()
+
+
+def test_a_body_that_the_server_ignores_is_not_read_as_a_request(agent, web):
+    agent.run_code("fetch('api.example.com', '/echo', b'x', Authorization=KEY)")
+    assert web.https.requests[0].headers["Connection"] == "close"
+
+
+def test_a_secret_that_narrowing_took_away_is_not_sent_but_still_masked(options, web):
+    web.https.pages["/stored"] = VALUE.encode()
+    narrower = narrowed(narrowed(None, POLICY), Policy(secrets={})).policy
+    with Sandbox(narrower, image=options["image"], backend="gvisor") as sandbox:
+        assert (
+            sandbox.exec("curl -s https://api.example.com/stored; echo $KEY").text == f"{HIDDEN}\n"
+        )
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        "a/b+c&d",
+        "a\\/b+c&d",
+        "a%2fb%2bc%26d",
+        "a/b\\u002Bc\\u0026d",
+        "a/b+c\\u0026d",
+        "a/b+c&amp;d",
+    ],
+)
+def test_the_usual_escapes_do_not_hide_it(echo):
+    assert Mask(spellings("a/b+c&d")).whole(echo.encode()) == b"*" * len(echo)
 
 
 def test_it_reaches_a_literal_loopback_entry_without_tls_but_grants_no_access(make_sandbox, serve):

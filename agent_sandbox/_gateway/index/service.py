@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import h11
 
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._gateway.access import Blocked, Unreachable
 from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
 from agent_sandbox._gateway.index.pages import Distribution, write_page
@@ -52,7 +52,7 @@ class Index:
         if not self._allowance.covers(name):
             allowed = ", ".join(self._entries[:20])
             raise Blocked(
-                f"the policy allows only {allowed}, and their dependencies"
+                f"the policy allows only {allowed}, and what their own files require"
                 if allowed
                 else "the policy allows no installs"
             )
@@ -74,7 +74,10 @@ class Index:
 
     async def _started_sources(self) -> "Sources":
         async with self._starting:
-            self._sources = self._sources or await in_thread(_new_sources)
+            return self._sources or await to_the_end(self._start_sources())
+
+    async def _start_sources(self) -> "Sources":
+        self._sources = await in_thread(_new_sources)
         return self._sources
 
     async def _send_file(self, guest: Peer, name: str, file: Distribution) -> None:
@@ -93,7 +96,9 @@ class Index:
             if not size:
                 raise Unreachable("its file is empty")
             copy.seek(0)
-            self._allowance.learn(name, await in_thread(requirements_in, file.filename, copy))
+            if not self._allowance.is_total:
+                reading = in_thread(requirements_in, file.filename, copy)
+                self._allowance.learn(name, await to_the_end(reading))
         await guest.send(h11.EndOfMessage())
 
 

@@ -1,19 +1,22 @@
 """The indexes that the host's pip uses. Their addresses and credentials stay on the host."""
 
+import logging
 import ssl
 import subprocess
 import sys
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
+from itertools import takewhile
 from netrc import NetrcParseError
 from os import environ
 from pathlib import Path
 
 import httpx
 
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._channel.frames import MAX_PAYLOAD
 from agent_sandbox._gateway import trust
 from agent_sandbox._gateway.access import Unreachable
@@ -24,6 +27,10 @@ _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.5"
 _LARGEST_PAGE = 64 * 1024 * 1024
 _SECONDS = 60
 
+# httpx logs each URL, and an index's may hold a token. This is set in the gateway's own tasks.
+_asking_an_index = ContextVar("agent_sandbox.index", default=False)
+logging.getLogger("httpx").addFilter(lambda _: not _asking_an_index.get())
+
 
 class Sources:
     def __init__(self) -> None:
@@ -32,7 +39,7 @@ class Sources:
         indexes = [pip.get("index-url") or _pips_default(), *pip.get("extra-index-url", "").split()]
         if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             indexes = []
-        self._logins: dict[tuple[str, str, int | None], httpx.Auth] = {}
+        self._logins: dict[httpx.URL, httpx.Auth] = {}
         self._indexes = [self._without_login(index).rstrip("/") for index in indexes]
         self._links = [self._without_login(place) for place in pip.get("find-links", "").split()]
         self._netrc: httpx.Auth | None = None
@@ -75,7 +82,7 @@ class Sources:
     async def _page(self, name: str, url: str) -> list[Distribution]:
         try:
             if url.startswith("file:"):
-                return await in_thread(_local_page, name, url)
+                return await to_the_end(in_thread(_local_page, name, url))
             async with self._get(url, {"Accept": _ACCEPT}) as response:
                 if response.status_code in (404, 410):
                     return []
@@ -86,27 +93,36 @@ class Sources:
                     if len(content) > _LARGEST_PAGE:
                         raise ValueError
             kind = response.headers.get("content-type", "")
-            files = await in_thread(read_page, name, str(response.url), kind, bytes(content))
+            reading = in_thread(read_page, name, str(response.url), kind, bytes(content))
+            files = await to_the_end(reading)
         except (ValueError, OSError):
             raise Unreachable("the host's package index sent a page that cannot be read") from None
         return [file for file in files if file.url.startswith(("http://", "https://"))]
 
     @asynccontextmanager
     async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
+        _asking_an_index.set(True)
         try:
-            target = httpx.URL(self._without_login(url))
-            login = self._logins.get(_origin(target), self._netrc)
+            target = httpx.URL(url)
+            login = _login_in(target) or self._login_for(target)
+            target = target.copy_with(userinfo=b"")
             async with self._client.stream("GET", target, headers=headers, auth=login) as response:
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise Unreachable(f"the host's package index failed ({type(error).__name__})") from None
 
+    def _login_for(self, url: httpx.URL) -> httpx.Auth | None:
+        """That of the index on its scheme, host and port whose path is most like its own."""
+        indexes = [index for index in self._logins if _origin(index) == _origin(url)]
+        if not indexes:
+            return self._netrc
+        return self._logins[max(indexes, key=lambda i: _shared_depth(i, url))]
+
     def _without_login(self, place: str) -> str:
-        """httpx logs each URL, so the login is kept apart, for that scheme, host and port alone."""
         if "://" not in place and not place.startswith("file:"):
             return Path(place).expanduser().absolute().as_uri()
-        if (url := httpx.URL(place)).userinfo:
-            self._logins.setdefault(_origin(url), httpx.BasicAuth(url.username, url.password))
+        if login := _login_in(url := httpx.URL(place)):
+            self._logins[url] = login
             return str(url.copy_with(userinfo=b""))
         return place
 
@@ -134,6 +150,15 @@ def _client(pip: dict[str, str]) -> httpx.AsyncClient:
 def _check(response: httpx.Response) -> None:
     if response.status_code != 200:
         raise Unreachable(f"the host's package index answered {response.status_code}")
+
+
+def _login_in(url: httpx.URL) -> httpx.Auth | None:
+    return httpx.BasicAuth(url.username, url.password) if url.userinfo else None
+
+
+def _shared_depth(one: httpx.URL, other: httpx.URL) -> int:
+    pairs = zip(one.path.split("/"), other.path.split("/"), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
