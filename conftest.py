@@ -80,6 +80,11 @@ def pytest_terminal_summary(terminalreporter, config):
         )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_key_for_saves(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def small(backend):
     """Arguments for a sandbox or a tool with the minimal image on this backend."""

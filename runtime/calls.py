@@ -44,6 +44,10 @@ class Reporter:
     def watch_new_mount(self) -> None:
         self._outputs = ChangedOutputs()
 
+    def overlook_outputs(self) -> None:
+        """What is there now is no call's doing."""
+        self._outputs.since_last_time()
+
     def report(self, stream: Stream, outcome: Outcome, transcript: Transcript) -> None:
         texts = {"value": outcome.value} | (outcome.error or {})
         for field, text in texts.items():

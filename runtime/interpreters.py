@@ -11,6 +11,7 @@ import asyncio
 import binascii
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -209,6 +210,17 @@ class Interpreters:
             self._running.pop("python").process.signal(signal.SIGKILL)  # read only at start-up
         else:
             python.ask("claim", json.dumps(environment).encode())
+
+    async def wake(self, changed: dict[str, str]) -> None:
+        """Their next request waits for this, so its answer need not be waited for here."""
+        async with self._turn:
+            exports = "".join(f"export {shlex.quote(f'{n}={v}')};" for n, v in changed.items())
+            for name, verb, body in (
+                ("python", "wake", json.dumps(changed)),
+                ("bash", "run /dev/null /dev/null", exports),
+            ):
+                if body and name in self._running:
+                    (await self._ready(name, complaints=2)).ask(verb, os.fsencode(body))
 
     async def run(self, stream: Stream, request: Note) -> None:
         name = request["language"]

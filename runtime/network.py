@@ -48,6 +48,7 @@ _RTM_NEWADDR, _CREATE_AND_ACKNOWLEDGE, _IFA_LOCAL = 20, 0x405, 2
 class Network:
     def __init__(self, channel: GuestChannel) -> None:
         self._channel, self._loop = channel, asyncio.get_running_loop()
+        self._certificates = ""
         self._addresses: dict[str, str] = {}
         self._unused = (f"127.64.{n >> 7}.{1 + n % 128}" for n in itertools.cycle(range(32768)))
         self._listeners: dict[tuple[str, int], socket.socket] = {}
@@ -62,9 +63,11 @@ class Network:
         """Returns the variables that make clients trust the gateway."""
         for address, port, host in settings["listen"]:
             self._listen(address, port, {"op": "connect", "host": host, "port": port})
-        is_first = not os.path.exists(_BUNDLE)
-        with open(_SYSTEM_BUNDLE) as image, open(_BUNDLE, "a") as bundle:
-            bundle.write(f"{image.read() if is_first else ''}\n{settings['certificates']}")
+        is_first = not self._certificates
+        if settings["certificates"] != self._certificates:
+            self._certificates = settings["certificates"]
+            with open(_SYSTEM_BUNDLE) as image, open(_BUNDLE, "a") as bundle:
+                bundle.write(f"{image.read() if is_first else ''}\n{self._certificates}")
         if is_first:
             with suppress(OSError):  # for clients that read no variable, where we may mount
                 system.mount(_BUNDLE, _SYSTEM_BUNDLE, flags=system.BIND)

@@ -12,7 +12,7 @@ from agent_sandbox._channel.frames import Note
 from agent_sandbox._channel.splice import splice
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 
-from . import files, inputs, programs, system
+from . import archives, files, inputs, programs, system
 from .calls import Reporter
 from .commands import Commands
 from .interpreters import LANGUAGES, Interpreters
@@ -43,7 +43,11 @@ class Server:
         self._handlers: dict[str, Handler] = {
             "ping": _ping,
             "preload": self._preload,
+            "rehearse": self._rehearse,
             "claim": self._claim,
+            "wake": self._wake,
+            "pack": archives.pack,
+            "unpack": self._unpack,
             "relieve_memory": self._relieve_memory,
             "run_code": self._interpreters.run,
             "exec": commands.exec,
@@ -87,10 +91,13 @@ class Server:
         gc.freeze()  # a collection would copy every page that the clones could share
         stream.write_note(reply)
 
+    async def _rehearse(self, stream: Stream, request: Note) -> None:
+        self._interpreters.claim({})
+        stream.write_note({})
+
     async def _claim(self, stream: Stream, request: Note) -> None:
         """Turn a clone of that snapshot into one particular sandbox."""
-        if self._own_kernel:
-            system.refresh(request["time"], bytes.fromhex(request["entropy"]))
+        environment = self._settle_in(request)
         self._set_disk_size(request["disk_mb"])
         if volume := request["volume"]:
             await system.mount_inputs(volume["device"], volume["size"])
@@ -98,15 +105,32 @@ class Server:
         if (allowed := request["allow_programs"]) is not None:
             interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
             self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
-        environment = request["env"]
-        if request["network"]:
-            environment = self._network.configure(request["network"]) | environment
-        self._processes.environment |= environment
         self._reporter.transcripts = Transcripts(request["transcript_bytes"])
         self._interpreters.claim(environment)
         stream.write_note(
             {"noexec_is_partial": allowed is not None and programs.can_still_be_mapped()}
         )
+
+    async def _wake(self, stream: Stream, request: Note) -> None:
+        """Go on as a fork, or after a load or a suspension."""
+        await self._interpreters.wake(self._settle_in(request))
+        stream.write_note({})
+
+    def _settle_in(self, request: Note) -> dict[str, str]:
+        """Returns the variables that have changed."""
+        if self._own_kernel:
+            system.refresh(request["time"], bytes.fromhex(request["entropy"]))
+        wanted = request["env"]
+        if request["network"]:
+            wanted = self._network.configure(request["network"]) | wanted
+        environment = self._processes.environment
+        changed = {name: value for name, value in wanted.items() if environment.get(name) != value}
+        environment |= changed
+        return changed
+
+    async def _unpack(self, stream: Stream, request: Note) -> None:
+        await archives.unpack(stream, request)
+        self._reporter.overlook_outputs()
 
     def _set_disk_size(self, disk_mb: int) -> None:
         """gVisor cannot resize a tmpfs, so another size than the snapshot's is a fresh mount."""

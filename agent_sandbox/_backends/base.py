@@ -84,8 +84,18 @@ class Machine(ABC):
         """
 
     async def snapshot(self, into: Path) -> None:
-        """Write the state of a guest whose channel is quiet. The guest does not run on."""
+        """Write the state of a guest whose channel is quiet, and its inputs, for `start`."""
         raise NotImplementedError("its backend lacks snapshots")
+
+    async def carry_on(self) -> socket.socket:
+        """After `snapshot`, even one that failed, let the guest run and return its connection."""
+        raise NotImplementedError("its backend lacks snapshots")
+
+    async def pause(self) -> None:
+        raise NotImplementedError("its backend lacks pause")
+
+    async def resume(self) -> None:
+        raise NotImplementedError("its backend lacks pause")
 
     async def hold_limits(self) -> None:  # noqa: B027
         """Called once the guest answers, and before any code of the user's runs."""
@@ -124,6 +134,8 @@ class Launcher(ABC):
     """All that must be the same for a snapshot to restore, the image included."""
     preload: tuple[str, ...] | None
     """What a new guest is to import. None where guests arrive with that done."""
+    root: Path
+    """Where there are snapshots, the folder of the image's files that they refer to."""
 
     @abstractmethod
     def machine(self, resources: Resources) -> Machine: ...
@@ -159,6 +171,14 @@ class Backend(ABC):
 
         `least` is for a backend that has a choice of places. The caller checks what it gets.
         """
+
+    def snapshot_conditions(self) -> dict[str, str]:
+        """What a snapshot depends on besides its root, each under a name for a message."""
+        raise NotImplementedError("it lacks snapshots")
+
+    def reopen(self, root: Path) -> Launcher:
+        """A launcher for the snapshots that were taken on a copy of that root."""
+        raise NotImplementedError("it lacks snapshots")
 
     def new_folder(self) -> Path:
         """A private folder that goes when this process does, if not before. Does not block."""

@@ -29,6 +29,7 @@ class Channel:
         self.on_stream: Callable[[Stream], object] | None = None
         self.on_broken: Callable[[str], object] | None = None
         self.broken: str | None = None
+        self.messages_sent = 0
         self._first_stream = self._next_stream = first_stream
         self._streams: dict[int, Stream] = {}
         self._peer_streams: set[int] = set()
@@ -60,12 +61,22 @@ class Channel:
         return len(self._streams) - len(self._peer_streams)
 
     @property
+    def own_streams_in_use(self) -> bool:
+        own = self._streams.keys() - self._peer_streams
+        return not all(self._streams[stream].closed for stream in own)
+
+    @property
+    def peer_streams(self) -> int:
+        return sum(not self._streams[stream].closed for stream in self._peer_streams)
+
+    @property
     def congested(self) -> bool:
         return self._queued() > _CONGESTED_BYTES
 
     def send(
         self, kind: Kind, stream: int, payload: bytes | memoryview = b"", *, urgent: bool = True
     ) -> None:
+        self.messages_sent += kind >= Kind.NOTE
         if self._held is not None:
             self._held += encode(kind, stream, payload)
         elif self._connection is not None:

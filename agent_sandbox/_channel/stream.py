@@ -63,6 +63,10 @@ class Stream:
         return sum(len(payload) for _, payload in self._backlog)
 
     @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def broken(self) -> bool:
         return self._broken is not None
 

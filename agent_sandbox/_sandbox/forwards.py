@@ -43,6 +43,7 @@ class Forwards:
 
         server = await asyncio.start_server(accept, "127.0.0.1", 0)
         self._session.resources.callback(self._stop, server)
+        self._session.has_forwards = True
         if self._session.closed:
             self._stop(server)
             self._session.check_open()

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Self, TypeVar
 
-from agent_sandbox._backends.base import Machine
-from agent_sandbox._bridge import in_background
+from agent_sandbox._backends.base import Machine, MachineFailed
+from agent_sandbox._bridge import in_background, to_the_end
 from agent_sandbox._channel.channel import HostChannel
 from agent_sandbox._channel.frames import Kind, Note, ProtocolError, encode_note
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
@@ -17,11 +18,14 @@ from agent_sandbox._errors import InvalidArgumentError, SandboxLostError
 from agent_sandbox._provision.cache import writing_cache
 
 T = TypeVar("T")
+OnStream = Callable[[Stream], object] | None
 
 # Generous, because a host may be emulated or overloaded. A dead guest is noticed without them.
 START_SECONDS = 120
 ANSWER_SECONDS = 60
 _LARGEST_REQUEST = 32 * 1024 * 1024
+# These have no end that a snapshot or a pause could wait for.
+_LASTING = ("spawn", "connect")
 
 
 class GuestRefused(Exception):
@@ -40,11 +44,18 @@ class Guest:
         self.channel = HostChannel(session=os.urandom(16).hex())
         self.channel.on_broken = lambda _: in_background(machine.close())
         self.added_input_bytes = 0
+        self.is_paused = False
+        self.last_used = time.monotonic()
         self._relieving: asyncio.Task[Note] | None = None
+        self._calls = 0
+        self._no_calls, self._resting = asyncio.Event(), asyncio.Lock()
 
     @classmethod
-    async def start(cls, machine: Machine, snapshot: Path | None) -> Self:
+    async def start(
+        cls, machine: Machine, snapshot: Path | None, on_stream: OnStream = None
+    ) -> Self:
         guest = cls(machine)
+        guest.channel.on_stream = on_stream
         try:
             await machine.find_place()
             async with asyncio.timeout(START_SECONDS):
@@ -79,16 +90,58 @@ class Guest:
                 f"The request is {len(note)} bytes, and the most is {_LARGEST_REQUEST}. "
                 "Pass large data by `files.write` or `inputs`."
             )
+        self.last_used = time.monotonic()
+        if self.is_paused or self._resting.locked():
+            await self.resume()
+        self._calls += (is_call := op not in _LASTING)
         try:
             with self.channel.open() as stream:
                 stream.write(Kind.NOTE, note)
                 yield stream
         except (ProtocolError, StreamClosed, ChannelBroken, DeadlineMissed) as error:
-            await self.close(_why(error))
-            raise SandboxLostError(
-                f"The sandbox was lost because {self.channel.broken}. "
-                "The next call starts a fresh one, without its variables or files."
-            ) from None
+            raise await self.lose(_why(error)) from None
+        finally:
+            self.last_used = time.monotonic()
+            self._calls -= is_call
+            if not self._calls:
+                self._no_calls.set()
+
+    async def lose(self, reason: str) -> SandboxLostError:
+        await self.close(reason)
+        return SandboxLostError(
+            f"The sandbox was lost because {self.channel.broken}. "
+            "The next call starts a fresh one, without its variables or files."
+        )
+
+    @asynccontextmanager
+    async def at_rest(self) -> AsyncIterator[None]:
+        """Wait until no call is under way, and make new ones wait until the block ends."""
+        while True:
+            async with self._resting:
+                if not self._calls:
+                    yield
+                    return
+                self._no_calls.clear()
+            await self._no_calls.wait()
+
+    async def pause(self) -> None:
+        async with self.at_rest():
+            await to_the_end(self.set_paused(True))
+
+    async def resume(self) -> None:
+        async with self._resting:
+            if self.is_paused:
+                await to_the_end(self.set_paused(False))
+
+    async def set_paused(self, paused: bool) -> None:
+        """Only while it is at rest."""
+        if paused != self.is_paused and not self.lost:
+            try:
+                async with deadline(ANSWER_SECONDS):
+                    await (self.machine.pause() if paused else self.machine.resume())
+            except (MachineFailed, DeadlineMissed):
+                raise await self.lose("it could not be paused or resumed") from None
+        self.is_paused = paused
 
     async def ask(self, op: str, *, seconds: float = ANSWER_SECONDS, **fields: object) -> Note:
         async with self.request(op, **fields) as stream, deadline(seconds):

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from agent_sandbox._errors import InvalidArgumentError, file_error, host_files
@@ -56,6 +57,18 @@ def _source(given: object) -> Path:
 
 def visible(inputs: NamedInputs, patterns: Iterable[str]) -> NamedInputs:
     return {n: s for n, s in inputs.items() if any(fnmatch.fnmatchcase(n, p) for p in patterns)}
+
+
+def keep_visible(folder: Path, patterns: Iterable[str], beneath: str = "") -> None:
+    """Remove from staged inputs what no pattern names. Blocks."""
+    for path in list(folder.iterdir()):
+        if not visible({(name := beneath + path.name): path}, patterns):
+            if path.is_dir():
+                keep_visible(path, patterns, f"{name}/")
+                with suppress(OSError):
+                    path.rmdir()
+            else:
+                path.unlink()
 
 
 def stage(inputs: NamedInputs, folder: Path) -> int:

@@ -1,7 +1,7 @@
 """The class that applications use. Each method is a bridge to the core."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, Unpack
 
 from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._backends.base import Backend
@@ -10,6 +10,7 @@ from agent_sandbox._gate import Gate
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._result import Result
+from agent_sandbox._sandbox import lifecycle, saves
 from agent_sandbox._sandbox.arguments import Command, Settings, StrPath
 from agent_sandbox._sandbox.capture import OnOutput
 from agent_sandbox._sandbox.files import Files
@@ -113,6 +114,36 @@ class Sandbox:
         """A port on the host's 127.0.0.1 that reaches this port of the guest."""
         return run(self._forwards.open(port))
 
+    def pause(self) -> None:
+        """Stop all of its processes, once the running calls have ended. Any call resumes it."""
+        run(lifecycle.pause(self._session))
+
+    def resume(self) -> None:
+        run(lifecycle.resume(self._session))
+
+    def fork(self) -> Self:
+        """A live copy, with its variables, files and processes. It is yours to close."""
+        return self._of(run(lifecycle.fork(self._session)))
+
+    def save(self, path: StrPath) -> None:
+        """Write it to one file, from which any later process can `load` it. It goes on running."""
+        run(saves.save(self._session, path))
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        policy: Policy | None = None,
+        *,
+        files_only: bool = False,
+        **options: Unpack[saves.LoadOptions],
+    ) -> Self:
+        """A started sandbox, as it was saved. With `files_only`, a fresh one with its files.
+
+        It reaches only what `policy` allows. The other keywords are those of `Sandbox`.
+        """
+        return cls._of(run(saves.load(path, policy, files_only, options)))
+
     def close(self) -> None:
         """End the guest and remove what it held. Closing again does nothing."""
         run(self._session.close())
@@ -146,6 +177,29 @@ class Sandbox:
 
     async def aforward(self, port: int) -> int:
         return await arun(self._forwards.open(port))
+
+    async def apause(self) -> None:
+        await arun(lifecycle.pause(self._session))
+
+    async def aresume(self) -> None:
+        await arun(lifecycle.resume(self._session))
+
+    async def afork(self) -> Self:
+        return self._of(await arun(lifecycle.fork(self._session)))
+
+    async def asave(self, path: StrPath) -> None:
+        await arun(saves.save(self._session, path))
+
+    @classmethod
+    async def aload(
+        cls,
+        path: StrPath,
+        policy: Policy | None = None,
+        *,
+        files_only: bool = False,
+        **options: Unpack[saves.LoadOptions],
+    ) -> Self:
+        return cls._of(await arun(saves.load(path, policy, files_only, options)))
 
     async def aclose(self) -> None:
         await arun(self._session.close())

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -85,6 +86,10 @@ async def template_for(shape: Shape) -> Template:
 async def restore(shape: Shape) -> tuple[Template, Guest]:
     template = await template_for(shape)
     try:
+        # A VMM that was merely killed is no reason to throw away what other processes use too.
+        with suppress(BootFailed):
+            if template.snapshot is not None:
+                return await _guest_from(template, shape)
         return await _guest_from(template, shape)
     except (BootFailed, FileNotFoundError) as error:
         pruned = not all(build.exists for build in template.builds)

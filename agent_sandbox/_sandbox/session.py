@@ -1,8 +1,9 @@
 """The life of one sandbox: started at first use, replaced if it is lost, and closed once."""
 
 import asyncio
+import logging
+import math
 import os
-import shutil
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -13,27 +14,37 @@ from agent_sandbox._audit.events import Actor, policy_fields, request_fields
 from agent_sandbox._audit.trail import Trail
 from agent_sandbox._backends import backend_named
 from agent_sandbox._backends.base import Backend
-from agent_sandbox._bridge import call_back, in_background, in_thread
-from agent_sandbox._errors import BackendUnavailableError, DeniedError, SandboxClosedError
+from agent_sandbox._bridge import call_back, in_background, in_thread, to_the_end
+from agent_sandbox._errors import (
+    BackendUnavailableError,
+    DeniedError,
+    SandboxClosedError,
+    SandboxError,
+)
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
 from agent_sandbox._gateway.gateway import Gateway
-from agent_sandbox._policy import MIB, Isolation, effective_disk_mb
+from agent_sandbox._policy import MIB, Isolation
 from agent_sandbox._provision.cache import writing_cache
-from agent_sandbox._sandbox import inputs, selection, transfers
+from agent_sandbox._sandbox import claims, inputs, selection
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.exports import Exporter
 from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.inputs import NamedInputs
 from agent_sandbox._sandbox.outputs import Outputs
 from agent_sandbox._sandbox.selection import Shape
+from agent_sandbox._sandbox.snapshots import Snapshot
+from agent_sandbox._sandbox.staging import StagedInputs
 from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
+
+logger = logging.getLogger("agent_sandbox")
 
 GuestSource = Callable[[Shape], Awaitable[tuple[Template, Guest]]]
 
-_MOST_TRANSCRIPT_BYTES = 64 * MIB
-
 
 class Session:
+    template: Template
+    """That of its guest, once it has had one."""
+
     def __init__(
         self,
         settings: Settings,
@@ -56,13 +67,21 @@ class Session:
         self.resources.push_async_callback(self.gateway.close)
         self.loss_untold: str | None = None
         """Why the last guest is gone, until a result has said so."""
+        self.inputs = StagedInputs(self.trail, self._new_folder)
+        self.resources.push_async_callback(self.inputs.close)
+        self.origin: Snapshot | None = None
+        """What the next guest is restored from, in place of a fresh one."""
+        self.provenance: dict[str, object] = {}
+        """For the audit: where its first guest came from, if that is a copy."""
+        self.has_forwards = False
         self._source = source
         self._owner = os.getpid()
-        self._inputs = inputs.visible(settings.inputs, settings.policy.visible_inputs)
-        self._staged: Path | None = None
-        self._input_bytes = 0
+        self._unstaged = inputs.visible(settings.inputs, settings.policy.visible_inputs)
         self._guest: Guest | None = None
         self._loss_told_of: Guest | None = None
+        self._latest: tuple[Snapshot, Guest, int] | None = None
+        """A snapshot, with its guest and the number of messages that had been sent to that."""
+        self._expires_at = math.inf
         self._starting: asyncio.Task[Guest] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._why_closed: str | None = None
@@ -72,9 +91,17 @@ class Session:
         return self._closing is not None or self._owner != os.getpid()
 
     @property
+    def is_suspended(self) -> bool:
+        return self.origin is not None and self.backend is not None
+
+    @property
+    def running_guest(self) -> Guest | None:
+        return None if self._guest is None or self._guest.lost else self._guest
+
+    @property
     def largest_transfer(self) -> int:
         """More than any file that the guest can really hold."""
-        return max(self.settings.policy.memory_mb * MIB, 1024 * MIB) + self._input_bytes
+        return max(self.settings.policy.memory_mb * MIB, 1024 * MIB) + self.inputs.size
 
     def check_open(self) -> None:
         if self._owner != os.getpid():
@@ -86,8 +113,9 @@ class Session:
 
     async def guest(self) -> Guest:
         self.check_open()
-        if self._guest is not None and not self._guest.lost:
-            return self._guest
+        if (guest := self.running_guest) is not None:
+            guest.last_used = time.monotonic()
+            return guest
         if self._starting is None or self._starting.done():
             self.trail.note_caller()
             self._starting = in_background(self._start())
@@ -115,36 +143,44 @@ class Session:
             raise DeniedError(refusal)
 
     async def add_inputs(self, more: NamedInputs) -> None:
-        """Add or replace inputs, keeping the guest's state. In a running guest they use memory.
-
-        Past a quarter of it the guest is replaced instead, and the next one has them on its volume.
-        """
+        """Add or replace inputs, keeping the guest's state if they fit a quarter of its memory."""
         if not (more := inputs.visible(more, self.settings.policy.visible_inputs)):
             return
         if self._starting is None:
-            self._inputs |= more
+            self._unstaged |= more
             return
         guest = await self.guest()
-        staged = await self._stage(more)
-        if self.backend is not None and "mounts" in self.backend.lacks:
+        staged = await self.inputs.add(more)
+        if "mounts" in self.template.backend.lacks:
             with writing_cache():
                 await guest.machine.attach_inputs(staged)
-            return
-        tops = {name.split("/")[0] for name in more}
-        paths = [path for top in tops for _, path in inputs.host_tree(staged / top)]
-        guest.added_input_bytes += sum(path.stat().st_size for path in paths)
-        if guest.added_input_bytes > self.settings.policy.memory_mb * MIB // 4:
-            await guest.close("its new inputs were too large to add to it")
-            return
-        for path in paths:
-            place = path.relative_to(staged.resolve()).as_posix()
-            if path.is_dir():
-                await transfers.act(guest, "receive_input", place, folder=True)
-                continue
-            with path.open("rb") as file:
-                runs = inputs.is_executable(path)
-                await transfers.push(guest, place, file, executable=runs, op="receive_input")
-        await transfers.act(guest, "publish_inputs", "/inputs")
+        else:
+            await self.inputs.send(guest, more, self.settings.policy.memory_mb * MIB // 4)
+
+    async def snapshot(self) -> Snapshot:
+        """The caller releases it. While the guest is sent nothing, callers get the same one."""
+        guest = await self.guest()
+        async with guest.at_rest():
+            await to_the_end(self._bring_snapshot_up_to_date(guest))
+            self.check_open()
+            assert self._latest is not None
+            return self._latest[0].share()
+
+    async def suspend(self) -> int | None:
+        """Move the guest to disk and return its bytes there; None if it was needed meanwhile."""
+        if (guest := self.running_guest) is None or self.closed:
+            return None
+        last_used = guest.last_used
+        async with guest.at_rest():
+            await to_the_end(self._bring_snapshot_up_to_date(guest))
+            if guest.last_used != last_used or guest.lost or self._latest is None or self.closed:
+                return None
+            snapshot = self.origin = self._latest[0].share()
+            self._guest = None
+            self._forget_snapshot()
+            self.trail.mention("suspend")
+            await guest.close()
+        return await in_thread(snapshot.shrink)
 
     async def close(self) -> None:
         if self._owner == os.getpid():
@@ -163,23 +199,65 @@ class Session:
             if self._starting is not None:
                 self._starting.cancel()
                 await asyncio.wait([self._starting])
-            if self._guest is not None:
-                await self._guest.close()
-                self._mention_end(self._guest)
+            if (guest := self._guest) is not None:
+                await guest.close()
+                self._mention_end(guest)
+                async with guest.at_rest():
+                    self._forget_snapshot()
+            self.trail.mention_end(self._why_closed or "", lost=False)  # if it was suspended
+            if self.origin is not None:
+                self.origin.release()
         await self.trail.settled()
 
     async def _start(self) -> Guest:
+        if self.is_suspended and (guest := await self._come_back()):
+            return guest
         if (lost := self._guest) is not None:
             await lost.close()
             self._mention_end(lost)
             if lost is not self._loss_told_of:
                 self.loss_untold = _why_lost(lost)
-        if self._inputs:
-            await self._stage(self._inputs)
-            self._inputs = {}
-        template, guest = await self._source(self._shape())
+        if self._unstaged:
+            await self.inputs.add(self._unstaged)
+            self._unstaged = {}
+        template, guest = await self._new_guest()
+        isolation = template.isolation_of(guest)
+        await self._record_start(guest, template.backend, isolation)
+        self.backend, self.isolation, self.provenance = template.backend, isolation, {}
+        self._expires_at = time.monotonic() + (self.settings.policy.max_lifetime or math.inf)
+        return self._adopt(template, guest)
+
+    async def _come_back(self) -> Guest | None:
+        if time.monotonic() < self._expires_at:
+            try:
+                guest = self._adopt(*await self._new_guest())
+            except (SandboxError, OSError) as error:
+                logger.warning("A suspended sandbox is lost: %s", error)
+                self.loss_untold = "it could not be brought back from the disk"
+            else:
+                self.trail.mention("wake")
+                return guest
+        else:
+            self.loss_untold = self._outlived()
+        if (origin := self.origin) is not None:
+            self.origin = None
+            origin.release()
+        self.trail.mention_end(self.loss_untold, lost=True)
+        return None
+
+    async def _new_guest(self) -> tuple[Template, Guest]:
+        if (origin := self.origin) is None:
+            template, guest = await self._source(self._shape())
+        else:
+            template, guest = origin.template, await origin.restore(self.gateway.accept)
+        guest.channel.on_stream = self.gateway.accept
         try:
-            await self._claim(guest)
+            if origin is None:
+                await claims.claim(guest, self.settings, self.gateway, self.inputs.folder)
+            else:
+                await claims.wake(guest, self.settings, self.gateway)
+                self.origin = None
+                origin.release()
         except START_FAILURES as error:
             cause = await explained(error, guest.machine, "a restored guest could not be set up")
             await guest.close()
@@ -189,13 +267,35 @@ class Session:
         except BaseException:
             await guest.close()
             raise
-        isolation = template.isolation_of(guest)
-        await self._record_start(guest, template.backend, isolation)
-        self.isolation = isolation
-        self.backend, self._guest = template.backend, guest
-        guest.machine.process.exited.add_done_callback(lambda _: self._mention_end(guest))
-        self._limit_lifetime(guest)
+        return template, guest
+
+    def _adopt(self, template: Template, guest: Guest) -> Guest:
+        self.template, self._guest = template, guest
+        exited = guest.machine.process.exited
+        exited.add_done_callback(lambda _: self._mention_end(guest))
+        if (left := self._expires_at - time.monotonic()) < math.inf:
+            timer = asyncio.get_running_loop().call_later(
+                left, lambda: guest.channel.abort(self._outlived())
+            )
+            exited.add_done_callback(lambda _: timer.cancel())
         return guest
+
+    async def _bring_snapshot_up_to_date(self, guest: Guest) -> None:
+        sent = guest.channel.messages_sent
+        if self._latest is None or self._latest[1:] != (guest, sent):
+            self._forget_snapshot()
+            was_paused = guest.is_paused
+            await guest.set_paused(False)
+            self._latest = await Snapshot.of(guest, self.template), guest, sent
+            await guest.set_paused(was_paused)
+
+    def _forget_snapshot(self) -> None:
+        if self._latest is not None:
+            self._latest[0].release()
+        self._latest = None
+
+    def _new_folder(self) -> Path:
+        return backend_named(self._shape().backends[0]).new_folder()
 
     def _shape(self) -> Shape:
         """A replacement never has weaker isolation than the guest before it."""
@@ -214,6 +314,7 @@ class Session:
                 policy=policy_fields(self.settings.policy),
                 env=sorted(self.settings.env),
                 pid=self._owner,
+                **self.provenance,
             )
         except BaseException:
             await guest.close()
@@ -227,50 +328,10 @@ class Session:
             self.trail.mention_limit("memory_mb", self.settings.policy.memory_mb)
         self.trail.mention_end(self._why_closed or _why_lost(guest), lost=not self._why_closed)
 
-    async def _stage(self, more: NamedInputs) -> Path:
-        if self._staged is None:
-            self._staged = backend_named(self._shape().backends[0]).new_folder()
-            self.resources.push_async_callback(in_thread, shutil.rmtree, self._staged, True)
-        files = [
-            {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
-            for name, source in more.items()
-        ]
-        async with self.trail.operation("transfer", kind="inputs", files=files, count=len(files)):
-            self._input_bytes = await in_thread(inputs.stage, more, self._staged)
-        return self._staged
-
-    async def _claim(self, guest: Guest) -> None:
-        policy = self.settings.policy
-        with writing_cache():
-            volume = await guest.machine.attach_inputs(self._staged) if self._staged else None
-        guest.channel.on_stream = self.gateway.accept
-        reply = await guest.ask(
-            "claim",
-            volume=volume,
-            time=time.time(),
-            entropy=os.urandom(64).hex(),
-            env=self.settings.env | self.gateway.environment,
-            network=await self.gateway.guest_settings(),
-            allow_programs=policy.allow_programs,
-            disk_mb=effective_disk_mb(policy),
-            max_processes=None if guest.machine.counts_processes else policy.max_processes,
-            transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),
-        )
-        if reply.get("noexec_is_partial"):
-            selection.announce(
-                "allow_programs holds only in part on this gVisor: a program that the code writes "
-                "cannot be started, but the dynamic loader can still map it. Use a runsc of 2025 "
-                "or later, or Firecracker."
-            )
-
-    def _limit_lifetime(self, guest: Guest) -> None:
-        if (lifetime := self.settings.policy.max_lifetime) is not None:
-            timer = asyncio.get_running_loop().call_later(lifetime, self._expire, guest, lifetime)
-            guest.machine.process.exited.add_done_callback(lambda _: timer.cancel())
-
-    def _expire(self, guest: Guest, lifetime: float) -> None:
-        guest.channel.abort(f"it reached its max_lifetime of {lifetime:g} s")
+    def _outlived(self) -> str:
+        lifetime = self.settings.policy.max_lifetime or 0
         self.trail.mention_limit("max_lifetime", lifetime)
+        return f"it reached its max_lifetime of {lifetime:g} s"
 
 
 def _why_lost(guest: Guest) -> str:

@@ -28,11 +28,12 @@ from agent_sandbox._sandbox.guest import (
     DeadlineMissed,
     Guest,
     GuestRefused,
+    OnStream,
     deadline,
 )
 
 _PRELOAD_SECONDS = 900
-_SNAPSHOT_SECONDS = 600
+SNAPSHOT_SECONDS = 600
 _WARM_UP_CALLS = 20
 START_FAILURES = (
     *(MachineFailed, TimeoutError, SandboxLostError),
@@ -54,21 +55,21 @@ class Template:
     builds: tuple[Build, ...]
     """Its entries in the cache. A guest holds them; while there is none, they may be pruned."""
 
-    async def restore(self) -> Guest:
+    async def restore(self, on_stream: OnStream = None) -> Guest:
         """A guest that nobody has claimed. It has its limits, but none of a sandbox's settings."""
         hold = Hold(self.builds)
         try:
-            guest = await self._restore()
+            guest = await self._restore(on_stream)
         except BaseException:
             hold.release()
             raise
         guest.machine.process.exited.add_done_callback(lambda _: hold.release())
         return guest
 
-    async def _restore(self) -> Guest:
+    async def _restore(self, on_stream: OnStream) -> Guest:
         machine = self.launcher.machine(self.resources)
         try:
-            guest = await Guest.start(machine, self.snapshot)
+            guest = await Guest.start(machine, self.snapshot, on_stream)
             try:
                 if self.snapshot is None:
                     await _make_ready(guest, self.launcher.preload, warm_up_calls=0)
@@ -130,7 +131,7 @@ async def _boot_and_snapshot(launcher: Launcher, resources: Resources, into: Pat
         await _make_ready(guest, launcher.preload, warm_up_calls=_WARM_UP_CALLS)
         async with deadline(ANSWER_SECONDS):
             await guest.channel.quiesce()
-        async with deadline(_SNAPSHOT_SECONDS):
+        async with deadline(SNAPSHOT_SECONDS):
             await machine.snapshot(into)
     except START_FAILURES as error:
         raise await explained(error, machine, "a guest did not boot") from None

@@ -52,11 +52,11 @@ async def _transfer(
         raise file_error(code, f"Cannot {verb} {path!r} in the sandbox: {reason}") from None
 
 
-async def pull(guest: Guest, path: str, into: BinaryIO, most: int) -> int:
+async def pull(guest: Guest, path: str, into: BinaryIO, most: int, op: str = "read") -> int:
     too_large = file_error(
-        errno.EFBIG, f"Cannot read {path!r} in the sandbox: it is over the limit of {most} bytes."
+        errno.EFBIG, f"Cannot {op} {path!r} in the sandbox: it is over the limit of {most} bytes."
     )
-    async with _transfer(guest, "read", path) as (stream, progressed):
+    async with _transfer(guest, op, path) as (stream, progressed):
         if field(await answer(stream), "size", int) > most:
             raise too_large
         size = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent_sandbox._audit.events import Actor
-from agent_sandbox._bridge import after_fork
+from agent_sandbox._bridge import after_fork, in_background
 from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.inputs import NamedInputs
@@ -20,6 +20,7 @@ from agent_sandbox._sandbox.spares import Spares
 from agent_sandbox._scoping import memory
 from agent_sandbox._scoping.narrowing import Limits
 from agent_sandbox._scoping.recent import Recent
+from agent_sandbox._scoping.suspension import Suspender, idle_seconds
 
 WAIT_SECONDS = 60.0
 # An agent in mid-run gives way only after this, since one that is about to finish frees room too.
@@ -74,6 +75,12 @@ class Lease:
     versions: dict[str, object] = field(default_factory=dict)
     updating: asyncio.Lock = field(default_factory=asyncio.Lock)
     timer: asyncio.TimerHandle | None = None
+    is_handed_over: bool = False
+    """The application holds it: it keeps its room, and ends only when it is closed."""
+    has_room: bool = True
+    """False from its suspension until a call has waited for room again."""
+    suspending: asyncio.Task[None] | None = None
+    suspension_failed_at: float = 0.0
 
 
 _everywhere: dict[Lease, "Leases"] = {}
@@ -99,19 +106,23 @@ async def _end_where(chosen: Callable[[Lease], bool], reason: str | None) -> Non
 
 
 class Leases:
-    def __init__(self, warm: int, max_live: int | None, idle_timeout: float) -> None:
-        self.spares = Spares(warm)
+    def __init__(
+        self, warm: int, max_live: int | None, suspend_after: float | None, idle_timeout: float
+    ) -> None:
+        self.spares = Spares(warm, self._is_busy)
+        self._suspender, self._suspend_after = Suspender(), suspend_after
         self.closed = False
         self._id = object()
         self._max_live, self._idle_timeout = max_live, idle_timeout
         self._by_key: dict[Key, Lease] = {}
         self._live: set[Lease] = set()
-        """All that take room: also those that are closing, or replaced but still in a call."""
+        """Also those that are suspended, closing, or replaced but still in a call."""
         self._waiting: list[object] = []
         self._changed = asyncio.Event()
 
-    def __len__(self) -> int:
-        return sum(not lease.session.closed for lease in self._live)
+    def count(self, *, suspended: bool) -> int:
+        sessions = (lease.session for lease in self._live)
+        return sum(s.is_suspended == suspended and not s.closed for s in sessions)
 
     @asynccontextmanager
     async def use(self, claim: Claim, actor: Actor) -> AsyncIterator[Session]:
@@ -129,16 +140,21 @@ class Leases:
                     await self.end(lease, None)
                 elif lease.session.backend is None:  # it never started
                     await self.end(lease, lease.session.loss_untold)
-                elif lease.timer is None:
-                    self._expire(lease)
+                else:
+                    self._watch(lease)
 
     async def take(self, claim: Claim, seconds: float) -> Lease:
         """The claim's lease, counted as in a call. Those who need room get it in turn."""
         self.check_open()
-        lease = self._find(claim) or await self._wait_for_room(claim, seconds)
+        if (lease := self._find(claim)) is None or not lease.has_room:
+            lease = await self._wait_for_room(claim, seconds)
         lease.calls += 1
         lease.claim = claim
         return lease
+
+    def hand_over(self, lease: Lease) -> None:
+        lease.is_handed_over, lease.calls, lease.last_used = True, 0, time.monotonic()
+        self._watch(lease)
 
     def end(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
         self._withdraw(lease, reason)
@@ -167,16 +183,18 @@ class Leases:
         began = time.monotonic()
         self._waiting.append(ticket := object())
         try:
-            while (lease := self._find(claim)) is None:
+            while (lease := self._find(claim)) is None or not lease.has_room:
                 waited = time.monotonic() - began
                 if self._waiting[0] is ticket:
                     if self._has_room(claim):
-                        return self._open(claim)
+                        lease = lease or self._open(claim)
+                        lease.has_room = True
+                        break
                     self._make_room(patient=waited < PATIENCE_SECONDS)
                 if waited >= seconds:
                     raise SandboxTimeoutError(
-                        f"No sandbox came free in {seconds:g} s: the pool's {len(self._live)} are "
-                        "all in use. Try again later, or give the Pool a higher max_live."
+                        f"No sandbox came free in {seconds:g} s: all of the pool's are "
+                        "in use. Try again later, or give the Pool a higher max_live."
                     )
                 self._changed.clear()
                 with suppress(TimeoutError):
@@ -188,21 +206,55 @@ class Leases:
             self._waiting.remove(ticket)
             self._changed.set()
 
+    def _with_room(self) -> list[Lease]:
+        return [lease for lease in self._live if lease.has_room]
+
+    def _is_busy(self, seconds: float) -> bool:
+        return any(
+            lease.calls
+            or (not lease.session.has_forwards and idle_seconds(lease.session, 0.0) < seconds)
+            for lease in self._with_room()
+        )
+
     def _has_room(self, claim: Claim) -> bool:
+        taken = self._with_room()
         if self._max_live is not None:
-            return len(self._live) < self._max_live
-        starting = sum(lease.session.backend is None for lease in self._live)
-        return not self._live or memory.has_room(claim.settings.policy.memory_mb, starting)
+            return len(taken) < self._max_live
+        starting = sum(lease.session.backend is None for lease in taken)
+        return not taken or memory.has_room(claim.settings.policy.memory_mb, starting)
 
     def _make_room(self, *, patient: bool) -> None:
         """A parent that waits for its children is in no call, so it gives way like any other."""
-        if any(lease.session.closed for lease in self._live):
+        taken = [
+            lease for lease in self._with_room() if lease.session.closed or not lease.is_handed_over
+        ]
+        if any(lease.session.closed or lease.suspending for lease in taken):
             return
-        idle = [lease for lease in self._live if not lease.calls]
+        idle = [lease for lease in taken if not lease.calls]
         candidates = [lease for lease in idle if not lease.claim.is_working()]
         if candidates := candidates or ([] if patient else idle):
             oldest = min(candidates, key=lambda lease: lease.last_used)
-            self.end(oldest, "it was idle and its room was needed")
+            if oldest.suspension_failed_at > oldest.last_used or not self._suspend(oldest):
+                self.end(oldest, "it was idle and its room was needed")
+
+    def _suspend(self, lease: Lease) -> bool:
+        """Whether it is on its way to the disk."""
+        if self._suspend_after is None or not self._suspender.can_suspend(lease.session):
+            return False
+        lease.suspending = lease.suspending or in_background(self._move_to_disk(lease))
+        return True
+
+    async def _move_to_disk(self, lease: Lease) -> None:
+        began = time.monotonic()
+        try:
+            await self._suspender.suspend(lease.session)
+        finally:
+            if not lease.session.is_suspended:
+                lease.suspension_failed_at = began
+            elif not lease.calls and not lease.is_handed_over and lease.last_used < began:
+                lease.has_room = False
+            lease.suspending = None
+            self._changed.set()
 
     def _open(self, claim: Claim) -> Lease:
         # An earlier turn's upload may have been deleted since; that must not end the conversation.
@@ -244,16 +296,29 @@ class Leases:
                 await session.add_inputs(added)
                 lease.versions |= claim.versions
 
-    def _expire(self, lease: Lease) -> None:
+    def _watch(self, lease: Lease) -> None:
         """One timer that sets itself again costs a call less than a new timer each time."""
+        if lease.timer is None:
+            self._check_idleness(lease)
+
+    def _check_idleness(self, lease: Lease) -> None:
         lease.timer = None
         if lease.calls or lease.session.closed:
             return
-        if (left := lease.last_used + self._idle_timeout - time.monotonic()) > 0:
-            loop = asyncio.get_running_loop()
-            lease.timer = loop.call_later(left, self._expire, lease, context=Context())
-        else:
+        idle = idle_seconds(lease.session, lease.last_used)
+        waits = [] if lease.is_handed_over else [self._idle_timeout - idle]
+        if waits and waits[0] <= 0:
             self.end(lease, f"it was idle for {self._idle_timeout:g} s")
+            return
+        if (after := self._suspend_after) is not None:
+            if idle >= after:
+                self._suspend(lease)
+            waits.append(after if idle >= after else after - idle)
+        if waits:
+            loop = asyncio.get_running_loop()
+            lease.timer = loop.call_later(
+                min(waits), self._check_idleness, lease, context=Context()
+            )
 
     def _withdraw(self, lease: Lease, reason: str | None) -> None:
         if self._by_key.get(key := lease.claim.key) is lease:

@@ -22,25 +22,33 @@ from agent_sandbox._scoping.narrowing import narrowed
 
 @dataclass(frozen=True)
 class PoolStats:
-    """`warm` guests wait to be claimed, and `live` sandboxes have been. They do not overlap."""
+    """`warm` guests wait to be claimed, `live` sandboxes run, and `suspended` ones are on disk."""
 
     warm: int
     live: int
+    suspended: int = 0
 
 
 class Pool:
     """Keeps `warm` unused guests ready for each shape in use, and at most `max_live` sandboxes.
 
-    Without `max_live`, a sandbox starts while the host has its `memory_mb` available. A tool's
-    sandbox that has had no call for `idle_timeout` seconds is closed. Making one starts nothing.
+    Without `max_live`, a sandbox starts while the host has its `memory_mb` available. A sandbox
+    that is idle for `suspend_after` seconds goes to disk until its next call, and a tool's that is
+    idle for `idle_timeout` is closed. Making a pool starts nothing.
     """
 
     def __init__(
-        self, *, warm: int = 1, max_live: int | None = None, idle_timeout: float = 3600
+        self,
+        *,
+        warm: int = 1,
+        max_live: int | None = None,
+        suspend_after: float | None = 120,
+        idle_timeout: float = 3600,
     ) -> None:
         self._arguments = (
             _count("warm", warm, 0),
             None if max_live is None else _count("max_live", max_live, 1),
+            None if suspend_after is None else seconds(suspend_after, 120, "suspend_after"),
             seconds(idle_timeout, 3600, "idle_timeout"),
         )
         self._by_process: dict[int, Leases] = {}
@@ -150,6 +158,7 @@ class Pool:
         except BaseException:
             await lease.session.close()
             raise
+        self._leases.hand_over(lease)
         return Sandbox._of(lease.session)
 
     async def _prewarm(self, settings: Settings) -> None:
@@ -158,7 +167,10 @@ class Pool:
         await self._leases.spares.fill(shape)
 
     async def _stats(self) -> PoolStats:
-        return PoolStats(warm=len(self._leases.spares), live=len(self._leases))
+        leases = self._leases
+        return PoolStats(
+            len(leases.spares), leases.count(suspended=False), leases.count(suspended=True)
+        )
 
 
 def _count(name: str, value: object, least: int) -> int:

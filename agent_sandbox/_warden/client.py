@@ -41,7 +41,7 @@ class Ward:
     def __init__(self, events: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
         self._events = events
-        self._limited: asyncio.Future[None] = self._loop.create_future()
+        self._obeyed: asyncio.Future[None] = self._loop.create_future()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self.on_memory_pressure: Callable[[], object] = lambda: None
         events.setblocking(False)
@@ -52,10 +52,18 @@ class Ward:
 
         The guest is a kernel in user space, or processes of the host's; see `limits.KINDS`.
         """
-        with suppress(OSError):
-            self._events.send(json.dumps({"kind": kind, "limits": limits}).encode())
-        await first_of(self._limited, self.exited)
+        await self._order(kind=kind, limits=limits)
         return not self.exited.done()
+
+    async def signal(self, number: int) -> None:
+        await self._order(signal=number)
+
+    async def _order(self, **order: object) -> None:
+        """One at a time."""
+        self._obeyed = self._loop.create_future()
+        with suppress(OSError):
+            self._events.send(json.dumps(order).encode())
+        await first_of(self._obeyed, self.exited)
 
     def kill(self) -> None:
         with suppress(OSError):
@@ -71,8 +79,8 @@ class Ward:
             return  # after a reset, what was sent before it is still there to read
         if "relieve" in event:
             self.on_memory_pressure()
-        elif "limited" in event:
-            self._limited.set_result(None)
+        elif "obeyed" in event:
+            self._obeyed.set_result(None)
         else:
             self._loop.remove_reader(self._events.fileno())
             self._events.close()

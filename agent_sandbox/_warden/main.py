@@ -107,13 +107,16 @@ class Warden:
         if not message:
             self._selector.unregister(ward.owner)
             ward.kill()
+        elif "signal" in (order := json.loads(message)):
+            if ward.exit_code is None:
+                os.kill(ward.pid, order["signal"])
+            ward.tell(obeyed=True)
         else:
-            order = json.loads(message)
             try:
                 ward.limits = KINDS[order["kind"]](
                     ward.pid, **order["limits"], now=time.monotonic()
                 )
-                ward.tell(limited=True)
+                ward.tell(obeyed=True)
             except OSError as error:
                 ward.said += f"\nits limits cannot be held: {error}".encode()
                 ward.kill()

@@ -23,7 +23,7 @@ sandbox.spawn("sleep 600")
 if forks and os.fork() == 0:  # it keeps Ray's connections open
     sys.stdin.read()
     os._exit(0)
-print(sandbox._session._staged, flush=True)
+print(sandbox._session.inputs.folder, flush=True)
 time.sleep(600)
 """
 

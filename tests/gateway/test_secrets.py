@@ -2,6 +2,7 @@ import base64
 import json
 import logging
 import os
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -146,6 +147,28 @@ def test_a_secret_that_narrowing_took_away_is_not_sent_but_still_masked(options,
 )
 def test_the_usual_escapes_do_not_hide_it(echo):
     assert Mask(spellings("a/b+c&d")).whole(echo.encode()) == b"*" * len(echo)
+
+
+@pytest.mark.needs("snapshots")
+def test_it_is_nowhere_in_the_guests_environment_files_memory_or_save(agent, web, tmp_path):
+    marker = os.urandom(12).hex()
+    agent.run_code(f"fetch('api.example.com', '/echo', Authorization=KEY, X_Marker={marker!r})")
+    assert web.https.requests[0].headers["Authorization"] == VALUE
+    assert VALUE not in agent.exec("env; cat /proc/[0-9]*/environ").text
+    agent.save(tmp_path / "save")
+    everything = [tmp_path / "save", *agent._session._latest[0].folder.iterdir()]
+
+    def places_of(*texts):
+        patterns = [argument for text in texts for argument in (b"-e", text)]
+        found = subprocess.run(["grep", "-laF", *patterns, *everything], capture_output=True)
+        return len(found.stdout.splitlines())
+
+    assert places_of(marker.encode()) >= 2  # so the search does see what the guest has held
+    assert places_of(*spellings(VALUE)) == 0
+    (tmp_path / "save").unlink()
+
+    with agent.fork() as child:  # whose client has loaded its certificates already
+        assert HIDDEN in child.run_code("fetch('api.example.com', '/echo', Authorization=KEY)").text
 
 
 def test_it_reaches_a_literal_loopback_entry_without_tls_but_grants_no_access(make_sandbox, serve):

@@ -37,6 +37,32 @@ def test_warm_guests_are_claimed_once_replaced_and_closed(small, running_guests,
             use()
 
 
+def test_every_policy_of_one_shape_takes_the_same_warm_guests(running_guests):
+    other = Policy(
+        memory_mb=256,
+        disk_mb=9,
+        network=["example.com"],
+        allow_programs=["ls"],
+        min_isolation="userspace-kernel",
+    )
+    before = set(running_guests())
+    with Pool(warm=1) as pool:
+        pool.prewarm(**SMALL)
+        (warm,) = set(running_guests()) - before
+        sandbox = pool.acquire(**SMALL | {"policy": other})
+        assert sandbox.exec("cat").exit_code == 127
+        sandbox.close()
+        assert warm not in running_guests()
+
+
+async def test_a_burst_past_the_pool_falls_back_to_restores():
+    async with Pool(warm=1) as pool:
+        await pool.aprewarm(**SMALL)
+        burst = await asyncio.gather(*(pool.aacquire(**SMALL) for _ in range(3)))
+        draws = {(await each.arun_code("import random; random.random()")).value for each in burst}
+        assert len(draws) == 3
+
+
 async def test_at_max_live_a_caller_waits_with_a_deadline():
     async with Pool(warm=0, max_live=1) as pool:
         first = await pool.aacquire(**SMALL)
@@ -57,7 +83,7 @@ def test_a_tool_that_finds_no_room_tells_the_model(make_tool, monkeypatch):
 
 
 def test_a_conversation_between_turns_gives_way_before_an_agent_in_mid_run(make_tool, agent, key):
-    with Pool(warm=0, max_live=2) as pool:
+    with Pool(warm=0, max_live=2, suspend_after=None) as pool:
         tool, working = make_tool(pool=pool), agent()
         tool("x = 1", working)
         with scope(key):
@@ -132,7 +158,9 @@ def test_tools_go_on_working_after_the_default_pool_is_closed(make_tool):
         assert tool("1").ok and pool.stats().live == 1
 
 
-@pytest.mark.parametrize("arguments", [{"warm": -1}, {"max_live": 0}, {"idle_timeout": 0}])
+@pytest.mark.parametrize(
+    "arguments", [{"warm": -1}, {"max_live": 0}, {"idle_timeout": 0}, {"suspend_after": -1}]
+)
 def test_a_mistake_is_named_at_once(arguments):
     with pytest.raises(InvalidArgumentError, match=next(iter(arguments))):
         Pool(**arguments)

@@ -21,20 +21,19 @@ _PLACEHOLDER_BYTES = 4096
 
 
 class FirecrackerLauncher(Launcher):
-    def __init__(self, rootfs: RootFS) -> None:
+    def __init__(self, root: Path, preload: tuple[str, ...]) -> None:
         from agent_sandbox._backends.firecracker.machine import BOOT_ARGUMENTS, FirecrackerMachine
 
         self._new_machine = FirecrackerMachine  # imported late, as it brings httpx
         self.binaries, self.kernel = find_binaries(), find_kernel()
         self.last_start_seconds = 0.0
         self.confinement = best_confinement(self.binaries)
-        entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
-        self.drives = {name: entry / name for name in ("root", "placeholder")}
+        self.root, self.preload = root, preload
+        self.drives = {name: root / name for name in ("root", "placeholder")}
         # A snapshot caches blocks of the drive, which are laid out anew each time it is packed.
-        layout = (entry / "identity").read_text()
+        layout = (root / "identity").read_text()
         software = (self.binaries.version, self.kernel.folder.name, BOOT_ARGUMENTS, layout)
-        self.preload = rootfs.preload
-        self.fingerprint = (rootfs.key, *software, platform.release(), host.cpu())
+        self.fingerprint = (*software, platform.release(), host.cpu())
 
     def machine(self, resources: Resources) -> Machine:
         return self._new_machine(self, resources)
@@ -85,7 +84,19 @@ class Firecracker(Backend):
         return f"Firecracker {binaries.version} with {kernel.origin}"
 
     def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
-        return FirecrackerLauncher(build_rootfs(image))
+        rootfs = build_rootfs(image)
+        entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
+        return FirecrackerLauncher(entry, rootfs.preload)
+
+    def snapshot_conditions(self) -> dict[str, str]:
+        return {
+            "Firecracker's version": str(find_binaries().version),
+            "the host's kernel": platform.release(),
+            "the processor": digest(host.cpu()),
+        }
+
+    def reopen(self, root: Path) -> Launcher:
+        return FirecrackerLauncher(root, ())
 
 
 BACKEND = Firecracker()

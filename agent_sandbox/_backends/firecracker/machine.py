@@ -2,9 +2,11 @@
 
 import asyncio
 import os
-import shutil
+import signal
 import socket
+import stat
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +18,7 @@ from agent_sandbox._bridge import in_thread
 from agent_sandbox._channel.frames import Note
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._provision.tools import ToolFailed
-from agent_sandbox._warden.client import warden
+from agent_sandbox._warden.client import Ward, warden
 
 if TYPE_CHECKING:
     from agent_sandbox._backends.firecracker.backend import FirecrackerLauncher
@@ -31,9 +33,13 @@ BOOT_ARGUMENTS = (
 
 
 class FirecrackerMachine(Machine):
+    process: Ward
+
     def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
         super().__init__(resources, warden().new_folder())
         self._launcher = launcher
+        self._inputs = self.folder / "volume"  # outside the jail, where the VMM cannot swap it
+        self._connection = self._cleanup.enter_context(ExitStack())
 
     async def start(self, snapshot: Path | None) -> socket.socket:
         self._jail = self._launcher.confinement(self._launcher.binaries, self.folder)
@@ -42,12 +48,15 @@ class FirecrackerMachine(Machine):
         root_fd = os.open(self._root, os.O_PATH)
         self._cleanup.callback(os.close, root_fd)
         short_root = f"/proc/self/fd/{root_fd}"
-        listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        listener = self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"{short_root}/{_GUEST_DIALS}")
         listener.listen(1)
         listener.setblocking(False)
         self._jail.hand_over(self._root / _GUEST_DIALS)
         saved = {name: snapshot / name for name in _SNAPSHOT_FILES} if snapshot else {}
+        if snapshot and (snapshot / "inputs").exists():
+            os.link(snapshot / "inputs", self._inputs)
+            saved["inputs"] = self._inputs
         for name, path in (self._launcher.drives | (saved or self._launcher.kernel.files)).items():
             os.link(path, self._root / name)
 
@@ -57,33 +66,56 @@ class FirecrackerMachine(Machine):
         self._api = Api(f"{short_root}/{API_SOCKET}")
         await self._await_api(f"{short_root}/{API_SOCKET}")
         await (self._restore() if snapshot else self._boot())
-        guest, _ = await self.while_alive(asyncio.get_running_loop().sock_accept(listener))
-        listener.close()
-        return self._cleanup.enter_context(guest)
+        return await self._accept_guest()
 
     async def attach_inputs(self, folder: Path) -> Note:
         try:
-            size = await in_thread(drives.pack, folder, self._root / "inputs")
+            size = await in_thread(drives.pack, folder, self._inputs)
         except ToolFailed as error:
             raise MachineFailed(str(error)) from None
+        os.link(self._inputs, self._root / "inputs")
         await self._api.call("PATCH", "/drives/inputs", drive_id="inputs", path_on_host="inputs")
         return {"device": "/dev/vdb", "size": size}
 
     async def snapshot(self, into: Path) -> None:
         await self._api.call("PATCH", "/vm", state="Paused")
-        paths = {"snapshot_path": "state", "mem_file_path": "memory"}
+        # Not the names of those that it was restored from, which other guests have mapped.
+        paths = {"snapshot_path": "next-state", "mem_file_path": "next-memory"}
         await self._api.call("PUT", "/snapshot/create", **paths)
         await in_thread(self._take_snapshot_files, into)
-        await self.close()
+
+    async def carry_on(self) -> socket.socket:
+        for name in _SNAPSHOT_FILES:
+            (self._root / f"next-{name}").unlink(missing_ok=True)
+        with suppress(BlockingIOError):
+            while True:  # only the code can have dialled before now
+                self._listener.accept()[0].close()
+        await self._api.call("PATCH", "/vm", state="Resumed")
+        return await self._accept_guest()
+
+    async def pause(self) -> None:
+        """By signal: after the API's pause with no snapshot, 1.16.1's vsock stops (its #6100)."""
+        await self.process.signal(signal.SIGSTOP)
+
+    async def resume(self) -> None:
+        await self.process.signal(signal.SIGCONT)
+
+    async def _accept_guest(self) -> socket.socket:
+        """A snapshot resets the connection, and the guest dials again."""
+        guest, _ = await self.while_alive(asyncio.get_running_loop().sock_accept(self._listener))
+        self._connection.close()
+        return self._connection.enter_context(guest)
 
     def _take_snapshot_files(self, into: Path) -> None:
-        """Every clone maps these, so they must be ours alone and never change."""
+        """Every clone maps these. They are checked once they are out of the VMM's reach."""
         for name in _SNAPSHOT_FILES:
-            if (self._root / name).is_symlink():
-                raise MachineFailed(f"its snapshot's {name} is a link")
-            shutil.move(self._root / name, into / name)
-            os.chown(into / name, os.geteuid(), os.getegid())
-            os.chmod(into / name, 0o444)
+            os.rename(self._root / f"next-{name}", taken := into / name)
+            if not stat.S_ISREG((status := taken.lstat()).st_mode) or status.st_nlink != 1:
+                raise MachineFailed(f"its snapshot's {name} is not a file of its own")
+            os.chown(taken, os.geteuid(), os.getegid())
+            os.chmod(taken, 0o444)
+        if self._inputs.exists():
+            os.link(self._inputs, into / "inputs")
 
     async def _await_api(self, path: str) -> None:
         """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""

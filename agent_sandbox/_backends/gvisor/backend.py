@@ -14,7 +14,7 @@ from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
-from agent_sandbox._provision.cache import stamps
+from agent_sandbox._provision.cache import digest, stamps
 from agent_sandbox._warden.client import Ward, warden
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
@@ -46,10 +46,12 @@ class GVisorMachine(Machine):
 
     async def start(self, snapshot: Path | None) -> socket.socket:
         inputs_folder.make(self.folder)
+        if snapshot and (snapshot / "inputs").exists():
+            await self.attach_inputs(snapshot / "inputs")
         (self.folder / "config.json").write_text(json.dumps(self._specification()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
-        self._cleanup.enter_context(ours)
+        self._connection = self._cleanup.enter_context(ours)
         with theirs:
             self.process = warden().spawn(
                 self._launcher.command(*action, _CONTAINER),
@@ -69,10 +71,28 @@ class GVisorMachine(Machine):
         await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
 
     async def snapshot(self, into: Path) -> None:
-        arguments = ("checkpoint", f"--image-path={into}", "--compression=none", _CONTAINER)
-        checkpoint = warden().spawn(self._launcher.command(*arguments), self.folder)
-        self._cleanup.callback(checkpoint.kill)
-        if (ended := await checkpoint.wait()).exit_code != 0:
+        if any((inputs := self.folder / "inputs").iterdir()):
+            await in_thread(inputs_folder.mirror, inputs, inputs_folder.make(into))
+        await self._runsc(
+            "checkpoint", f"--image-path={into}", "--compression=none", "--leave-running"
+        )
+
+    async def carry_on(self) -> socket.socket:
+        return self._connection
+
+    async def pause(self) -> None:
+        await self._runsc("pause")
+
+    async def resume(self) -> None:
+        await self._runsc("resume")
+
+    async def _runsc(self, *arguments: str) -> None:
+        command = warden().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
+        try:
+            ended = await self.while_alive(command.wait())
+        finally:
+            command.kill()
+        if ended.exit_code != 0:
             raise MachineFailed(ended.log)
 
     def _specification(self) -> dict[str, object]:
@@ -81,7 +101,7 @@ class GVisorMachine(Machine):
         return {
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
-            "root": {"path": str(self._launcher.rootfs.tree), "readonly": True},
+            "root": {"path": str(self._launcher.root), "readonly": True},
             "process": {
                 "args": [INIT, "stdio"],
                 "cwd": "/",
@@ -106,7 +126,7 @@ class GVisorLauncher(Launcher):
     as_root: bool
 
     def __post_init__(self) -> None:
-        self.preload = self.rootfs.preload
+        self.root, self.preload = self.rootfs.tree, self.rootfs.preload
         self.fingerprint = (self.rootfs.key, stamps([self.runsc.path]), self.as_root, host.cpu())
 
     def machine(self, resources: Resources) -> Machine:
@@ -135,6 +155,17 @@ class GVisor(Backend):
 
     def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
         return GVisorLauncher(find_runsc(), build_rootfs(image), host.is_real_root())
+
+    def snapshot_conditions(self) -> dict[str, str]:
+        runsc = find_runsc()
+        return {
+            "gVisor's build": f"{runsc.version}, {runsc.path.stat().st_size} bytes",
+            "the kind of user": "root" if host.is_real_root() else "ordinary",
+            "the processor": digest(host.cpu()),
+        }
+
+    def reopen(self, root: Path) -> Launcher:
+        return GVisorLauncher(find_runsc(), RootFS("", root, ()), host.is_real_root())
 
 
 BACKEND = GVisor()

@@ -29,21 +29,6 @@ def install() -> None:
     after_import("multiprocessing", _fork_workers)
 
 
-def reseed() -> None:
-    """Every clone of a snapshot wakes with the same state in each generator."""
-    modules: dict[str, Any] = sys.modules
-    if "random" in modules:
-        modules["random"].seed()
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed(list(memoryview(os.urandom(32)).cast("I")))
-    if "tempfile" in modules:
-        modules["tempfile"]._name_sequence = None
-    if "ssl" in modules:
-        modules["ssl"].RAND_add(os.urandom(32), 32)
-    if "multiprocessing" in modules:
-        modules["multiprocessing"].current_process().authkey = os.urandom(32)
-
-
 class _Finder:
     @staticmethod
     def find_spec(

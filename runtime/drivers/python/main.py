@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any
 
-from . import displays, libraries, user_site
+from . import displays, libraries, seeds, user_site
 from .cells import Cells
 from .streams import Streams
 
@@ -28,6 +28,7 @@ class Driver:
         self._displays = displays.install(self._send, self._streams.is_current)
         builtins.display = self._displays.display  # type: ignore[attr-defined]
         libraries.install()
+        seeds.watch()
         user_site.watch()
 
     def serve(self) -> None:
@@ -39,9 +40,11 @@ class Driver:
                 self._run(body, *paths)
             elif verb == "preload":
                 self._send(self._preload(_loads(body)))
+            elif verb == "wake":
+                self._send(_settle_in(_loads(body), is_new=False))
             else:
                 self._cells.forget_warm_up()
-                self._send(_claim(_loads(body)))
+                self._send(_settle_in(_loads(body), is_new=True))
 
     def _run(self, code: str, stdout: str, stderr: str) -> None:
         self._streams.attach(stdout, stderr)
@@ -80,12 +83,13 @@ class Driver:
 _dumps, _loads = json.dumps, json.loads
 
 
-def _claim(environment: dict[str, str]) -> dict[str, Any]:
-    os.chdir(os.environ["HOME"])  # a fresh mount may cover the folder that we started in
+def _settle_in(environment: dict[str, str], *, is_new: bool) -> dict[str, Any]:
+    if is_new:
+        os.chdir(os.environ["HOME"])  # a fresh mount may cover the folder that we started in
     os.environ.update(environment)
     if "TZ" in environment:
         time.tzset()
-    libraries.reseed()
+    seeds.reseed(keep_chosen=not is_new)
     return {}
 
 

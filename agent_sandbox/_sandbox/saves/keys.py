@@ -1,0 +1,50 @@
+"""The key by which a user vouches for saves. A memory image is code that a VMM must trust."""
+
+import hmac
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_state_path
+
+from agent_sandbox._errors import InvalidArgumentError, host_files
+
+_KEY_BYTES = 32
+
+
+def key_path() -> Path:
+    """Outside the cache, which may be removed at any time."""
+    return user_state_path("agent-microvm") / "save.key"
+
+
+def signature(manifest: bytes) -> bytes:
+    path = key_path()
+    with host_files(f"make the key {path}", "Set XDG_STATE_HOME to a folder that can be written."):
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent) as new:
+                new.write(os.urandom(_KEY_BYTES))
+                new.flush()
+                os.fsync(new.fileno())
+                with suppress(FileExistsError):  # another process was first
+                    os.link(new.name, path)
+        return _signed(manifest, path)
+
+
+def vouches_for(manifest: bytes, given: bytes) -> bool:
+    with host_files(f"read the key {key_path()}"), suppress(FileNotFoundError):
+        return hmac.compare_digest(_signed(manifest, key_path()), given)
+    return False
+
+
+def _signed(manifest: bytes, path: Path) -> bytes:
+    with path.open("rb") as file:
+        status, key = os.fstat(file.fileno()), file.read(_KEY_BYTES + 1)
+    is_private = os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o77)
+    if not is_private or len(key) != _KEY_BYTES:
+        raise InvalidArgumentError(
+            f"The key {path} is damaged, or open to other users. Run `chmod 600` on it, or remove "
+            "it; earlier saves then load only with files_only=True."
+        )
+    return hmac.new(key, manifest, "sha256").hexdigest().encode()
