@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from agent_sandbox import Policy, Sandbox
+from agent_sandbox import BackendUnavailableError, Policy, Sandbox
 
 PUBLIC = "93.184.216.34"
 NETWORK = [
@@ -34,8 +34,9 @@ def talk(host, port, *messages):
 
 
 @pytest.fixture(scope="module")
-def online(small, internet):
-    with Sandbox(**small | {"policy": Policy(memory_mb=256, network=NETWORK)}) as sandbox:
+def online(small, internet, lacks):
+    network = NETWORK[:-1] if "addresses" in lacks else NETWORK
+    with Sandbox(**small | {"policy": Policy(memory_mb=256, network=network)}) as sandbox:
         assert sandbox.run_code(CLIENT).ok
         yield sandbox
 
@@ -167,7 +168,19 @@ class Greeter(socketserver.StreamRequestHandler):
         self.wfile.write(self.rfile.read().upper())
 
 
-@pytest.mark.parametrize("place", [("db.example.com", 5432), ("198.51.100.7", 7000)])
+@pytest.mark.only_on("bubblewrap", "container")
+def test_a_guest_that_cannot_stand_in_for_an_address_refuses_the_policy(make_sandbox, internet):
+    with pytest.raises(BackendUnavailableError, match=r"bare IP address.*by its name"):
+        make_sandbox(network=NETWORK).run_code("1")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("db.example.com", 5432),
+        pytest.param(("198.51.100.7", 7000), marks=pytest.mark.needs("addresses")),
+    ],
+)
 def test_an_entry_with_a_port_carries_plain_tcp(online, web, internet, serve, backend, place):
     server = serve(address="127.0.0.2", handler=Greeter)
     internet.routes.update({(PUBLIC, 5432): server, ("198.51.100.7", 7000): server})
