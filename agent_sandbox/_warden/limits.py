@@ -103,6 +103,8 @@ class Limits:
         else:
             raise OSError(f"no process of the guest holds a file named {memory_file}")
         self._file, self._memory = file, MemoryLimit(memory_mb)
+        self.vital = [pid for pid in procfs.children(root) if pid != self._kernel]
+        """Its file server."""
         self._cpu = CpuLimit(root, self._kernel, cpus, now)
         self._kernel_cpu = 0.0
         self.busy = True
@@ -134,6 +136,7 @@ class ProcessLimits:
         self._init, self._limit = children[0], memory_mb * _MIB
         self._folders = [os.open(f"/proc/{self._init}/root{path}", os.O_PATH) for path in folders]
         self._memory = MemoryLimit(memory_mb)
+        self.vital: list[int] = []
         self._cpu: dict[int, float] = {}
         self._next_look, self._over = now, False
         self.busy = True

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import json
 import os
+import resource
 import selectors
 import shutil
 import signal
@@ -21,6 +22,7 @@ from .limits import FAST_TICK, KINDS, SLOW_TICK, Limits, ProcessLimits
 
 MESSAGE_BYTES = 65536
 _LOG_BYTES = 8192
+_MOST_DESCRIPTORS = 1 << 20
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
 _CLONE_NEWNET = 0x4000_0000
@@ -38,6 +40,8 @@ class Ward:
         self.exit_code: int | None = None
         self.out_of_memory = False
         self.members = {pid}
+        self.vital: list[int] = []
+        """A pidfd for each process without which the guest would run on, but broken."""
 
     def tell(self, **event: object) -> None:
         with suppress(OSError):
@@ -84,16 +88,14 @@ class Warden:
             self._stop()
             return
         owner, stdin = socket.socket(fileno=fds[0]), fds[1:]
-        log, log_end = _log_pipe()
         try:
-            pid = _spawn(json.loads(message), stdin[0] if stdin else subprocess.DEVNULL, log_end)
+            pid, log = _spawn_logged(json.loads(message), stdin[0] if stdin else subprocess.DEVNULL)
         except OSError as error:
-            Ward(owner, 0, log).tell(exit_code=127, log=str(error))
-            os.close(log)
+            Ward(owner, 0, -1).tell(exit_code=127, log=str(error))
             owner.close()
             return
         finally:
-            for fd in (log_end, *stdin):
+            for fd in stdin:
                 os.close(fd)
         ward = self._wards[pid] = Ward(owner, pid, log)
         os.set_blocking(log, False)
@@ -116,10 +118,17 @@ class Warden:
                 ward.limits = KINDS[order["kind"]](
                     ward.pid, **order["limits"], now=time.monotonic()
                 )
+                for pid in ward.limits.vital:
+                    ward.vital.append(pidfd := _open_pidfd(pid))
+                    self._on(pidfd, partial(self._end, ward, pidfd))
                 ward.tell(obeyed=True)
             except OSError as error:
                 ward.said += f"\nits limits cannot be held: {error}".encode()
                 ward.kill()
+
+    def _end(self, ward: Ward, pidfd: int) -> None:
+        self._selector.unregister(pidfd)
+        ward.kill()
 
     def _read_log(self, ward: Ward) -> None:
         with suppress(BlockingIOError):
@@ -135,14 +144,19 @@ class Warden:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ward := self._wards.get(ended[0]):
                     ward.exit_code = os.waitstatus_to_exitcode(ended[1])
+        # What a VMM leaves when it is killed comes to us, and would run on with no limits.
+        orphans = set(procfs.children(os.getpid())) - self._wards.keys()
+        for pid in orphans:
+            _kill(pid)
         for ward in [ward for ward in self._wards.values() if ward.exit_code is not None]:
+            ward.members |= orphans
             if not any(os.path.exists(f"/proc/{pid}") for pid in ward.members):
                 self._release(ward)
 
     def _release(self, ward: Ward) -> None:
         del self._wards[ward.pid]
         self._read_log(ward)
-        for source in (ward.log, ward.owner):
+        for source in (ward.log, ward.owner.fileno(), *ward.vital):
             with suppress(KeyError):
                 self._selector.unregister(source)
         if ward.limits is not None:
@@ -150,7 +164,8 @@ class Warden:
         log = ward.said.decode(errors="replace")
         ward.tell(exit_code=ward.exit_code, log=log, out_of_memory=ward.out_of_memory)
         ward.owner.close()
-        os.close(ward.log)
+        for fd in (ward.log, *ward.vital):
+            os.close(fd)
 
     def _tick(self) -> float | None:
         """Check the limits, and say how long to wait before the next check."""
@@ -178,11 +193,16 @@ def _open_pidfd(pid: int) -> int:
     return fd
 
 
-def _log_pipe() -> tuple[int, int]:
-    """The writer can read too, so that a VMM which outlives us gets no SIGPIPE as it exits."""
+def _spawn_logged(request: dict[str, Any], stdin: int) -> tuple[int, int]:
+    """Its process id, and the pipe that it prints to."""
     read_end, write_end = os.pipe2(os.O_CLOEXEC)
     try:
-        return read_end, os.open(f"/proc/self/fd/{write_end}", os.O_RDWR)
+        # It can read too, so that a VMM which outlives us gets no SIGPIPE as it exits.
+        with open(f"/proc/self/fd/{write_end}", "r+b", buffering=0) as log:
+            return _spawn(request, stdin, log.fileno()), read_end
+    except OSError:
+        os.close(read_end)
+        raise
     finally:
         os.close(write_end)
 
@@ -241,6 +261,10 @@ def _end_all() -> None:
 def main() -> None:
     owner, folder = int(sys.argv[1]), sys.argv[2]
     _system_call(_libc.prctl, _PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    # Each guest takes four descriptors, and the usual soft limit is 1,024.
+    with suppress(ValueError):
+        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         Warden(socket.socket(fileno=0), owner).serve()
     finally:
