@@ -109,6 +109,8 @@ class Binding:
         claim.is_over = lambda: (
             holder is None or bool(owner and owner.ended) or bool(turn and turn.is_closed())
         )
+        if turn and holder in (("scope", turn.id), ("application", turn.id)):
+            claim.can_come_back = lambda: not turn.is_closed()
         if caller.run is not None:
             claim.is_working = caller.run.is_working
             claim.loss, caller.run.loss = caller.run.loss, None

@@ -61,6 +61,8 @@ class Claim:
     """True if the sandbox should not outlive the call."""
     is_working: Callable[[], bool] = lambda: False
     """True while the agent that made the call is in mid-run."""
+    can_come_back: Callable[[], bool] = lambda: True
+    """False once no call could have this holder again."""
     loss: str | None = None
     """Why the caller's earlier sandbox is gone, should there be none to find."""
 
@@ -323,7 +325,7 @@ class Leases:
     def _withdraw(self, lease: Lease, reason: str | None) -> None:
         if self._by_key.get(key := lease.claim.key) is lease:
             del self._by_key[key]
-            if reason:
+            if reason and lease.claim.can_come_back():
                 _losses.put((self._id, key.across_scopes), reason)
 
     def _release(self, lease: Lease) -> None:
