@@ -1,0 +1,99 @@
+"""Finds what sandboxes have left behind. The soak and the fault tests share it."""
+
+import ctypes
+import gc
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from agent_sandbox._warden import procfs
+
+_PR_SET_CHILD_SUBREAPER = 36
+# What runsc and the jailer would call theirs. Other programs make cgroups too.
+_OUR_CGROUPS = re.compile(r"sandbox|firecracker|runsc.*")
+
+
+class Leaks:
+    """Compares this process, its descendants and some folders with how they were at first."""
+
+    def __init__(self, *folders: Path, cgroups: Path = Path("/sys/fs/cgroup")) -> None:
+        self._folders, self._cgroups = folders, cgroups
+        self._before = self._census()
+
+    def found(self, seconds: float = 60) -> list[str]:
+        """Cleaning up goes on in the background, so it has that long to finish."""
+        deadline = time.monotonic() + seconds
+        while (new := self._census() - self._before) and time.monotonic() < deadline:
+            gc.collect()
+            time.sleep(0.05)
+        return sorted(new.elements())
+
+    def _census(self) -> Counter[str]:
+        me = os.getpid()
+        found = Counter(f"descriptor: {target}" for target in descriptors(me))
+        for warden in wardens():
+            found.update(f"descriptor of a warden: {target}" for target in descriptors(warden))
+        found.update(_processes(me))
+        for mount in Path("/proc/self/mountinfo").read_text().splitlines():
+            if any(str(folder) in mount for folder in self._folders):
+                found[f"mount: {mount.split()[4]}"] += 1
+        for parent, groups, _ in os.walk(self._cgroups):
+            found.update(f"cgroup: {parent}/{g}" for g in groups if _OUR_CGROUPS.fullmatch(g))
+        for folder in self._folders:
+            for parent, folders, files in os.walk(folder):
+                found.update(f"file: {parent}/{name}" for name in (*folders, *files))
+        return found
+
+
+def descriptors(pid: int) -> list[str]:
+    """What each one leads to. Sockets and pipes are told apart by number, not by name."""
+    targets = []
+    with suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                targets.append(re.sub(r":\[\d+\]$", "", os.readlink(f"/proc/{pid}/fd/{fd}")))
+    return targets
+
+
+def wardens(owner: int | None = None) -> list[int]:
+    return [pid for pid in procfs.children(owner or os.getpid()) if "_warden.main" in command(pid)]
+
+
+def command(pid: int) -> str:
+    """Empty for a process that has ended."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("\0", " ")
+    except OSError:
+        return ""
+
+
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """So that what outlives a killed process is still our descendant, and is found."""
+    earlier = set(procfs.children(os.getpid()))
+    _set_subreaper(True)
+    try:
+        yield
+    finally:
+        _set_subreaper(False)
+        for pid in set(procfs.children(os.getpid())) - earlier - set(wardens()):
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+
+
+def _set_subreaper(on: bool) -> None:
+    arguments = map(ctypes.c_ulong, (on, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments):
+        raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def _processes(me: int) -> Iterator[str]:
+    """An orphan that has ended is no leak: without us, init would have reaped it."""
+    own = set(procfs.children(me))
+    for pid in procfs.family(me)[1:]:
+        if (words := command(pid)) or pid not in own or len(procfs.threads(pid)) > 1:
+            yield f"process: {pid}" + (f" {words[:60]}" if words else "")
