@@ -10,7 +10,10 @@ from typing import Self
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.origins import Debian, Origin, oci_origin
 
-_REQUIREMENT = re.compile(r"[A-Za-z0-9][\w.-]*(\[[\w.,\s-]+\])?(\s*[<>=!~]=?=?\s*[\w.*+!]+\s*,?)*")
+# It never backtracks into a version: a stranger's save or script may name the packages.
+_REQUIREMENT = re.compile(
+    r"[A-Za-z0-9][\w.-]*(\[[\w.,\s-]+\])?(?>\s*[<>=!~]=?=?\s*[\w.*+!]+\s*,?)*"
+)
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _PROGRAM = re.compile(r"[^\0]+")
 _APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+~:-]*)?")

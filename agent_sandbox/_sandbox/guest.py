@@ -90,7 +90,9 @@ class Guest:
                 f"The request is {len(note)} bytes, and the most is {_LARGEST_REQUEST}. "
                 "Pass large data by `files.write` or `inputs`."
             )
-        self.last_used = time.monotonic()
+        # The code can cause this one, and so could keep an idle sandbox alive.
+        if is_use := op != "relieve_memory":
+            self.last_used = time.monotonic()
         if self.is_paused or self._resting.locked():
             await self.resume()
         self._calls += (is_call := op not in _LASTING)
@@ -101,7 +103,8 @@ class Guest:
         except (ProtocolError, StreamClosed, ChannelBroken, DeadlineMissed) as error:
             raise await self.lose(_why(error)) from None
         finally:
-            self.last_used = time.monotonic()
+            if is_use:
+                self.last_used = time.monotonic()
             self._calls -= is_call
             if not self._calls:
                 self._no_calls.set()

@@ -13,6 +13,8 @@ from agent_sandbox._errors import InvalidArgumentError, file_error, host_files
 
 Inputs = Iterable[str | os.PathLike[str]] | Mapping[str, str | os.PathLike[str] | bytes]
 NamedInputs = dict[str, Path | bytes]
+# Copying and removing a tree recurse, so one that is much deeper could never be cleared away.
+DEEPEST = 128
 
 
 def named_inputs(inputs: object) -> NamedInputs:
@@ -75,6 +77,7 @@ def stage(inputs: NamedInputs, folder: Path) -> int:
     """Copy the inputs into a private folder, and return their size. Blocks."""
     with host_files("copy the inputs"):
         for name, source in inputs.items():
+            _check_depth(Path(name))
             place = folder / name
             place.parent.mkdir(parents=True, exist_ok=True)
             if place.is_dir():
@@ -84,6 +87,7 @@ def stage(inputs: NamedInputs, folder: Path) -> int:
                 place.write_bytes(source)
                 continue
             for relative, path in host_tree(source, skip=folder.parent):
+                _check_depth(name / relative)
                 if path.is_dir():
                     (place / relative).mkdir()
                 else:
@@ -93,6 +97,14 @@ def stage(inputs: NamedInputs, folder: Path) -> int:
         for path, status in staged:
             path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
     return sum(status.st_size for _, status in staged if stat.S_ISREG(status.st_mode))
+
+
+def _check_depth(place: Path) -> None:
+    if len(place.parts) > DEEPEST:
+        raise file_error(
+            errno.ENAMETOOLONG,
+            f"The input {place.parts[0]!r} is more than {DEEPEST} folders deep. Pack it with tar.",
+        )
 
 
 def host_tree(source: Path, *, skip: Path | None = None) -> Iterator[tuple[Path, Path]]:

@@ -172,6 +172,7 @@ class Session:
             return None
         last_used = guest.last_used
         async with guest.at_rest():
+            self._forget_snapshot()  # its background processes have gone on since that one
             await to_the_end(self._bring_snapshot_up_to_date(guest))
             if guest.last_used != last_used or guest.lost or self._latest is None or self.closed:
                 return None

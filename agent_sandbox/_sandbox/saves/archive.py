@@ -6,6 +6,7 @@ All of this blocks.
 import hashlib
 import json
 import os
+import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,8 @@ from agent_sandbox._sandbox.saves.trees import Sink, Source
 FILES, INPUTS, MEMORY, ROOT = "files.tar", "inputs.tar", "memory.runs", "root.runs"
 _MANIFEST, _SIGNATURE = "manifest.json", "manifest.hmac"
 _NAME_IN_A_FOLDER = "sandbox.save"
+# A zip's first header, with the length of its first member's name, and that name.
+_START_OF_A_SAVE = re.compile(rb"PK\x03\x04.{22}\x09\0..files\.tar", re.DOTALL)
 _LARGEST_MANIFEST = 64 * 1024 * 1024
 _DAMAGE = (ValueError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError)
 
@@ -34,7 +37,7 @@ def check_replaceable(path: Path) -> None:
     with host_files(f"save to {path}"):
         if path.is_file():
             with path.open("rb") as file:
-                if not (start := file.read(64)) or FILES.encode() in start:  # its first member
+                if not (start := file.read(64)) or _START_OF_A_SAVE.match(start):
                     return
         if path.exists():
             raise InvalidArgumentError(

@@ -40,6 +40,8 @@ async def load(
             else:
                 await _start_from_memory(session, save, backend)
                 await session.add_inputs(settings.inputs)
+                if session.running_guest is None:
+                    raise terms.refusal(save, "the new inputs do not fit a quarter of its memory")
         except BaseException:
             await session.close()
             raise

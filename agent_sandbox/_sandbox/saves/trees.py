@@ -6,6 +6,8 @@ import tarfile
 from pathlib import Path
 from typing import IO, Protocol, cast
 
+from agent_sandbox._sandbox.inputs import DEEPEST
+
 _BLOCK = 64 * 1024
 _ZEROS = bytes(_BLOCK)
 _RUN = struct.Struct("!II")
@@ -43,6 +45,8 @@ def unpack(source: Source, folder: Path, *, links: bool) -> int:
             is_plain = name not in ("", ".", "..") and member.name[0] != "/"
             if parent not in folders or not is_plain or count > _MOST_MEMBERS:
                 raise ValueError("a name outside its folder")
+            if member.name.count("/") > DEEPEST:  # a snapshot holds the inputs in a folder
+                raise ValueError("folders that are too deep")
             if (path := folder / member.name).parent != folder / parent or os.path.lexists(path):
                 raise ValueError("a name that is taken")
             if member.isdir():
