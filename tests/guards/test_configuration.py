@@ -1,0 +1,98 @@
+"""What each backend is told. No guest starts, so these guards can be broken without harm."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from agent_sandbox._backends.base import Resources
+from agent_sandbox._backends.container import backend as container
+from agent_sandbox._backends.firecracker.binary import Binaries
+from agent_sandbox._backends.firecracker.confinement import Jail, Namespaces
+from agent_sandbox._backends.firecracker.machine import FirecrackerMachine
+from agent_sandbox._backends.gvisor import backend as gvisor
+from agent_sandbox._bridge import run
+from agent_sandbox._warden.client import Warden
+
+SIZE = Resources(cpus=2, memory_mb=300, disk_mb=16, max_processes=20)
+
+
+class Asked(Exception):
+    """Raised in place of starting a program."""
+
+
+def refuse(*arguments, **_):
+    raise Asked(*arguments)
+
+
+def what_it_would_start(new_machine, then=lambda machine: None):
+    async def start():
+        machine = new_machine()
+        try:
+            await machine.start(None)
+        except Asked as asked:
+            return asked.args, then(machine)
+        finally:
+            await machine.close()
+
+    return run(start())
+
+
+@pytest.mark.parametrize("as_root", [True, False])
+def test_gvisor_is_given_no_network_and_no_host_folder_but_its_own(monkeypatch, as_root):
+    monkeypatch.setattr(Warden, "spawn", lambda _, *a, **__: refuse(*a))
+    runsc = SimpleNamespace(path=Path("/runsc"))
+    rootfs = SimpleNamespace(tree=Path("/image"), preload=(), key="")
+    launcher = gvisor.GVisorLauncher(runsc, rootfs, as_root)
+    (argv, folder), given = what_it_would_start(
+        lambda: launcher.machine(SIZE),
+        lambda machine: json.loads((machine.folder / "config.json").read_text()),
+    )
+    assert [word for word in map(str, argv) if word.startswith("--network")] == ["--network=none"]
+    assert given["linux"]["namespaces"] == [
+        {"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")
+    ]
+    assert given["root"] == {"path": "/image", "readonly": True}
+    assert [mount["source"] for mount in given["mounts"]] == ["proc", str(folder / "inputs")]
+    assert "ro" in given["mounts"][1]["options"]
+
+
+def test_a_microvm_is_given_its_size_read_only_drives_and_no_network_card():
+    calls = {}
+
+    async def record(method, path, **body):
+        calls[path] = body
+
+    launcher = SimpleNamespace(kernel=SimpleNamespace(files={}))
+    machine = SimpleNamespace(_api=SimpleNamespace(call=record), resources=SIZE, _launcher=launcher)
+    run(FirecrackerMachine._boot(machine))
+    drives = ["/drives/root", "/drives/inputs"]
+    assert list(calls) == ["/machine-config", "/boot-source", *drives, "/vsock", "/actions"]
+    assert calls["/machine-config"] == {"vcpu_count": 2, "mem_size_mib": 300}
+    assert [calls[drive]["is_read_only"] for drive in drives] == [True, True]
+
+
+def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):
+    (program := tmp_path / "program").touch()
+    binaries = Binaries(program, program, "")
+    assert Jail(binaries, tmp_path / "jailed").needs_empty_network
+    (tmp_path / "own").mkdir()
+    assert "--net" in Namespaces(binaries, tmp_path / "own").command()
+
+
+def test_a_container_is_given_its_limits_no_network_and_no_privileges(monkeypatch):
+    monkeypatch.setattr(container, "Attached", refuse)
+    engine = SimpleNamespace(command=("engine",), run_options=(), cpus=8, removal=lambda _: [])
+    image = SimpleNamespace(id="image", preload=())
+    launcher = container.ContainerLauncher(engine, image, "shared-kernel")
+    (_, argv, _, channel, folder), _ = what_it_would_start(lambda: launcher.machine(SIZE))
+    channel.close()
+    assert {
+        *("--network=none", "--read-only", "--user=1000:1000", "--cap-drop=ALL"),
+        *("--security-opt=no-new-privileges", "--memory=300m", "--memory-swap=300m"),
+        *("--cpus=2", "--pids-limit=21"),
+    } <= set(argv)
+    volumes = [word for word in argv if word.startswith("--volume")]
+    assert all(v.startswith(f"--volume={folder}/") and v.endswith(":ro,z") for v in volumes)
+    assert len(volumes) == 3

@@ -1,0 +1,34 @@
+"""Guards that are a decision of the host's alone."""
+
+import pytest
+
+from agent_sandbox import Policy
+from agent_sandbox._channel.frames import MAX_PAYLOAD, Kind, ProtocolError
+from agent_sandbox._channel.stream import WINDOW, Stream
+from agent_sandbox._gateway.access import Access, Blocked
+from agent_sandbox._sandbox.listings import Listing
+
+
+@pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "a//b", ".", "", "a\0"])
+def test_a_name_from_a_guest_cannot_leave_its_folder(name):
+    (listing := Listing(5)).add({"files": [["a/b", 1, False]]})
+    with pytest.raises(ProtocolError, match="no folder can hold"):
+        listing.add({"files": [[name, 1, False]]})
+    assert listing.entries == ["a/b"]
+
+
+def test_a_stream_takes_no_more_than_its_window():
+    stream = Stream(carrier=None, stream_id=1)
+    with pytest.raises(ProtocolError, match="flow control"):
+        for _ in range(WINDOW // MAX_PAYLOAD + 1):
+            stream.deliver(Kind.DATA, bytes(MAX_PAYLOAD))
+
+
+def test_a_name_leads_to_a_private_address_only_if_listed_and_to_metadata_never():
+    names = ["open.example.com", "inner.example.com"]
+    access = Access(Policy(network=names, private_hosts=names[1:]))
+    resolved = ["93.184.216.34", "10.0.0.1", "127.0.0.1", "169.254.169.254", "fd00:ec2::254"]
+    assert access.permitted_addresses(names[0], resolved) == resolved[:1]
+    assert access.permitted_addresses(names[1], resolved) == resolved[:3]
+    with pytest.raises(Blocked, match="never allowed"):
+        access.permitted_addresses(names[1], resolved[3:])
