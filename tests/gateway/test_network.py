@@ -314,7 +314,7 @@ def test_bandwidth_is_shared_by_all_connections_and_holds_each_way(make_sandbox,
     for command in (f"curl -s {url}/zeros?size={4 * quarter_second}", f"curl -s -T body {url}/"):
         began = time.monotonic()
         assert sandbox.exec(f"for n in 1 2 3; do {command} >/dev/null & done; wait").ok
-        # Only a floor, which a slow host cannot break. benchmarks/gateway.py has the true rate.
+        # Only a floor, which a slow host cannot break. benchmarks/speed has the true rate.
         assert time.monotonic() - began > 3 * 0.8
     assert [len(seen.body) for seen in server.requests[3:]] == [4 * quarter_second] * 3
 

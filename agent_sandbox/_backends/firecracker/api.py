@@ -1,28 +1,44 @@
 """Firecracker's HTTP API. Only what both 1.12 and 1.16 have may be used."""
 
-import ssl
+import asyncio
+import json
+import socket
 
-import httpx
+import h11
 
 from agent_sandbox._backends.base import MachineFailed
 
-# There is no TLS on a Unix socket, but httpx would load certificates anew for each machine.
-_UNUSED_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_NO_CONTENT = 204
+_READ_BYTES = 4096
 
 
 class Api:
+    """By h11 alone: a full client's first request would be much of a restore's time."""
+
     def __init__(self, socket_path: str) -> None:
-        self._transport = httpx.AsyncHTTPTransport(uds=socket_path, verify=_UNUSED_TLS)
+        self._path = socket_path
 
     async def call(self, method: str, path: str, **body: object) -> None:
-        request = httpx.Request(method, f"http://localhost{path}", json=body)
         try:
-            response = await self._transport.handle_async_request(request)
-            try:
-                if response.status_code != httpx.codes.NO_CONTENT:
-                    said = await anext(response.aiter_raw(), b"")
-                    raise MachineFailed(f"{method} {path}: {said[:1000].decode(errors='replace')}")
-            finally:
-                await response.aclose()
-        except httpx.HTTPError as error:
-            raise MachineFailed(f"{method} {path}: {error!r}") from None
+            with socket.socket(socket.AF_UNIX) as vmm:
+                vmm.setblocking(False)
+                vmm.connect(self._path)
+                complaint = await _exchange(vmm, method, path, json.dumps(body).encode())
+        except (OSError, h11.ProtocolError) as error:
+            complaint = repr(error)
+        if complaint is not None:
+            raise MachineFailed(f"{method} {path}: {complaint}")
+
+
+async def _exchange(vmm: socket.socket, method: str, path: str, body: bytes) -> str | None:
+    loop, http = asyncio.get_running_loop(), h11.Connection(h11.CLIENT)
+    headers = [("Host", "localhost"), ("Content-Length", str(len(body)))]
+    head = http.send(h11.Request(method=method, target=path, headers=headers))
+    await loop.sock_sendall(vmm, head + body)
+    while True:
+        if (event := http.next_event()) is h11.NEED_DATA:
+            http.receive_data(await loop.sock_recv(vmm, _READ_BYTES))
+        elif not isinstance(event, h11.Response):
+            return event.data[:1000].decode(errors="replace") if isinstance(event, h11.Data) else ""
+        elif event.status_code == _NO_CONTENT:
+            return None

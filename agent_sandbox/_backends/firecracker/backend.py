@@ -24,7 +24,7 @@ class FirecrackerLauncher(Launcher):
     def __init__(self, root: Path, preload: tuple[str, ...]) -> None:
         from agent_sandbox._backends.firecracker.machine import BOOT_ARGUMENTS, FirecrackerMachine
 
-        self._new_machine = FirecrackerMachine  # imported late, as it brings httpx
+        self._new_machine = FirecrackerMachine  # imported late, as it brings h11
         self.binaries, self.kernel = find_binaries(), find_kernel()
         self.last_start_seconds = 0.0
         self.confinement = best_confinement(self.binaries)

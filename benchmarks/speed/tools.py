@@ -1,9 +1,5 @@
-"""What a call through each framework's tool costs, beside a tool that does nothing.
+"""What a call through each framework's tool costs, beside a tool that does nothing."""
 
-The target for each is that framework's no-op tool plus twice a bare `run_code`.
-"""
-
-import argparse
 import asyncio
 import json
 import time
@@ -12,9 +8,9 @@ from agents import function_tool
 from agents.tool_context import ToolContext
 from langchain_core.tools import tool
 from llama_index.core.tools import FunctionTool
-from measure import Timing, print_header, print_row
+from measure import Figure, Row, expect
 
-from agent_sandbox import Image, Policy, Pool, scope
+from agent_sandbox import Image, Pool, scope
 from agent_sandbox.integrations import langchain, llamaindex, openai_agents
 
 ARGUMENTS = {"code": "1 + 1"}
@@ -46,39 +42,31 @@ FRAMEWORKS = {
 }
 
 
-async def in_turns(*actions, rounds=50, batch=20):
+async def _in_turns(*actions, rounds=50, batch=20):
     taken = [[] for _ in actions]
-    for _ in range(rounds):
+    for _ in range(rounds + 1):
         for action, seconds in zip(actions, taken, strict=True):
             for _ in range(batch):
                 start = time.perf_counter()
                 await action()
                 seconds.append(time.perf_counter() - start)
-    return [Timing.of(seconds[batch:]) for seconds in taken]
+    return [Figure.of(seconds[batch:]) for seconds in taken]
 
 
-async def compare(name, sandbox, options):
+async def _compare(name, sandbox, options):
     module, make_no_op, call = FRAMEWORKS[name]
     made, no_op = module.sandbox_tool(**options), make_no_op(nothing)
     async with scope() as turn:
-        ours, idle, bare = await in_turns(
+        ours, idle, bare = await _in_turns(
             lambda: call(made), lambda: call(no_op), lambda: sandbox.arun_code(**ARGUMENTS)
         )
-    assert turn.results[-1].value == "2"
-    baseline = f"no-op tool, {idle}, + 2 x run_code, {bare}"
-    print_row(f"a call in {name}", ours, baseline, Timing(idle.median + 2 * bare.median), 1)
+    expect(turn.results[-1].value, "2")
+    allowed = Figure(idle.median + 2 * bare.median)
+    return Row(f"a call through {name}'s tool", ours, "its no-op tool and two `run_code`", allowed, 1)
 
 
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="auto")
-    backend = parser.parse_args().backend
-    options = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": backend}
-    async with Pool(warm=0) as pool, await pool.aacquire(**options) as sandbox:
-        print_header()
+def rows():
+    options = {"image": Image.minimal(), "backend": "gvisor"}
+    with Pool(warm=0) as pool, pool.acquire(**options) as sandbox:
         for name in FRAMEWORKS:
-            await compare(name, sandbox, options | {"pool": pool})
-
-
-if __name__ == "__main__":
-    asyncio.run(main())
+            yield asyncio.run(_compare(name, sandbox, options | {"pool": pool}))

@@ -1,0 +1,71 @@
+"""What 100 idle sandboxes cost on gVisor: memory, the owner's threads and time, and a call."""
+
+import os
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from bare_runsc import BareRunsc
+from calls import trivial_call
+from measure import Figure, Row, expect, pss_mb
+
+from agent_sandbox import Image, Sandbox
+from agent_sandbox._warden import procfs
+
+_COUNT, _IDLE_SECONDS = 100, 10
+
+
+def _started():
+    sandbox = Sandbox(image=Image.minimal(), backend="gvisor")
+    expect(sandbox.run_code("1 + 1").value, "2")
+    return sandbox
+
+
+def _share_of_a_core(pids):
+    """For each process, in percent, over some idle seconds."""
+    time.sleep(2)
+    before = list(map(procfs.cpu_seconds, pids))
+    time.sleep(_IDLE_SECONDS)
+    after = map(procfs.cpu_seconds, pids)
+    return [100 * (end - start) / _IDLE_SECONDS for start, end in zip(before, after, strict=True)]
+
+
+def _bare_crowd():
+    """As many, since sandboxes share the pages of runsc itself."""
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        runsc = BareRunsc(Image.minimal(), Path(scratch))
+        guests = []
+        for _ in range(_COUNT):
+            guests.append(stack.enter_context(runsc.restore()))
+            expect(guests[-1].evaluate("1 + 1"), "2")
+        cpu = _share_of_a_core([pid for guest in guests for pid in procfs.family(guest.pid)])
+        return Figure.of((pss_mb(guest.pid) for guest in guests), "MB"), sum(cpu)
+
+
+def rows():
+    with _started() as first:
+        call = trivial_call(first)
+        alone = [call() for _ in range(1050)][50:]
+        with ExitStack() as stack:
+            for _ in range(_COUNT - 1):
+                stack.enter_context(_started())
+            family = procfs.family(os.getpid())
+            owner_cpu, *others_cpu = _share_of_a_core(family)
+            threads = len(procfs.threads(os.getpid()))
+            guests = procfs.children(family[1])  # the warden's
+            expect(len(guests), _COUNT)
+            memory = Figure.of(map(pss_mb, guests), "MB")
+            crowded = [call() for _ in range(2000)]
+        time.sleep(2)
+        alone += [call() for _ in range(1000)]
+    bare_memory, bare_cpu = _bare_crowd()
+
+    def percent(value):
+        return Figure(value, unit="% of a core")
+
+    yield Row("100 idle: memory of each (PSS)", memory, "100 of bare runsc", bare_memory, 2)
+    yield Row("100 idle: the owner's threads", Figure(threads, unit=""), "bound", Figure(4, unit=""), 1)
+    yield Row("100 idle: the owner's time", percent(owner_cpu), "bound", percent(2), 1)
+    yield Row("100 idle: the warden's and guests' time", percent(sum(others_cpu)), "100 of bare runsc", percent(bare_cpu))
+    yield Row("a call with those 100 alive", Figure.of(crowded), "with one", Figure.of(alone), 1.25)

@@ -1,0 +1,97 @@
+"""Firecracker's rows, beside `scripts/firecracker-floor`: a bare Python loop, by the raw API."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import gateway
+from measure import Figure, Row, expect, pss_mb, timed
+
+from agent_sandbox import Image, Policy, Pool, Sandbox
+from agent_sandbox._backends.firecracker import backend, confinement
+from agent_sandbox._sandbox import selection
+from agent_sandbox._warden import procfs
+
+_ROUNDS, _BATCH, _CLONES = 3, 7, 20
+_FLOOR = Path(__file__).parents[2] / "scripts/firecracker-floor"
+_SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "firecracker"}
+
+
+@contextmanager
+def _without_jail():
+    """No setting does this, since no user should want it."""
+    with (
+        mock.patch.object(backend, "best_confinement", lambda _: confinement.SeccompOnly),
+        mock.patch.dict(selection._templates, clear=True),
+    ):
+        yield
+
+
+def _first_results(start=lambda: Sandbox(**_SMALL), before=lambda: None):
+    taken = []
+    for _ in range(_BATCH + 1):
+        before()
+        began = time.perf_counter()
+        with start() as sandbox:
+            expect(sandbox.run_code("1 + 1").value, "2")
+            taken.append(time.perf_counter() - began)
+    return taken[1:]
+
+
+def _from_a_pool():
+    with Pool(warm=1) as pool:
+        return _first_results(lambda: pool.acquire(**_SMALL), lambda: pool.prewarm(**_SMALL))
+
+
+def _resumes():
+    with Sandbox(**_SMALL) as sandbox:
+        call, taken = timed(lambda: expect(sandbox.run_code("1 + 1").value, "2")), []
+        call()
+        for _ in range(_BATCH):
+            sandbox.pause()
+            taken.append(timed(sandbox.resume)() + call())
+        return taken
+
+
+def _idle_clones():
+    with ExitStack() as stack:
+        for _ in range(_CLONES):
+            expect(stack.enter_context(Sandbox(**_SMALL)).run_code("1 + 1").value, "2")
+        (warden,) = procfs.children(os.getpid())
+        expect(len(guests := procfs.children(warden)), _CLONES)
+        return Figure.of(map(pss_mb, guests), "MB")
+
+
+def rows():
+    files = Path(os.environ["AGENT_SANDBOX_FIRECRACKER"]).parent
+    command = [sys.executable, _FLOOR, "run", files, f"--restores={_BATCH}"]
+    bare, confined, warm, resumes, floors = [], [], [], [], []
+    for _ in range(_ROUNDS):
+        with _without_jail():
+            bare += _first_results()
+            resumes += _resumes()
+        confined += _first_results()
+        warm += _from_a_pool()
+        floors.append(json.loads(subprocess.check_output(command)))
+    restore, boot = (
+        Figure(1000 * statistics.median(floor[name] for floor in floors))
+        for name in ("restore_s", "cold_boot_s")
+    )
+    how = "jailed" if os.geteuid() == 0 else "in namespaces"
+    start = "`Sandbox()` and a first result"
+    yield Row(f"{start}, no jail", Figure.of(bare), "raw restore", restore, 1.5)
+    yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw restore", restore)
+    yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw cold boot", boot, 0.2)
+    yield Row(f"warm pool: acquire and a first result, {how}", Figure.of(warm), "raw restore", restore)
+    yield Row("resume and a result", Figure.of(resumes), "raw restore", restore, 0.25)
+    bound = Figure(15, unit="MB")
+    with _without_jail():
+        yield Row("20 idle clones: memory of each (PSS), no jail", _idle_clones(), "bound", bound, 1)
+    yield Row(f"20 idle clones: memory of each (PSS), {how}", _idle_clones(), "bound", bound)
+    yield from gateway.rows("firecracker", kbps=800, large_mb=100)

@@ -1,0 +1,92 @@
+"""What the groups share: figures, rows, and taking measurements in turns."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from agent_sandbox._warden import procfs
+
+Trial = Callable[[], float]
+"""Does something once, and returns the seconds that the part which counts took."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    p95: float | None = None
+    unit: str = "ms"
+
+    @classmethod
+    def of(cls, values: Iterable[float], unit: str = "ms") -> "Figure":
+        """For milliseconds, the values are seconds."""
+        ordered = sorted(value * (1000 if unit == "ms" else 1) for value in values)
+        return cls(statistics.median(ordered), ordered[round(0.95 * (len(ordered) - 1))], unit)
+
+    def __str__(self) -> str:
+        spread = "" if self.p95 is None else f" ({_rounded(self.p95)})"
+        return f"{_rounded(self.median)}{spread} {self.unit}".strip()
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    ours: Figure
+    baseline: str
+    theirs: Figure
+    most: float | None = None
+    peers: dict[str, Figure] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float:
+        return self.ours.median / self.theirs.median
+
+    @property
+    def missed(self) -> bool:
+        return self.most is not None and self.ratio > self.most
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, line: str) -> "Row":
+        row = json.loads(line)
+        peers = {name: Figure(**figure) for name, figure in row["peers"].items()}
+        figures = {name: Figure(**row[name]) for name in ("ours", "theirs")}
+        return cls(**row | figures | {"peers": peers})
+
+
+def timed(action: Callable[[], object]) -> Trial:
+    def trial() -> float:
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start
+
+    return trial
+
+
+def in_turns(*trials: Trial, rounds: int, batch: int = 1) -> list[Figure]:
+    """In turns, so that a change in the machine's load hits them all. A first round warms up."""
+    taken: list[list[float]] = [[] for _ in trials]
+    for _ in range(rounds + 1):
+        for trial, seconds in zip(trials, taken, strict=True):
+            seconds += [trial() for _ in range(batch)]
+    return [Figure.of(seconds[batch:]) for seconds in taken]
+
+
+def expect(value: object, expected: object) -> None:
+    if value != expected:
+        raise SystemExit(f"A wrong answer: {value!r:.300}, and not {expected!r:.300}")
+
+
+def pss_mb(pid: int) -> float:
+    """Of a process and its descendants, each page divided among those who map it."""
+    rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in procfs.family(pid))
+    lines = (line.split() for rollup in rollups for line in rollup.splitlines())
+    return sum(int(line[1]) for line in lines if line[0] == "Pss:") * 1024 / 1e6

@@ -1,0 +1,69 @@
+"""From nothing to a first result, on gVisor."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import peers
+from bare_runsc import BareRunsc
+from measure import Row, expect, in_turns, timed
+
+from agent_sandbox import Image, Pool, Sandbox
+
+_SUM = "int(pandas.Series([1, 2]).sum())"
+
+
+def _python(code):
+    return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True))
+
+
+def _first_result(start, code, value):
+    began = time.perf_counter()
+    with start() as sandbox:
+        expect(sandbox.run_code(code).value, value)
+        return time.perf_counter() - began
+
+
+def _warm():
+    with Pool(warm=1) as pool:
+
+        def ours():
+            pool.prewarm(backend="gvisor")
+            return _first_result(lambda: pool.acquire(backend="gvisor"), "1 + 1", "2")
+
+        def rested(trial):  # so that no refill runs beside it
+            return lambda: pool.prewarm(backend="gvisor") or trial()
+
+        others = map(rested, [_python("pass"), *peers.first_results("print(1 + 1)", "2\n")])
+        warm, bare, *rest = in_turns(ours, *others, rounds=30)
+    what = "warm pool: acquire and a first result"
+    yield Row(what, warm, "`python -c pass`", bare, 0.5, peers.named(rest))
+
+
+def _cold():
+    with tempfile.TemporaryDirectory() as scratch:
+        runsc = BareRunsc(Image(), Path(scratch))
+
+        def ours():
+            return _first_result(lambda: Sandbox(backend="gvisor"), f"import pandas; {_SUM}", "3")
+
+        def floor():
+            began = time.perf_counter()
+            with runsc.restore() as guest:
+                expect(guest.evaluate(_SUM), "3")
+                return time.perf_counter() - began
+
+        others = peers.first_results(f"import pandas; print({_SUM})", "3\n")
+        cold, restore, host, *rest = in_turns(
+            ours, floor, _python("import pandas"), *others, rounds=15
+        )
+    what = "no pool: `Sandbox()` and a pandas result"
+    yield Row(what, cold, "bare `runsc restore`", restore, 1.25, peers.named(rest))
+    yield Row(what, cold, '`python -c "import pandas"`', host, 1)
+
+
+def rows():
+    yield from _warm()
+    yield from _cold()

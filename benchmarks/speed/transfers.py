@@ -1,0 +1,52 @@
+"""256 MB into a guest and out again, on gVisor."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import peers
+from bare_runsc import BareRunsc
+from measure import Row, expect, in_turns, timed
+
+from agent_sandbox import Image, Sandbox
+
+_BYTES = 256_000_000
+
+
+def _echo(link, data):
+    """Into memory that is new each time, as the result of `files.read` is."""
+    sending = threading.Thread(target=link.sendall, args=(data,))
+    sending.start()
+    with link.makefile("rb") as echo:
+        expect(echo.read(len(data)) == data, True)
+    sending.join()
+
+
+def rows():
+    data = os.urandom(_BYTES)
+    ours, theirs = socket.socketpair()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        BareRunsc(Image.minimal(), Path(scratch)).run("/bin/cat") as cat,
+        Sandbox(image=Image.minimal(), backend="gvisor") as sandbox,
+        subprocess.Popen(peers.bubblewrap("cat"), stdin=theirs, stdout=theirs),
+        ours,
+        theirs,
+    ):
+
+        def through_files():
+            sandbox.files.write("data", data)
+            expect(sandbox.files.read("data") == data, True)
+
+        def files():
+            taken = timed(through_files)()
+            sandbox.files.remove("data")
+            return taken
+
+        pipes = (timed(lambda link=link: _echo(link, data)) for link in (cat.link, ours))
+        moved, piped, *rest = in_turns(files, *pipes, rounds=7)
+    what = "256 MB in and out through `files`"
+    yield Row(what, moved, "`cat` in bare runsc", piped, 3, peers.named(rest))
