@@ -34,7 +34,9 @@ class BareRunsc:
         self._snapshot = f"--image-path={tempfile.mkdtemp(dir=scratch)}"
         with self._guest(self._python, "run") as guest:
             guest.evaluate("1")
-            command = self._launcher.command("checkpoint", self._snapshot, "--compression=none", "c")
+            command = self._launcher.command(
+                "checkpoint", self._snapshot, "--compression=none", "c"
+            )
             subprocess.run(command, cwd=guest.folder, check=True)
 
     def restore(self):

@@ -31,7 +31,9 @@ def _beside_ipykernel(sandbox):
     with peers.gvisor_sandbox() as peer:
         call = ("print(1 + 1)", "2\n")
         rest = in_turns(peers.call_bubblewrap(*call), peers.call_gvisor(peer, *call), rounds=20)
-    return Row("a trivial `run_code`", ours, "an ipykernel execute", jupyter, 0.2, peers.named(rest))
+    return Row(
+        "a trivial `run_code`", ours, "an ipykernel execute", jupyter, 0.2, peers.named(rest)
+    )
 
 
 def rows():

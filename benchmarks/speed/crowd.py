@@ -65,7 +65,14 @@ def rows():
         return Figure(value, unit="% of a core")
 
     yield Row("100 idle: memory of each (PSS)", memory, "100 of bare runsc", bare_memory, 2)
-    yield Row("100 idle: the owner's threads", Figure(threads, unit=""), "bound", Figure(4, unit=""), 1)
+    yield Row(
+        "100 idle: the owner's threads", Figure(threads, unit=""), "bound", Figure(4, unit=""), 1
+    )
     yield Row("100 idle: the owner's time", percent(owner_cpu), "bound", percent(2), 1)
-    yield Row("100 idle: the warden's and guests' time", percent(sum(others_cpu)), "100 of bare runsc", percent(bare_cpu))
+    yield Row(
+        "100 idle: the warden's and guests' time",
+        percent(sum(others_cpu)),
+        "100 of bare runsc",
+        percent(bare_cpu),
+    )
     yield Row("a call with those 100 alive", Figure.of(crowded), "with one", Figure.of(alone), 1.25)

@@ -88,10 +88,14 @@ def rows():
     yield Row(f"{start}, no jail", Figure.of(bare), "raw restore", restore, 1.5)
     yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw restore", restore)
     yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw cold boot", boot, 0.2)
-    yield Row(f"warm pool: acquire and a first result, {how}", Figure.of(warm), "raw restore", restore)
+    yield Row(
+        f"warm pool: acquire and a first result, {how}", Figure.of(warm), "raw restore", restore
+    )
     yield Row("resume and a result", Figure.of(resumes), "raw restore", restore, 0.25)
     bound = Figure(15, unit="MB")
     with _without_jail():
-        yield Row("20 idle clones: memory of each (PSS), no jail", _idle_clones(), "bound", bound, 1)
+        yield Row(
+            "20 idle clones: memory of each (PSS), no jail", _idle_clones(), "bound", bound, 1
+        )
     yield Row(f"20 idle clones: memory of each (PSS), {how}", _idle_clones(), "bound", bound)
     yield from gateway.rows("firecracker", kbps=800, large_mb=100)

@@ -35,7 +35,8 @@ _CLIENT = """
 import time, urllib.request
 def seconds_for(down=0, up=None):
     began, size = time.monotonic(), 0
-    request = urllib.request.Request(f"http://{place}/{down}", up and bytes(up), method="PUT" if up else "GET")
+    method = "PUT" if up else "GET"
+    request = urllib.request.Request(f"http://{place}/{down}", up and bytes(up), method=method)
     with urllib.request.urlopen(request) as reply:
         while piece := reply.read(1 << 20):
             size += len(piece)

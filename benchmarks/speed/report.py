@@ -50,5 +50,7 @@ def chart(sections: dict[str, list[Row]]) -> str:
         parts.insert(0, f'<path d="M{_x(ratio)} {2 * _LINE + 6}V{y + 6}" stroke="#ddd"/>')
         parts.append(_text(_x(ratio), 2 * _LINE, f"{ratio:g}", 'text-anchor="middle"'))
     size = f'width="{_LABELS + _AXIS + 40}" height="{y + _LINE}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([head, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
