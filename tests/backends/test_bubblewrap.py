@@ -31,6 +31,7 @@ with Sandbox(policy, image=Image.minimal(), backend="bubblewrap", inputs={"a": b
         ("libc.unshare(0x10000000) and fail()", "Operation not permitted"),
         ("os.sched_setaffinity(0, range(os.cpu_count()))", "Operation not permitted"),
         ("os.memfd_create('uncounted')", "Function not implemented"),
+        ("libc.semget(0, 1, 0o600) < 0 and fail()", "Function not implemented"),
         ("socket.socket(socket.AF_PACKET, socket.SOCK_RAW)", "Address family not supported"),
         # Only Landlock forbids this one.
         ("open('/proc/self/comm', 'w')", "Permission denied"),
@@ -41,7 +42,7 @@ def test_the_ways_around_its_limits_are_closed(sandbox, attempt, refusal):
         "import ctypes, os, socket\nlibc = ctypes.CDLL(None, use_errno=True)\n"
         "def fail(): raise OSError(os.strerror(ctypes.get_errno()))"
     )
-    assert refusal in sandbox.run_code(attempt).error.message
+    assert refusal in sandbox.run_code(attempt).text
 
 
 def test_files_count_towards_its_memory(sandbox):
