@@ -157,6 +157,8 @@ def _frames_and_exception(result: "Result") -> tuple[_Span, _Span]:
     if at < 0 and result.status == "error":
         # A SyntaxError's line differs from its message, and some exceptions have no message.
         at = trace.rfind(f"\n{name}", max(len(trace) - _NEARBY, 0)) + 1 or -1
+    if at < 0 and result.status == "denied" and message.startswith(name):
+        return _Span.of(trace), _Span.of(message)
     if at < 0:
         return _Span.of(trace), _Span.of(f"{name}: {message}" if message else name or "Error")
     at = trace.rfind("\n", max(at - _NEARBY, 0), at) + 1  # the name may have a module before it

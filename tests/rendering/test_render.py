@@ -184,3 +184,9 @@ def test_a_failure_that_can_be_mended_says_how(result, advice):
 )
 def test_no_hint_is_given_where_it_could_mislead(result):
     assert "Hint" not in result.render()
+
+
+@pytest.mark.parametrize("message", ["Denied: too risky", "too risky"])
+def test_a_denial_is_named_once(message):
+    error = ErrorInfo(name="Denied", message=message)
+    assert Result(status="denied", error=error, exit_code=None).render() == "Denied: too risky"
