@@ -19,6 +19,7 @@ from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
 from agent_sandbox._provision import cache
 from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.templates import BootFailed, Template, build_template
+from agent_sandbox._warden.client import owner_is_exiting
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -92,6 +93,8 @@ async def restore(shape: Shape) -> tuple[Template, Guest]:
                 return await _guest_from(template, shape)
         return await _guest_from(template, shape)
     except (BootFailed, FileNotFoundError) as error:
+        if owner_is_exiting():  # that, and not the snapshot, is what ended the guest
+            raise BackendUnavailableError(f"The program is exiting: {error}") from None
         pruned = not all(build.exists for build in template.builds)
         if broken := None if pruned else template.snapshot:
             logger.warning("A cached snapshot is unusable, so it is made again: %s", error)

@@ -146,6 +146,7 @@ class Warden:
 
 
 _wardens: dict[Path, Warden] = {}
+_exiting = False
 
 
 def warden() -> Warden:
@@ -193,8 +194,15 @@ def _lock(folder: Path) -> int:
     return fd
 
 
+def owner_is_exiting() -> bool:
+    """The core's thread runs on for a moment after the wardens have ended every guest."""
+    return _exiting
+
+
 @atexit.register
 def _stop_all() -> None:
+    global _exiting
+    _exiting = True
     while _wardens:
         _wardens.popitem()[1].stop()
 
