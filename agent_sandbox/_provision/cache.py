@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import stat
 import subprocess
 import sys
 import tempfile
@@ -17,13 +16,22 @@ from pathlib import Path
 from typing import Self
 
 from agent_sandbox import _settings
-from agent_sandbox._errors import InvalidArgumentError, host_files
-from agent_sandbox._provision.holds import Build, Hold
+from agent_sandbox._errors import ImageError, InvalidArgumentError, host_files
+from agent_sandbox._privacy import exposure, make_private
+from agent_sandbox._provision.holds import Build, Hold, unless_held
+from agent_sandbox._provision.seals import Seal
 
 logger = logging.getLogger("agent_sandbox")
 
 # Raise it when an entry's layout changes in a way that its key does not show.
 _FORMAT = 1
+# An entry with more files is checked only before something is made from it, or run on it.
+_QUICK_TO_CHECK = 64
+_MADE_FROM_TREES = ("layers", "images", "drives")
+
+
+class DamageFound(ImageError):
+    """An entry that the work relied on is damaged. It is gone now, so a second try builds it."""
 
 
 @dataclass
@@ -43,19 +51,21 @@ this_thread = _Thread()
 
 @dataclass(frozen=True)
 class Record:
-    """Lies beside an entry, for listing and pruning. An entry works without it."""
+    """Lies beside an entry, for listing, pruning and checking. An entry works without it."""
 
     label: str = ""
     bytes: int = 0
     sources: list[str] = field(default_factory=list)
     """The entries that were held when it was built."""
+    seal: Seal | None = None
 
     @classmethod
     def of(cls, entry: Path) -> Self:
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             fields = json.loads(entry.with_suffix(".json").read_text())
             if fields.pop("version") == _FORMAT:
-                return cls(**fields)
+                seal = fields.pop("seal", None)
+                return cls(**fields, seal=seal and Seal(**seal))
         return cls()
 
     def save(self, entry: Path) -> None:
@@ -87,22 +97,19 @@ def section(name: str) -> Path:
     """A part of the cache that only this user can enter."""
     home = _settings.home()
     with writing_cache():
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if sys.platform == "win32":  # it has neither owners nor modes of this kind
-            (home / name).mkdir(exist_ok=True)
-            return home / name
-        status = home.stat()
-        if status.st_uid != os.geteuid() or status.st_mode & stat.S_IWOTH:
+        make_private(home)
+        if how := exposure(home):
             raise InvalidArgumentError(
-                f"Another user can write to the cache at {home}, and could plant programs in it. "
-                "Set AGENT_SANDBOX_HOME to a folder of this user's own."
+                f"Another user can write to the cache at {home}, and could plant programs in it: "
+                f"{how}. Change that, or set AGENT_SANDBOX_HOME to a folder of this user's own."
             )
-        (home / name).mkdir(mode=0o700, exist_ok=True)
-        if (home / name).lstat().st_mode & 0o077:
+        make_private(folder := home / name)
+        status = folder.lstat()
+        if sys.platform != "win32" and (status.st_mode & 0o077 or status.st_uid != os.geteuid()):
             raise InvalidArgumentError(
-                f"{home / name} is open to other users. Run `chmod 700` on it, or remove it."
+                f"{folder} is open to other users. Remove it, or make it yours with the mode 700."
             )
-    return home / name
+    return folder
 
 
 def existing(kind: str, key: str) -> Path | None:
@@ -113,6 +120,8 @@ def existing(kind: str, key: str) -> Path | None:
 def cached(kind: str, key: str, build: Callable[[Path], object], label: str = "") -> Path:
     """The entry's folder, which `build` fills if nobody has yet. Blocks while another does."""
     entry = section(kind) / key
+    if (seal := Record.of(entry).seal) and seal.files <= _QUICK_TO_CHECK:
+        _discard_if_damaged(entry)
     while True:
         if not entry.is_dir():
             _build(entry, build, label)
@@ -125,25 +134,46 @@ def cached(kind: str, key: str, build: Callable[[Path], object], label: str = ""
 def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
     from filelock import FileLock
 
+    kind, current = entry.parent.name, this_thread.work
+    if current and kind in _MADE_FROM_TREES:
+        check(held.path for held in current.hold.builds)
     with writing_cache(), FileLock(f"{entry}.lock"):
         if entry.is_dir():
             return
         for abandoned in entry.parent.glob(f"{entry.name}.partial-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+            remove_unless_held(abandoned)
         partial = Path(tempfile.mkdtemp(prefix=f"{entry.name}.partial-", dir=entry.parent))
         try:
             build(partial)
             sources = []
-            if current := this_thread.work:
+            if current:
                 current.added = True
                 sources = [name_of(held.path) for held in current.hold.builds]
-            Record(label, sum(disk_use(partial).values()), sources).save(entry)
+            # A snapshot is as large as a guest's memory, and as quick to make again as to read.
+            seal = Seal.of(partial, with_content=kind != "snapshots")
+            Record(label, sum(disk_use(partial).values()), sources, seal).save(entry)
             # Or a power cut could leave the name in place and the files empty.
             if sys.platform == "linux":
                 subprocess.run(["/bin/sync", "--file-system", partial], check=False)
             partial.rename(entry)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def check(entries: Iterable[Path], *, thoroughly: bool = False) -> None:
+    if damaged := [entry for entry in entries if _discard_if_damaged(entry, thoroughly)]:
+        raise DamageFound(f"{damaged[0]} was damaged, and has been removed. Try again.")
+
+
+def _discard_if_damaged(entry: Path, thoroughly: bool = False) -> bool:
+    with suppress(FileNotFoundError):
+        build, seal = Build.at(entry), Record.of(entry).seal
+        if seal is not None and not seal.fits(entry, thoroughly=thoroughly):
+            if build.exists:  # or another process has seen to it
+                logger.warning("%s is damaged, so it is made again.", entry)
+                discard(entry)
+            return True
+    return False
 
 
 def name_of(entry: Path) -> str:
@@ -172,8 +202,18 @@ def set_aside(entry: Path) -> Path | None:
 
 
 def discard(entry: Path) -> None:
-    if aside := set_aside(entry):
-        shutil.rmtree(aside, ignore_errors=True)
+    with writing_cache():
+        if aside := set_aside(entry):
+            remove_unless_held(aside)
+
+
+def remove_unless_held(aside: Path) -> None:
+    """Guests may still be running on what was set aside. A later build or pruning removes that."""
+    if sys.platform != "win32":
+        with unless_held(aside) as free:
+            if not free:
+                return
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 def progress(message: str) -> None:

@@ -19,6 +19,7 @@ from agent_sandbox._provision.holds import Hold, unless_held
 _KINDS = ("snapshots", "drives", "images", "layers", "bases", "libraries")
 # What has just been built is held by nobody until its first guest starts.
 _GRACE_SECONDS = 60
+_LONGEST_BUILD_SECONDS = 24 * 3600
 GIB = 1024**3
 
 
@@ -129,4 +130,8 @@ def _clear_abandoned() -> None:
     for kind in _KINDS:
         for partial in cache.section(kind).glob("*.partial-*"):
             with suppress(Timeout), FileLock(partial.with_suffix(".lock"), timeout=0):
-                shutil.rmtree(partial, ignore_errors=True)
+                cache.remove_unless_held(partial)
+    for scratch in cache.section("scratch").iterdir():
+        with suppress(FileNotFoundError):
+            if scratch.stat().st_mtime < time.time() - _LONGEST_BUILD_SECONDS:
+                shutil.rmtree(scratch, ignore_errors=True)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from agent_sandbox import _settings
 from agent_sandbox._bridge import after_fork
+from agent_sandbox._privacy import make_private
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -166,7 +167,7 @@ def _get(url: str) -> bytes:
 def _keep(data: bytes, path: Path) -> None:
     """A cache that cannot be written only costs the next process a download."""
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             draft.write_bytes(data)

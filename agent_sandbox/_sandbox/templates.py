@@ -4,6 +4,7 @@ A backend without snapshots has a template too, from which each guest starts afr
 """
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from agent_sandbox._errors import (
 )
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
-from agent_sandbox._provision.cache import cached, digest, progress
+from agent_sandbox._provision.cache import DamageFound, cached, check, digest, progress
 from agent_sandbox._provision.holds import Build, Hold
 from agent_sandbox._provision.pruning import building
 from agent_sandbox._provision.tools import disk_full_error
@@ -35,6 +36,7 @@ from agent_sandbox._sandbox.guest import (
 _PRELOAD_SECONDS = 900
 SNAPSHOT_SECONDS = 600
 _WARM_UP_CALLS = 20
+_MOST_REPAIRS = 2  # an image, and then the layer that it is made from
 START_FAILURES = (
     *(MachineFailed, TimeoutError, SandboxLostError),
     *(GuestRefused, ChannelBroken, DeadlineMissed),
@@ -96,9 +98,20 @@ def build_template(
     core: asyncio.AbstractEventLoop,
 ) -> Template:
     """Blocks, so it runs on a worker thread; only the boot itself goes back to the core loop."""
-    with building() as hold:
-        launcher, snapshot = _build(backend, image, resources, least, core)
-        return Template(backend, launcher, resources, snapshot, tuple(hold.builds))
+
+    def attempt() -> Template:
+        with building() as hold:
+            try:
+                launcher, snapshot = _build(backend, image, resources, least, core, hold)
+            except (BackendUnavailableError, ValueError):
+                check([build.path for build in hold.builds], thoroughly=True)
+                raise
+            return Template(backend, launcher, resources, snapshot, tuple(hold.builds))
+
+    for _ in range(_MOST_REPAIRS):
+        with suppress(DamageFound):
+            return attempt()
+    return attempt()
 
 
 def _build(
@@ -107,9 +120,12 @@ def _build(
     resources: Resources,
     least: Isolation | None,
     core: asyncio.AbstractEventLoop,
+    hold: Hold,
 ) -> tuple[Launcher, Path | None]:
     backend.provision()  # before the image, which is slow to build and of no use without it
     launcher = backend.prepare(image, least)
+    if root := getattr(launcher, "root", None):
+        check(build.path for build in hold.builds if root.is_relative_to(build.path))
     if "snapshots" in backend.lacks:
         return launcher, None
 

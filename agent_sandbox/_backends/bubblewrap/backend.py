@@ -70,7 +70,7 @@ class BubblewrapLauncher(Launcher):
     landlock: bool
 
     def __post_init__(self) -> None:
-        self.preload = self.rootfs.preload
+        self.root, self.preload = self.rootfs.tree, self.rootfs.preload
 
     def machine(self, resources: Resources) -> Machine:
         return BubblewrapMachine(self, resources)

@@ -9,6 +9,7 @@ from pathlib import Path
 from platformdirs import user_state_path
 
 from agent_sandbox._errors import InvalidArgumentError, host_files
+from agent_sandbox._privacy import make_private
 
 _KEY_BYTES = 32
 
@@ -22,7 +23,7 @@ def signature(manifest: bytes) -> bytes:
     path = key_path()
     with host_files(f"make the key {path}", "Set XDG_STATE_HOME to a folder that can be written."):
         if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(path.parent)
             with tempfile.NamedTemporaryFile(dir=path.parent) as new:
                 new.write(os.urandom(_KEY_BYTES))
                 new.flush()

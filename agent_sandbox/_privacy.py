@@ -1,0 +1,62 @@
+"""Folders that no other user can read, write or swap for their own."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def make_private(folder: Path) -> None:
+    """Unlike `Path.mkdir`, this leaves nothing to the umask in the parents that it makes."""
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except FileNotFoundError:
+        make_private(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def exposure(folder: Path) -> str | None:
+    """How another user could change what lies at this path, if one could."""
+    if sys.platform == "win32":  # it has neither owners nor modes of this kind
+        return None
+    if (status := folder.stat()).st_uid != os.geteuid():
+        return "it belongs to another user"
+    if _others_can_write(status):
+        return f"it has the mode {stat.S_IMODE(status.st_mode):o}"
+    # In a user namespace, the host's root has another number.
+    trusted = {0, os.geteuid(), os.stat("/").st_uid}
+    for step in _way_to(folder):
+        status = step.lstat()
+        if status.st_uid not in trusted:
+            return f"{step} belongs to another user"
+        is_open = stat.S_ISDIR(status.st_mode) and _others_can_write(status)
+        if is_open and not status.st_mode & stat.S_ISVTX:
+            return f"{step} has the mode {stat.S_IMODE(status.st_mode):o}, and no sticky bit"
+    return None
+
+
+def _way_to(path: Path) -> Iterator[Path]:
+    """Each folder and link that the kernel passes. The path must exist, which rules out a loop."""
+    for step in (path, *path.parents):
+        yield step
+        if step.is_symlink():
+            yield from _way_to(step.parent / step.readlink())
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    return bool(status.st_mode & stat.S_IWGRP) and not _is_of_one_user(status)
+
+
+def _is_of_one_user(status: os.stat_result) -> bool:
+    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    import grp
+    import pwd
+
+    with suppress(KeyError):
+        group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid).pw_name
+        return {group.gr_name, *group.gr_mem} == {owner}
+    return False
