@@ -1,0 +1,1 @@
+collect_ignore = ["project"]  # its test fails, for an agent to mend

@@ -1,0 +1,204 @@
+"""Each recipe runs as a program, with its scripted model, and is judged by what really happened."""
+
+import importlib
+import io
+import os
+import pickle
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import PIL.Image
+import pytest
+
+from agent_sandbox import default_pool
+
+HERE = Path(__file__).parent
+SUPPORT = {"conftest", "models", "samples", "test_cookbook"}
+RECIPES = sorted({path.stem for path in HERE.glob("*.py")} - SUPPORT)
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def cook(backend, monkeypatch, tmp_path, capsys, caplog):
+    """Runs a recipe's `main` here, since importing a framework is slow on an emulated host."""
+    monkeypatch.setenv("AGENT_SANDBOX_BACKEND", backend)
+    monkeypatch.syspath_prepend(HERE)
+    monkeypatch.chdir(tmp_path)
+
+    def cook(recipe, *arguments, typed=""):
+        monkeypatch.setattr(sys, "argv", [recipe, *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        runpy.run_path(HERE / f"{recipe}.py", run_name="__main__")
+        return capsys.readouterr().out
+
+    yield cook
+    default_pool().close()
+    assert not [record for record in caplog.get_records("call") if record.levelname == "WARNING"]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return shutil.copytree(HERE / "project", tmp_path / "project")
+
+
+def test_the_readme_lists_every_recipe():
+    listed = re.findall(r"^\| \[(\w+)\.py\]", (HERE / "README.md").read_text(), re.M)
+    assert sorted(listed) == RECIPES
+
+
+@slow
+def test_a_hostile_upload_harms_only_the_guest(cook, tmp_path):
+    printed = cook("analyse_upload")
+    victim = re.search(r"The pickle's payload ran: (\S+) is overwritten", printed)[1]
+    assert f"On the host, {victim} is untouched" in printed
+    assert "Answer: The best month was Feb" in printed
+    assert len(PIL.Image.open(tmp_path / "charts/sales.png").getcolors(1 << 16)) > 2
+
+
+@slow
+def test_the_same_upload_does_harm_where_there_is_no_sandbox(tmp_path):
+    upload = runpy.run_path(HERE / "samples.py")["hostile_pickle"](victim := tmp_path / "notes")
+    assert list(pickle.loads(upload).sales) == [120, 340, 210]
+    assert victim.read_text() == "overwritten"
+
+
+@slow
+def test_the_mend_passes_a_review_and_leaves_the_checkout_alone(cook, project):
+    before = {path: path.read_bytes() for path in project.glob("*.py")}
+    cook("coding_agent", "--project", project)
+    assert re.findall(r"^\+\+\+ (.*)", Path("mend.patch").read_text(), re.M) == ["b/stats.py"]
+    assert {path: path.read_bytes() for path in project.glob("*.py")} == before
+    printed = cook("review_patch", "--project", project, "--patch", "mend.patch")
+    assert "Ran 2 tests" in printed and "The tests pass." in printed
+
+
+@slow
+@pytest.mark.only_on("gvisor")
+def test_an_agent_that_only_claims_a_mend_yields_no_patch(cook, project):
+    (project / "test_more.py").write_text("import missing")
+    with pytest.raises(SystemExit, match="still fail"):
+        cook("coding_agent", "--project", project)
+    assert not Path("mend.patch").exists()
+
+
+@slow
+@pytest.mark.only_on("gvisor")
+def test_a_patch_whose_tests_fail_is_refused_and_cannot_touch_the_host(cook, capsys):
+    victim = Path("/tmp", f"victim-{os.urandom(8).hex()}")  # the guest can write there too
+    line = f"print('Wrote', open({str(victim)!r}, 'w').write('harm'), 'bytes')"
+    Path("bad.patch").write_text(f"--- /dev/null\n+++ b/test_bad.py\n@@ -0,0 +1 @@\n+{line}\n")
+    with pytest.raises(SystemExit, match="tests fail"):
+        cook("review_patch", "--patch", "bad.patch")
+    printed = capsys.readouterr().out
+    assert "Wrote 4 bytes" in printed
+    assert "FAIL: test_an_even_count" in printed
+    assert not victim.exists()
+
+
+@slow
+@pytest.mark.only_on("gvisor")
+def test_forks_start_from_the_same_data_and_find_its_degree(cook):
+    printed = cook("search_over_forks")
+    errors = {int(d): float(e) for d, e in re.findall(r"degree (\d+): error ([\d.]+)", printed)}
+    assert errors[3] == pytest.approx(0.5**2, rel=0.2)  # all that is left is the noise
+    assert errors[3] < errors[12] < errors[1]
+    assert "Best of 3 trials: degree 3" in printed
+
+
+@slow
+def test_each_sub_agent_reaches_only_what_its_policy_allows(cook):
+    assert cook("supervisor").splitlines() == [
+        "[supervisor > researcher] files: ['/inputs/public/currency.txt']",
+        "rate: 1.25 dollars to the euro",
+        "[supervisor > accountant] files: ['/inputs/private/payroll.csv']",
+        "rate: out of reach",
+        "[supervisor > accountant] The payroll is 11,250 dollars.",
+        "Answer: The payroll is 11,250 dollars.",
+    ]
+
+
+def test_the_token_reaches_the_api_and_nobody_else(cook, monkeypatch):
+    token = os.urandom(16).hex()
+    monkeypatch.setattr("secrets.token_urlsafe", lambda: token)
+    printed = cook("secret_api")
+    assert "The printer is jammed." in printed and "\nsandbox-secret-" in printed
+    assert token not in printed
+    assert printed.splitlines()[-4:] == [
+        "Requests to the API: 1, with the token: 1",
+        "Requests to the wiki: 1, with the token: 0",
+        "Requests to the stranger: 0, with the token: 0",
+        "The model saw the token: False",
+    ]
+
+
+@slow
+def test_approved_code_runs_and_keeps_its_state_through_the_pause(cook):
+    assert "    total = sum(range(1, 101))" in cook("human_approval", typed="y\nyes\n")
+    assert Path("reports/total.txt").read_text() == "5050"
+
+
+@slow
+@pytest.mark.parametrize(("typed", "told"), [("y\nNot there.\n", "Not there."), ("", "Nobody")])
+def test_code_that_is_not_approved_does_not_run(cook, typed, told):
+    printed = cook("human_approval", typed=typed)
+    assert f"Answer: Denied: a person did not approve it: {told}" in printed
+    assert not Path("reports/total.txt").exists()
+
+
+def test_control_codes_cannot_hide_code_from_the_approver(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(HERE)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
+    ask = runpy.run_path(HERE / "human_approval.py")["ask_a_person"]
+    ask({"language": "python", "code": "harm()  #\r\x1b[2K\u202eprint(1)"})
+    assert r"harm()  #\r\x1b[2K\u202eprint(1)" in capsys.readouterr().out
+
+
+@slow
+def test_each_user_of_the_service_has_a_conversation_of_their_own(cook):
+    from fastapi.testclient import TestClient
+
+    service = importlib.import_module("chat_service")
+    model = service.langchain_model(Namespace(model=None), lambda message: [message])
+
+    def chat(token, message):
+        return client.post("/chat", json={"message": message}, headers=login(token))
+
+    def login(token):
+        return {"Authorization": f"Bearer {token}"}
+
+    look = "import os; globals().get('x'), os.listdir()"
+    with TestClient(service.make_app(model, {"a": "ann", "b": "bob"})) as client:
+        chat("a", "x = 21; open('notes', 'w').close()")
+        assert chat("b", look).json() == {"answer": "(None, [])"}
+        assert chat("a", look).json() == {"answer": "(21, ['notes'])"}
+        assert chat("ann", look).status_code == 401
+        assert client.delete("/chat", headers=login("a")).status_code == 204
+        assert chat("a", look).json() == {"answer": "(None, [])"}
+
+
+@slow
+def test_the_service_answers_the_command_that_it_prints():
+    command = [sys.executable, HERE / "chat_service.py", "--port", "0"]
+    env = os.environ | {"AGENT_SANDBOX_BACKEND": "gvisor", "no_proxy": "127.0.0.1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=env, **pipes) as service:
+        try:
+            curl = service.stdout.readline().removeprefix("As ann: ")
+            ready = next(line for line in service.stdout if "running on" in line)
+            curl = curl.replace("127.0.0.1:0", re.search(r"127\.0\.0\.1:\d+", ready)[0])
+            assert subprocess.check_output(curl, shell=True, env=env) == b'{"answer":"42"}'
+        finally:
+            service.terminate()
+
+
+def test_a_real_model_without_a_key_or_a_server_is_refused_at_once(monkeypatch, capsys):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(SystemExit):
+        runpy.run_path(HERE / "models.py")["command_line"]("").parse_args(["--model", "gpt-4o"])
+    assert "set OPENAI_API_KEY" in capsys.readouterr().err
