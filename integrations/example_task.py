@@ -1,6 +1,5 @@
 """The task that each framework's example gives its agent, and how the outcome is printed."""
 
-import argparse
 import csv
 import io
 import sys
@@ -8,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 from agent_sandbox import Sandbox
+from cookbook import models
 
 QUESTION = (
     "Look at /inputs/data.csv with pandas. How many rows does it have, and what are the commonest "
@@ -26,14 +26,13 @@ print(f"{len(df):,} rows. The commonest values of {column}: {commonest}.")
 
 
 def command_line(description):
-    """The model's name, or None; and the sandbox's inputs."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", help="an OpenAI model; it needs OPENAI_API_KEY")
+    """The choice of model, and the sandbox's inputs."""
+    parser = models.command_line(description)
     parser.add_argument("--csv", type=Path, help="default: the Unicode character database")
     arguments = parser.parse_args()
     if arguments.csv and not arguments.csv.is_file():
         parser.error(f"{arguments.csv} is not a file")
-    return arguments.model, {"data.csv": arguments.csv or unicode_characters()}
+    return arguments, {"data.csv": arguments.csv or unicode_characters()}
 
 
 def unicode_characters():

@@ -23,9 +23,10 @@ def python(openai_server, tmp_path):
         "XDG_STATE_HOME": str(tmp_path),
     }
 
-    def run(*arguments):
+    def run(*arguments, without=()):
         command = [sys.executable, *arguments]
-        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        kept = {name: value for name, value in env.items() if name not in without}
+        done = subprocess.run(command, env=kept, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -43,6 +44,22 @@ def test_the_example_answers_from_the_users_csv(framework, python, tmp_path):
 def test_the_example_runs_with_a_real_client(framework, python, openai_server):
     assert "Answer: done" in python(HERE / framework / "example.py", "--model", "gpt-4o")
     assert openai_server.requests[-1]["input"][-1]["output"].strip() == "42"
+
+
+@pytest.mark.slow
+def test_a_recipe_runs_with_a_local_chat_completions_server(framework, python, openai_server):
+    recipe = {
+        "langchain": "coding_agent.py",
+        "llamaindex": "secret_api.py",
+        "openai_agents": "analyse_upload.py",
+    }[framework]
+    openai_server.code = (
+        "open('stats.py', 'w').write('from statistics import median'); print(6 * 7)"
+    )
+    program = HERE.parent / "cookbook" / recipe
+    unset = ("OPENAI_API_KEY", "OPENAI_API_BASE")
+    python(program, "--model", "unheard-of", "--chat-completions", without=unset)
+    assert openai_server.requests[-1]["messages"][-1]["content"].strip() == "42"
 
 
 @pytest.mark.slow

@@ -41,8 +41,9 @@ def test_an_installed_copy_runs_the_examples(source, tmp_path):
         python, "-c", "from agent_sandbox._images.runtime import *; print(runtime_folder())"
     )
     assert Path(where.strip()).is_relative_to(tmp_path)
-    shutil.copytree(CHECKOUT / "integrations", tmp_path / "examples")
+    for folder in ("integrations", "cookbook"):
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder)
     for framework in ("langchain", "llamaindex", "openai_agents"):
-        output = run(python, f"examples/{framework}/example.py")
+        output = run(python, f"integrations/{framework}/example.py")
         assert "Answer: " in output
         assert "microvm" in output or "userspace-kernel" in output

@@ -6,31 +6,22 @@ Without --model, a scripted model drives the same loop, so no key is needed.
 import sys
 from pathlib import Path
 
-from agents import Agent, RunConfig, Runner
-from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from agents import Agent, Runner
 
 from agent_sandbox import scope
 from agent_sandbox.integrations.openai_agents import sandbox_tool
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-from example_task import QUESTION, SCRIPT, command_line, report
-
-
-def scripted_model():
-    """Runs the script, then answers with what the sandbox printed last."""
-    calls = [
-        [function_call("run_code", {"code": code}, call_id=f"call-{number}")]
-        for number, code in enumerate(SCRIPT)
-    ]
-    answer = ModelStep.respond(lambda call: [assistant_message(call.input[-1]["output"])])
-    return ScriptedModel([*calls, answer])
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+from cookbook.models import openai_agents_model
+from integrations.example_task import QUESTION, SCRIPT, command_line, report
 
 
 def main():
-    name, inputs = command_line(__doc__)
-    agent = Agent(name="analyst", model=name or scripted_model(), tools=[sandbox_tool()])
+    options, inputs = command_line(__doc__)
+    model = openai_agents_model(options, SCRIPT)
+    agent = Agent(name="analyst", model=model, tools=[sandbox_tool()])
     with scope(inputs=inputs) as turn:
-        result = Runner.run_sync(agent, QUESTION, run_config=RunConfig(tracing_disabled=True))
+        result = Runner.run_sync(agent, QUESTION)
     report(result.final_output, turn.results)
 
 
