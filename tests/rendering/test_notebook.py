@@ -67,6 +67,7 @@ def test_nothing_of_a_guests_becomes_active_markup(markup):
     parser.handle_starttag = lambda name, attributes: tags.append((name, dict(attributes)))
     parser.feed(bundle["text/html"])
     allowed = {"div": {"class"}, "pre": {"style"}, "img": {"src"}, "td": {"colspan"}, "b": set()}
+    assert {name for name, _ in tags} <= allowed.keys()
     assert all(attributes.keys() <= allowed[name] for name, attributes in tags)
     [picture] = [attributes["src"] for name, attributes in tags if name == "img"]
     assert picture.startswith("data:image/svg+xml;base64,")

@@ -1,0 +1,46 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from agent_sandbox._warden import procfs
+
+pytestmark = [pytest.mark.slow, pytest.mark.only_on("firecracker", "gvisor")]
+
+OWNER = """
+import ctypes, sys, time
+from agent_sandbox import Image, Policy, Sandbox
+sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1])
+sandbox.run_code("1")
+libc = ctypes.PyDLL(None)
+if (child := libc.fork()) == 0:
+    libc.sleep(300)
+    libc._exit(0)
+print(child, flush=True)
+time.sleep(300)
+"""
+
+
+def test_no_guest_outlives_an_owner_whose_child_keeps_its_descriptors(backend, eventually):
+    """A fork from C runs none of Python's hooks, so no pipe or socket closes with the owner."""
+    with subprocess.Popen([sys.executable, "-c", OWNER, backend], stdout=subprocess.PIPE) as owner:
+        try:
+            child = int(owner.stdout.readline())
+            family = set(procfs.family(owner.pid)) - {owner.pid, child}
+        finally:
+            owner.kill()
+    try:
+        assert len(family) >= 2
+        eventually(lambda: not any(map(is_running, family)))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
