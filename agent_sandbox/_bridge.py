@@ -10,7 +10,9 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from agent_sandbox._channel.event_loop import new_event_loop
 
 T = TypeVar("T")
 _Job = Callable[[], Any]
@@ -28,7 +30,7 @@ def core_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _starting:
         if _loop is None:
-            _loop = asyncio.SelectorEventLoop()
+            _loop = new_event_loop()
             thread = partial(contextvars.Context().run, _loop.run_forever)
             threading.Thread(target=thread, name="agent-sandbox", daemon=True).start()
         return _loop
@@ -43,14 +45,10 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         jobs.put(partial(_settle, outcome, partial(_finish_blocking, job)))
         return asyncio.wrap_future(outcome)
 
-    future = _submit(work, on_this_thread)
-    try:
-        future.add_done_callback(lambda _: jobs.put(None))
+    with _Errand(work, on_this_thread, lambda: jobs.put(None)) as errand:
         while job := jobs.get():
             job()
-        return future.result()
-    finally:
-        future.cancel()  # on Ctrl-C, the guest's code stops too
+        return errand.task.result()
 
 
 async def arun(work: Coroutine[Any, Any, T]) -> T:
@@ -61,7 +59,14 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
         submit = asyncio.run_coroutine_threadsafe
         return asyncio.wrap_future(context.copy().run(submit, _finish(job), loop))
 
-    return await asyncio.wrap_future(_submit(work, on_this_loop))
+    def announce_end() -> None:
+        with suppress(RuntimeError):  # the caller gave up, and its loop has closed since
+            loop.call_soon_threadsafe(ended.set)
+
+    ended = asyncio.Event()
+    with _Errand(work, on_this_loop, announce_end) as errand:
+        await ended.wait()
+        return errand.task.result()
 
 
 async def call_back(callback: Callable[..., Any], *arguments: object) -> Any:
@@ -74,7 +79,7 @@ def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
     _background.add(task)
     task.add_done_callback(_background.discard)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    task.add_done_callback(_mark_seen)
     return task
 
 
@@ -91,7 +96,7 @@ async def first_of(*futures: asyncio.Future[Any]) -> None:
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     """A cancellation takes effect only once the work is over, so that it is never left running."""
     task = asyncio.ensure_future(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    task.add_done_callback(_mark_seen)
     try:
         return await asyncio.shield(task)
     finally:
@@ -105,14 +110,46 @@ async def in_thread(job: Callable[..., T], *arguments: object) -> T:
     return await asyncio.wrap_future(_start_thread(partial(job, *arguments)))
 
 
-def _submit(
-    work: Coroutine[Any, Any, T], on_caller: Callable[[_Job], Awaitable[Any]]
-) -> concurrent.futures.Future[T]:
-    token = _on_caller.set(on_caller)
-    try:
-        return asyncio.run_coroutine_threadsafe(work, core_loop())
-    finally:
-        _on_caller.reset(token)
+class _Errand(Generic[T]):
+    """A caller's work on the core. It is cancelled if the caller leaves early, as on Ctrl-C.
+
+    `run_coroutine_threadsafe` does the same through two more futures, which each call would pay for.
+    """
+
+    task: asyncio.Task[T]
+
+    def __init__(
+        self,
+        work: Coroutine[Any, Any, T],
+        on_caller: Callable[[_Job], Awaitable[Any]],
+        on_end: Callable[[], object],
+    ) -> None:
+        self._work, self._on_caller, self._on_end = work, on_caller, on_end
+        self._loop, self._ended = core_loop(), False
+
+    def __enter__(self) -> "_Errand[T]":
+        self._loop.call_soon_threadsafe(self._start)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._ended:
+            self._loop.call_soon_threadsafe(lambda: self.task.cancel())
+
+    def _start(self) -> None:
+        _on_caller.set(self._on_caller)  # in a copy of the caller's context
+        self.task = self._loop.create_task(self._work)
+        self.task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        _mark_seen(task)
+        self._ended = True
+        self._on_end()
+
+
+def _mark_seen(task: asyncio.Task[Any]) -> None:
+    """Or asyncio would log a failure that nobody was left to hear of."""
+    if not task.cancelled():
+        task.exception()
 
 
 def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:

@@ -3,8 +3,9 @@
 import socket
 import sys
 
+from agent_sandbox._channel.event_loop import new_event_loop
+
 from . import landlock, system
-from .event_loop import new_event_loop
 from .links import Link, Pipes, StdioLink, VsockLink
 from .server import serve
 

@@ -27,6 +27,9 @@ class Captured:
     dropped_bytes: int
 
 
+_NOTHING = Captured("", "", "", 0)
+
+
 class Capture:
     """Keeps the head and the tail, half of the limit each."""
 
@@ -53,6 +56,8 @@ class Capture:
                 self._tail.popleft()
 
     def finish(self) -> Captured:
+        if not (self._head or self._tail or self._dropped):
+            return _NOTHING
         decoders = new_decoders()
         pieces = _decode(self._head, decoders)
         gap_at = len(pieces)

@@ -1,4 +1,6 @@
-"""An event loop that makes fewer system calls, each of which is dear under gVisor."""
+"""An event loop that makes fewer system calls, which are dear under gVisor, and on
+the host each hand the interpreter's lock to another thread.
+"""
 
 import asyncio
 import selectors
@@ -6,7 +8,7 @@ import selectors
 _MOST_SKIPPED = 16
 
 
-class _Selector(selectors.EpollSelector):
+class _Selector(selectors.DefaultSelector):
     _skipped = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
