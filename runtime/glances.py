@@ -5,6 +5,7 @@ import os
 
 _BUFFER_BYTES = 64 * 1024
 _DOT_AND_DOT_DOT = 48
+_EMPTY_TMPFS_FOLDER = 40  # its size grows by 20 with each entry, in gVisor as in Linux
 # An entry is an inode number, which /proc does not keep, and then at least this much else.
 _ENTRY_AFTER_INODE = 16
 _libc = ctypes.CDLL(None)
@@ -12,11 +13,13 @@ _buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
 
 
 class FolderGlance:
+    """For a folder of a tmpfs."""
+
     def __init__(self, folder: str) -> None:
         self._fd = os.open(folder, os.O_RDONLY)
 
     def is_empty(self) -> bool:
-        return _list(self._fd) == _DOT_AND_DOT_DOT
+        return os.fstat(self._fd).st_size == _EMPTY_TMPFS_FOLDER
 
 
 class ProcessGlance:

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import select
 import struct
 import termios
 from collections.abc import Iterator
@@ -25,6 +26,10 @@ class Output:
     def __init__(self) -> None:
         self.stdout, self.stderr = OutputPipe(), OutputPipe()
         self._kinds = {self.stdout: Kind.DATA, self.stderr: Kind.STDERR}
+        self._pipes = {pipe.fd: pipe for pipe in self._kinds}
+        self._unread = select.poll()
+        for fd in self._pipes:
+            self._unread.register(fd, select.POLLIN)
         self._loop = asyncio.get_running_loop()
         self._stream: Stream | None = None
         self._transcript: Transcript | None = None
@@ -40,8 +45,8 @@ class Output:
             yield
         finally:
             # Send what the pipes hold now. Whatever comes later is a background process's.
-            for pipe in self._kinds:
-                if data := pipe.read():
+            for fd, _ in self._unread.poll(0):
+                if data := (pipe := self._pipes[fd]).read():
                     self._send(pipe, data)
                     if len(data) == READ_BYTES:
                         waiting = fcntl.ioctl(pipe.fd, termios.FIONREAD, bytes(4))
