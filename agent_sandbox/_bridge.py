@@ -113,7 +113,7 @@ async def in_thread(job: Callable[..., T], *arguments: object) -> T:
 class _Errand(Generic[T]):
     """A caller's work on the core. It is cancelled if the caller leaves early, as on Ctrl-C.
 
-    `run_coroutine_threadsafe` does the same through two more futures, which each call would pay for.
+    `run_coroutine_threadsafe` does the same through two more futures, at a cost to each call.
     """
 
     task: asyncio.Task[T]
