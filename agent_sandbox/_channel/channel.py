@@ -13,7 +13,7 @@ from .connection import Connection, Peer
 from .frames import VERSION, Decoder, Frame, Kind, ProtocolError, decode_note, encode, encode_note
 from .stream import ChannelBroken, Stream
 
-MAX_STREAMS = 4096
+MAX_STREAMS = 8192
 _CONGESTED_BYTES = 1024 * 1024
 # Only a peer that provokes replies and never reads them can queue this much.
 _MAX_QUEUED_BYTES = 16 * 1024 * 1024

@@ -4,11 +4,17 @@ import json
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 VERSION = 1
 MAX_PAYLOAD = 256 * 1024
 HEADER = struct.Struct("!BII")
+# The parser recurses in C, and overflows the stack where the application has raised Python's limit.
+_DEEPEST = 32
+# Each list or object is work for the garbage collector, while every other sandbox waits.
+_MOST_CONTAINERS = 8192
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 Note = dict[str, Any]
 
@@ -71,10 +77,22 @@ def encode_note(note: Note) -> bytes:
 
 
 def decode_note(payload: bytes) -> Note:
+    if payload.count(b"[") + payload.count(b"{") > _DEEPEST:
+        _check_structure(payload)
     try:
         note = json.loads(payload.decode())
-    except (ValueError, RecursionError):
+    except ValueError:
         raise ProtocolError("a note that is not JSON") from None
     if not isinstance(note, dict):
         raise ProtocolError("a note that is not a JSON object")
     return note
+
+
+def _check_structure(text: bytes) -> None:
+    between_strings = text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    brackets = b"".join(between_strings).translate(None, _NOT_BRACKETS)
+    steps = (1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * _MOST_CONTAINERS])
+    if max(accumulate(steps), default=0) > _DEEPEST:
+        raise ProtocolError("a note that is nested too deeply")
+    if len(brackets) > 2 * _MOST_CONTAINERS:
+        raise ProtocolError("a note with too many lists and objects")

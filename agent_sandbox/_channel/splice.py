@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from .frames import MAX_PAYLOAD
+from .frames import MAX_PAYLOAD, ProtocolError
 from .stream import ChannelBroken, Stream, StreamClosed
 
 
@@ -25,13 +25,17 @@ async def splice(
         if writer.can_write_eof():
             writer.write_eof()
 
-    whole = True
+    whole, violation = True, None
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(outward())
             group.create_task(inward())
     except* (OSError, StreamClosed, ChannelBroken):
         whole = False
+    except* ProtocolError as errors:
+        violation = errors.exceptions[0]  # callers look for it bare, not in a group
     finally:
         writer.close()
+    if violation is not None:
+        raise violation
     return whole

@@ -41,7 +41,7 @@ class Stream:
         self._carrier = carrier
         self._inbox: deque[tuple[Kind, bytes]] = deque()
         self._backlog: deque[tuple[Kind, memoryview]] = deque()
-        self._note_so_far = b""
+        self._note_so_far = bytearray()
         self._may_send = self._may_receive = WINDOW
         self._consumed = 0
         self._closed = self._peer_closed = False
@@ -114,7 +114,8 @@ class Stream:
             if len(self._note_so_far) > self._carrier.max_note:
                 raise ProtocolError(f"a note of more than {self._carrier.max_note} bytes")
             if kind is Kind.NOTE:
-                whole, self._note_so_far = self._note_so_far, b""
+                whole = bytes(self._note_so_far)
+                self._note_so_far.clear()
                 return decode_note(whole)
 
     async def receive_note(self) -> Note:

@@ -105,20 +105,17 @@ class Gateway:
 
     async def _serve(self, stream: Stream) -> None:
         try:
-            request = await stream.receive_note()
-            if request.get("op") == "packages":
+            wants_packages, host, port = _read_request(await stream.receive_note())
+            if wants_packages:
                 await self._serve_packages(GuestWire(stream, *self._paces))
             else:
-                await self._serve_host(stream, request)
+                await self._serve_host(stream, host, port)
         except (ProtocolError, StreamClosed, ChannelBroken, OSError, SandboxError):
             pass  # the guest sees its connection end
         except Exception as error:  # only the kind is logged: the message might quote a secret
             logger.error("The gateway dropped a connection after a %s.", type(error).__name__)
 
-    async def _serve_host(self, stream: Stream, request: Note) -> None:
-        name, port = request.get("host"), request.get("port")
-        host = canonical_host(name[:256]) if isinstance(name, str) else None
-        port = port if type(port) is int and 0 < port < 65536 else None
+    async def _serve_host(self, stream: Stream, host: str | None, port: int | None) -> None:
         attempt = Attempt(self._reports, host or "a malformed name", port)
         try:
             if host is None:
@@ -137,3 +134,13 @@ class Gateway:
 
         self._index = self._index or Index(self._policy)
         await self._index.serve(wire, Attempt(self._reports, "the package index"))
+
+
+def _read_request(request: Note) -> tuple[bool, str | None, int | None]:
+    """Only this is kept: a padded note takes twenty times its size once it is parsed."""
+    name, port = request.get("host"), request.get("port")
+    return (
+        request.get("op") == "packages",
+        canonical_host(name[:256]) if isinstance(name, str) else None,
+        port if type(port) is int and 0 < port < 65536 else None,
+    )

@@ -101,7 +101,9 @@ async def serve(
                     break
                 attempt.method, attempt.path = request.method.decode(), request.target.decode()
                 await answer(guest, request, attempt)
-            except h11.RemoteProtocolError:
+            except h11.RemoteProtocolError as error:
+                if error.error_status_hint == 431:
+                    raise Blocked(f"its headers are over {_LONGEST_HEAD // 1024} KiB") from None
                 raise Blocked("it is not valid HTTP/1.1") from None
         except (Blocked, Unreachable) as error:
             words = await attempt.failed(error)

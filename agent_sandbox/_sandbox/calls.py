@@ -71,6 +71,7 @@ class Call:
                         feeding.cancel()
         except SandboxLostError:
             self._loss = guest.channel.broken or ""
+            self.files.entries.clear()  # they went with the guest
             self._ended |= {"state_lost": True, "killed_for_memory": guest.ran_out_of_memory}
         self._duration = time.perf_counter() - started
 

@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import posixpath
+import time
 from pathlib import Path
 
 from agent_sandbox._bridge import arun, run
@@ -19,6 +20,8 @@ from agent_sandbox._sandbox.listings import FileEntry
 from agent_sandbox._sandbox.session import Session
 
 _Entries = list[FileEntry]
+# Each file has a deadline of its own, and a guest could take nearly that long over each.
+_SECONDS_FOR_A_FOLDER = 3600
 
 
 class Files:
@@ -156,7 +159,14 @@ async def _copy_out(session: Session, guest: Guest, path: str, target: Path) -> 
         return await _download_file(guest, path, target, most)
     target.mkdir(parents=True, exist_ok=True)
     _check_count(entries)
+    give_up_at = time.monotonic() + _SECONDS_FOR_A_FOLDER
     for entry in entries:
+        if time.monotonic() > give_up_at:
+            raise file_error(
+                errno.ETIMEDOUT,
+                f"Downloading {path!r} took more than {_SECONDS_FOR_A_FOLDER} s. "
+                "Pack it with tar first.",
+            )
         await asyncio.sleep(0)  # making folders lets nothing else run
         if entry.is_dir:
             with session.exporter.folder(target, entry):

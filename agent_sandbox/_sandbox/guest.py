@@ -24,15 +24,21 @@ OnStream = Callable[[Stream], object] | None
 START_SECONDS = 120
 ANSWER_SECONDS = 60
 _LARGEST_REQUEST = 32 * 1024 * 1024
+# Well below the channel's own bound, which also counts closed streams and ends the guest.
+MOST_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
 _LASTING = ("spawn", "connect")
+_NEVER_REFUSED = ("kill", "relieve_memory")
+_LOST = "The sandbox was lost because "
+_WHAT_FOLLOWS = ". The next call starts a fresh one, without its variables or files."
 
 
 class GuestRefused(Exception):
     """The guest program answered a request with an error number."""
 
     def __init__(self, note: Note) -> None:
-        super().__init__(field(note, "problem", str)[-2000:])
+        problem = field(note, "problem", str)[-2000:]
+        super().__init__("".join(c for c in problem if c.isprintable() or c == "\n"))
         self.errno = field(note, "errno", int) % 256
 
 
@@ -47,7 +53,7 @@ class Guest:
         self.is_paused = False
         self.last_used = time.monotonic()
         self._relieving: asyncio.Task[Note] | None = None
-        self._calls = 0
+        self._calls = self._requests = 0
         self._no_calls, self._resting = asyncio.Event(), asyncio.Lock()
 
     @classmethod
@@ -95,6 +101,12 @@ class Guest:
             self.last_used = time.monotonic()
         if self.is_paused or self._resting.locked():
             await self.resume()
+        if self._requests >= MOST_REQUESTS and op not in _NEVER_REFUSED:
+            raise InvalidArgumentError(
+                f"This sandbox has {MOST_REQUESTS} calls, transfers, processes and connections "
+                "under way, which is the most. Wait for some of them to end."
+            )
+        self._requests += 1
         self._calls += (is_call := op not in _LASTING)
         try:
             with self.channel.open() as stream:
@@ -105,16 +117,14 @@ class Guest:
         finally:
             if is_use:
                 self.last_used = time.monotonic()
+            self._requests -= 1
             self._calls -= is_call
             if not self._calls:
                 self._no_calls.set()
 
     async def lose(self, reason: str) -> SandboxLostError:
         await self.close(reason)
-        return SandboxLostError(
-            f"The sandbox was lost because {self.channel.broken}. "
-            "The next call starts a fresh one, without its variables or files."
-        )
+        return SandboxLostError(f"{_LOST}{self.channel.broken}{_WHAT_FOLLOWS}")
 
     @asynccontextmanager
     async def at_rest(self) -> AsyncIterator[None]:
@@ -184,6 +194,11 @@ def field(note: Note, name: str, kind: type[T]) -> T:
     if type(value := note.get(name)) is not kind or not isinstance(value, kind):
         raise ProtocolError(f"a note without a proper {name!r}")
     return value
+
+
+def reason_for(loss: Exception) -> str:
+    """For a message about a guest that never became a sandbox."""
+    return str(loss).removeprefix(_LOST).removesuffix(_WHAT_FOLLOWS)
 
 
 def _why(error: Exception) -> str:

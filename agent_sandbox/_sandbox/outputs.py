@@ -40,7 +40,7 @@ class Outputs:
                 recorded = await stack.enter_async_context(copying)
             except FileError:
                 unrecorded = "No file was copied to the host: the audit log cannot be written."
-                return [_listed(entry, None) for entry in entries], [unrecorded]
+                return [_listed(entry) for entry in entries], [unrecorded]
             files, notes = await self._collect(guest, entries, trail)
             copied = [file for file in files if file.host_path]
             recorded |= {
@@ -58,25 +58,27 @@ class Outputs:
         files, notes, is_full = [], [], False
         give_up_at = asyncio.get_running_loop().time() + _SECONDS_FOR_ALL
         for entry in entries:
-            path, copy = printable(f"/outputs/{entry}"), None
+            file = _listed(entry)
             if self.folder is not None:
                 try:
-                    async with asyncio.timeout_at(give_up_at), self._turn:
-                        copy = await self._copy(guest, self.folder, entry)
+                    async with asyncio.timeout_at(give_up_at):
+                        # A copy that fails at once lets nothing else run, not even the deadline.
+                        await asyncio.sleep(0)
+                        async with self._turn:
+                            file = await self._copy(guest, self.folder, entry)
                 except TimeoutError:
-                    notes.append(f"{path} was not copied to the host: copying took too long.")
+                    notes.append(f"{file.path} was not copied to the host: copying took too long.")
                 except (FileError, SandboxLostError) as error:
-                    notes.append(f"{path} was not copied to the host: {self._reason(error)}")
+                    notes.append(f"{file.path} was not copied to the host: {self._reason(error)}")
                     is_full |= error.errno == errno.EFBIG
-                await asyncio.sleep(0)  # a copy that fails at once has let nothing else run
-            files.append(_listed(entry, copy))
+            files.append(file)
         if is_full:
             trail.mention_limit("max_outputs_mb", self._limit_mb)
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more files were not copied."]
         return files, notes
 
-    async def _copy(self, guest: Guest, folder: Path, entry: FileEntry) -> Path | None:
+    async def _copy(self, guest: Guest, folder: Path, entry: FileEntry) -> OutputFile:
         earlier = self._charges.get(entry, 0)
         room = self._limit_mb * MIB - self._charged + earlier
         for_folders = entry.count("/") * _LEAST_CHARGE
@@ -90,7 +92,7 @@ class Outputs:
         ):
             size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
         self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)
-        return export.path
+        return _listed(FileEntry.of(entry, size, False), export.path)  # not the size it claimed
 
     def _charge(self, entry: str, amount: int) -> None:
         self._charged += amount - self._charges.get(entry, 0)
@@ -102,5 +104,5 @@ class Outputs:
         return printable(error.strerror or str(error))
 
 
-def _listed(entry: FileEntry, copy: Path | None) -> OutputFile:
+def _listed(entry: FileEntry, copy: Path | None = None) -> OutputFile:
     return OutputFile(path=printable(f"/outputs/{entry}"), size=entry.size, host_path=copy)

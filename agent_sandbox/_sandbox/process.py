@@ -12,7 +12,7 @@ from agent_sandbox._channel.frames import Kind, ProtocolError
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from agent_sandbox._errors import SandboxLostError, SandboxTimeoutError
 from agent_sandbox._sandbox import arguments
-from agent_sandbox._sandbox.guest import Guest, field
+from agent_sandbox._sandbox.guest import ANSWER_SECONDS, Guest, GuestRefused, field
 from agent_sandbox._sandbox.handle import Handle
 from agent_sandbox._sandbox.running import command_request
 
@@ -176,10 +176,13 @@ class _Relay:
         return self._task.result()
 
     async def kill(self) -> None:
-        with suppress(SandboxLostError):
+        with suppress(SandboxLostError, GuestRefused):
             await self._guest.ask("kill", stream=self._opened.result().id)
         if not (await asyncio.wait([self._task], timeout=1))[0]:
             self._end_outputs()  # or a full pipe would keep the exit code from arriving
+        ended, _ = await asyncio.wait([self._task], timeout=ANSWER_SECONDS)
+        if not ended and not self._guest.is_paused:
+            await self._guest.close("it did not end a process that was killed")
 
     async def _carry(self, fields: dict[str, object]) -> int:
         exited = self._guest.machine.process.exited

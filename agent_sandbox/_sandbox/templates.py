@@ -31,6 +31,7 @@ from agent_sandbox._sandbox.guest import (
     GuestRefused,
     OnStream,
     deadline,
+    reason_for,
 )
 
 _PRELOAD_SECONDS = 900
@@ -189,7 +190,7 @@ async def explained(error: BaseException, machine: Machine, what: str) -> Sandbo
     if isinstance(error, MachineFailed | GuestRefused):
         cause = str(error)
     elif isinstance(error, SandboxLostError | ChannelBroken):
-        cause = "it exited"
+        cause = reason_for(error)
     return disk_full_error(f"{cause} {said}") or BootFailed(
         f"{what} ({cause}). Run `agent-sandbox doctor`." + (f" It said: {said}" if said else "")
     )

@@ -22,7 +22,8 @@ from agent_sandbox._sandbox.guest import (
 from agent_sandbox._sandbox.listings import FileEntry, Listing
 
 MOST_ENTRIES = 100_000
-# The deadline grows with each byte, so a large file has time and a trickle does not.
+# The deadline grows with each byte, so a large file has time and a trickle does not. It is never
+# further off than one answer may take, or a fast start would pay for an hour of silence.
 _SLOWEST_BYTES_PER_SECOND = 256 * 1024
 _REMEDIES = {
     errno.ENOSPC: " Remove files there, or raise the policy's disk_mb.",
@@ -36,7 +37,9 @@ async def _transfer(
     guest: Guest, op: str, path: str, **fields: object
 ) -> AsyncIterator[tuple[Stream, Callable[[int], None]]]:
     def progressed(size: int) -> None:
-        timer.reschedule((timer.when() or 0) + size / _SLOWEST_BYTES_PER_SECOND)
+        earned = (timer.when() or 0) + size / _SLOWEST_BYTES_PER_SECOND
+        if not timer.expired():
+            timer.reschedule(min(earned, asyncio.get_running_loop().time() + ANSWER_SECONDS))
 
     timer: asyncio.Timeout
     try:

@@ -20,6 +20,7 @@ from agent_sandbox._scoping.recent import Recent
 
 _MOST_RESULTS = 100
 _MOST_RESULT_BYTES = 64 * MIB
+_BYTES_FOR_A_FILE = 1024
 _REMEMBERED_BYTES = 256 * MIB
 _BYTES_TO_REMEMBER_ONE = 4096
 _EXITED = "its scope ended"
@@ -197,4 +198,12 @@ def _versions(inputs: NamedInputs) -> dict[str, object]:
 
 
 def _size(result: Result) -> int:
-    return 2 * len(result.text) + sum(len(display.data) for display in result.displays)
+    """All of it that the guest can make large."""
+    error = (result.error.message, result.error.traceback) if result.error else ()
+    texts = [result.text, result.stdout, result.stderr, result.value or "", *error]
+    texts += [file.path for file in result.files]
+    return (
+        sum(len(text) * (1 if text.isascii() else 4) for text in texts)
+        + sum(len(display.data) for display in result.displays)
+        + _BYTES_FOR_A_FILE * len(result.files)
+    )

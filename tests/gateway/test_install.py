@@ -11,6 +11,7 @@ import zipfile
 import pytest
 
 from agent_sandbox import Policy, Sandbox
+from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
 from agent_sandbox._gateway.index.pages import read_page
 from agent_sandbox._gateway.index.sources import Sources
@@ -167,6 +168,14 @@ async def test_a_remote_index_cannot_name_a_file_of_the_host(index):
     index.pages["/root/a/"] = b'<a href="file:///etc/a-1.0.zip">a-1.0.zip</a>'
     sources = Sources()
     assert await sources.files_of("a") == {}
+    await sources.close()
+
+
+async def test_a_page_past_its_bound_is_refused_in_words(index, monkeypatch):
+    monkeypatch.setattr("agent_sandbox._gateway.index.sources._LARGEST_PAGE", 10)
+    sources = Sources()
+    with pytest.raises(Unreachable, match="page is over 10 bytes"):
+        await sources.files_of("top")
     await sources.close()
 
 

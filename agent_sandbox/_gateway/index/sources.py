@@ -91,7 +91,7 @@ class Sources:
                 async for data in response.aiter_bytes():
                     content += data
                     if len(content) > _LARGEST_PAGE:
-                        raise ValueError
+                        raise Unreachable(f"its index page is over {_LARGEST_PAGE} bytes")
             kind = response.headers.get("content-type", "")
             reading = in_thread(read_page, name, str(response.url), kind, bytes(content))
             files = await to_the_end(reading)
