@@ -4,6 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hostile.image import HOSTILE
 from images import samples
 
 from agent_sandbox import Image
@@ -16,7 +17,7 @@ if __name__ == "__main__":
         images += [Image(), Image(packages=(), programs=["node", "Rscript"])]
         scratch = tempfile.TemporaryDirectory()
         images += [samples.TOOLCHAIN, samples.busybox_image(Path(scratch.name))]
-        images += [samples.clients_image(), samples.TAKEN_OVER]
+        images += [samples.clients_image(), samples.TAKEN_OVER, HOSTILE]
     with showing_progress("Building"):
         for image in images:
             backend_named("firecracker").prepare(image)
