@@ -36,6 +36,28 @@ def pytest_addoption(parser):
     )
     parser.addoption("--guests-only", action="store_true", help="only tests that take `backend`")
     parser.addoption("--slow", action="store_true", help="also the tests that are marked slow")
+    parser.addoption(
+        "--fuzz",
+        type=int,
+        metavar="N",
+        help="N random inputs for each property, not 100 fixed ones",
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--guests-only"):  # importing it takes long on an emulated host
+        from hypothesis import HealthCheck, settings
+
+        count = config.getoption("--fuzz")
+        settings.register_profile(
+            "ours",
+            max_examples=count or 100,
+            derandomize=not count,
+            database=None,
+            deadline=None,
+            suppress_health_check=[HealthCheck.too_slow],
+        )
+        settings.load_profile("ours")
 
 
 def _why_not_firecracker():

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_sandbox._channel.frames import (
@@ -13,11 +13,9 @@ from agent_sandbox._channel.frames import (
     encode,
 )
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 frames = st.builds(Frame, st.sampled_from(Kind), st.integers(0, 2**32 - 1), st.binary(max_size=300))
 
 
-@seeded
 @given(st.lists(frames), st.integers(1, 50))
 def test_frames_survive_being_split_anywhere(sent, step):
     wire, decoder = b"".join(encode(*frame) for frame in sent), Decoder()
@@ -25,7 +23,6 @@ def test_frames_survive_being_split_anywhere(sent, step):
     assert received == sent
 
 
-@seeded
 @given(st.binary())
 def test_any_bytes_give_a_prefix_of_frames_or_a_protocol_error(wire):
     received = []
