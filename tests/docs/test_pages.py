@@ -102,7 +102,7 @@ def test_its_mcp_configs_are_taken_by_the_command_line(page):
 
 
 @each(with_blocks("sh", "console"))
-def test_its_commands_name_real_options_files_and_extras(page):
+def test_its_commands_name_real_options_and_extras(page):
     for block in page.blocks_of("sh", "console"):
         script = block.text.replace("\\\n", " ")
         if block.language == "console":
@@ -110,8 +110,6 @@ def test_its_commands_name_real_options_files_and_extras(page):
         subprocess.run(["bash", "-n"], input=script, text=True, check=True)
         for arguments in re.findall(r"(?:^|\| )agent-sandbox ([^<>|\n]*)", script, re.M):
             parse_command_line(shlex.split(arguments, comments=True))
-        ours = r"(?<![\w/])(?:scripts|tests|integrations|cookbook|benchmarks)/[\w./-]+"
-        assert [path for path in re.findall(ours, script) if not (ROOT / path).exists()] == []
         for extras in re.findall(r"\.\[([\w,-]+)\]", script):
             assert set(extras.split(",")) <= EXTRAS.keys()
 
@@ -131,6 +129,13 @@ def test_its_links_lead_somewhere(page):
 
     relative = [link for link in page.links() if "://" not in link]
     assert [link for link in relative if not resolves(link)] == []
+
+
+@each(PAGES)
+def test_the_files_that_it_names_exist(page):
+    ours = r"(?<![\w/])(?:scripts|tests|integrations|cookbook|benchmarks|runtime)/[\w./-]*\w"
+    named = re.findall(ours, page.path.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_links_to_every_page_of_the_manual():
