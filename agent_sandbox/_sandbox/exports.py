@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from agent_sandbox._sandbox.drafts import Draft, draft_in
+
 _FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 _LONGEST_NAME = 255
 _DEEPEST = 64
@@ -50,15 +52,12 @@ class _Folder:
         opened.callback(os.close, fd)
         return _Folder(self.path / name, fd)
 
-    def create(self, name: str) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        return os.open(self.entry(name), flags, 0o666, dir_fd=self.fd)
-
     def reserve(self, name: str) -> bool:
         if self.identity(name) is not None:  # Windows calls a folder in the way a lack of access
             return False
         try:
-            os.close(self.create(name))
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            os.close(os.open(self.entry(name), flags, 0o666, dir_fd=self.fd))
         except FileExistsError:
             return False
         return True
@@ -85,16 +84,9 @@ class Exporter:
     def file(self, root: Path, relative: str, *, called: str | None = None) -> Iterator[Export]:
         """`called` is the path to give it, where that cannot be the guest's own."""
         parent, _, name = (called or relative).rpartition("/")
-        with self.folder(root, parent) as folder:
-            partial = f".partial-{os.urandom(8).hex()}"
-            created = folder.create(partial)
-            try:
-                with open(created, "wb") as file:
-                    yield (export := Export(file))
-                export.path = folder.path / self._publish(folder, partial, name, root / relative)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(folder.entry(partial), dir_fd=folder.fd)
+        with self.folder(root, parent) as folder, draft_in(folder.path, folder.fd) as draft:
+            yield (export := Export(draft.file))
+            export.path = folder.path / self._publish(folder, draft, name, root / relative)
 
     @contextmanager
     def folder(self, root: Path, relative: str) -> Iterator[_Folder]:
@@ -109,12 +101,12 @@ class Exporter:
                 folder = folder.enter(next(filter(folder.has_folder_now, _variants(part))), opened)
             yield folder
 
-    def _publish(self, folder: _Folder, partial: str, wanted: str, key: Path) -> str:
+    def _publish(self, folder: _Folder, draft: Draft, wanted: str, key: Path) -> str:
+        draft.file.flush()  # or a full disk would leave the reserved name, empty
         name, identity = self._ours.get(key, ("", ()))
         if not name or folder.identity(name) != identity:  # not ours, or edited by someone since
             name = next(filter(folder.reserve, _variants(wanted)))
-        fd = folder.fd
-        os.replace(folder.entry(partial), folder.entry(name), src_dir_fd=fd, dst_dir_fd=fd)
+        draft.publish(folder.entry(name))
         self._ours[key] = name, folder.identity(name) or ()
         return name
 

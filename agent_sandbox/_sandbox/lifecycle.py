@@ -7,6 +7,7 @@ from agent_sandbox._sandbox.session import Session
 
 
 async def pause(session: Session) -> None:
+    session.check_open()
     async with session.code_turn:
         guest, backend = await session.guest(), session.template.backend
         features.require(["pause"], backend.lacks, backend.title)
@@ -22,6 +23,7 @@ async def resume(session: Session) -> None:
 
 
 async def fork(parent: Session) -> Session:
+    parent.check_open()
     child = Session(replace(parent.settings, inputs={}), scope=parent.scope)
     try:
         async with parent.code_turn:
@@ -32,6 +34,7 @@ async def fork(parent: Session) -> Session:
         child.gateway.authority = parent.gateway.authority
         child.loss_untold, child.provenance = parent.loss_untold, {"forked_from": parent.id}
         await child.inputs.share(parent.inputs)
+        parent.check_open()  # or some of those may have been removed meanwhile
         await child.guest()
     except BaseException:
         await child.close()

@@ -1,6 +1,6 @@
 """The class that applications use. Each method is a bridge to the core."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Self, Unpack
 
 from agent_sandbox._audit.sinks import Audit
@@ -58,6 +58,11 @@ class Sandbox:
         sandbox = cls.__new__(cls)
         sandbox._adopt(session)
         return sandbox
+
+    @classmethod
+    async def _holding(cls, session: Awaitable[Session]) -> Self:
+        """On the core, so that one which a cancelled caller never receives is closed too."""
+        return cls._of(await session)
 
     def _adopt(self, session: Session) -> None:
         self._session, self._handle = session, Handle(session)
@@ -123,7 +128,7 @@ class Sandbox:
 
     def fork(self) -> Self:
         """A live copy, with its variables, files and processes. It is yours to close."""
-        return self._of(run(lifecycle.fork(self._session)))
+        return run(self._holding(lifecycle.fork(self._session)))
 
     def save(self, path: StrPath) -> None:
         """Write it to one file, from which any later process can `load` it. It goes on running."""
@@ -142,7 +147,7 @@ class Sandbox:
 
         It reaches only what `policy` allows. The other keywords are those of `Sandbox`.
         """
-        return cls._of(run(saves.load(path, policy, files_only, options)))
+        return run(cls._holding(saves.load(path, policy, files_only, options)))
 
     def close(self) -> None:
         """End the guest and remove what it held. Closing again does nothing."""
@@ -185,7 +190,7 @@ class Sandbox:
         await arun(lifecycle.resume(self._session))
 
     async def afork(self) -> Self:
-        return self._of(await arun(lifecycle.fork(self._session)))
+        return await arun(self._holding(lifecycle.fork(self._session)))
 
     async def asave(self, path: StrPath) -> None:
         await arun(saves.save(self._session, path))
@@ -199,7 +204,7 @@ class Sandbox:
         files_only: bool = False,
         **options: Unpack[saves.LoadOptions],
     ) -> Self:
-        return cls._of(await arun(saves.load(path, policy, files_only, options)))
+        return await arun(cls._holding(saves.load(path, policy, files_only, options)))
 
     async def aclose(self) -> None:
         await arun(self._session.close())

@@ -28,7 +28,7 @@ from agent_sandbox._provision.cache import writing_cache
 from agent_sandbox._sandbox import claims, inputs, selection
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.exports import Exporter
-from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._sandbox.guest import Guest, GuestRefused
 from agent_sandbox._sandbox.inputs import NamedInputs
 from agent_sandbox._sandbox.outputs import Outputs
 from agent_sandbox._sandbox.selection import Shape
@@ -181,7 +181,10 @@ class Session:
             self._forget_snapshot()
             self.trail.mention("suspend")
             await guest.close()
-        return await in_thread(snapshot.shrink)
+        try:
+            return await in_thread(snapshot.shrink)
+        except FileNotFoundError:  # a call has woken it meanwhile
+            return None
 
     async def close(self) -> None:
         if self._owner == os.getpid():
@@ -246,7 +249,7 @@ class Session:
         self.trail.mention_end(self.loss_untold, lost=True)
         return None
 
-    async def _new_guest(self) -> tuple[Template, Guest]:
+    async def _new_guest(self, *, second_try: bool = False) -> tuple[Template, Guest]:
         if (origin := self.origin) is None:
             template, guest = await self._source(self._shape())
         else:
@@ -262,6 +265,9 @@ class Session:
         except START_FAILURES as error:
             cause = await explained(error, guest.machine, "a restored guest could not be set up")
             await guest.close()
+            # No code has run in it, so another guest will do as well.
+            if origin is None and not second_try and not isinstance(error, GuestRefused):
+                return await self._new_guest(second_try=True)
             if isinstance(cause, BackendUnavailableError):
                 cause = BackendUnavailableError(f"{template.backend.title} cannot start: {cause}")
             raise cause from None
@@ -287,8 +293,10 @@ class Session:
             self._forget_snapshot()
             was_paused = guest.is_paused
             await guest.set_paused(False)
-            self._latest = await Snapshot.of(guest, self.template), guest, sent
-            await guest.set_paused(was_paused)
+            try:
+                self._latest = await Snapshot.of(guest, self.template), guest, sent
+            finally:
+                await guest.set_paused(was_paused)
 
     def _forget_snapshot(self) -> None:
         if self._latest is not None:

@@ -15,7 +15,7 @@ from agent_sandbox._errors import SandboxError, file_error
 from agent_sandbox._policy import MIB
 from agent_sandbox._provision.cache import disk_use, writing_cache
 from agent_sandbox._provision.holds import Hold
-from agent_sandbox._provision.tools import ToolFailed, run_tool
+from agent_sandbox._provision.tools import ToolFailed, disk_full_error, run_tool
 from agent_sandbox._sandbox.guest import ANSWER_SECONDS, DeadlineMissed, Guest, OnStream, deadline
 from agent_sandbox._sandbox.templates import SNAPSHOT_SECONDS, Template
 
@@ -98,7 +98,11 @@ async def _write(guest: Guest, into: Path) -> None:
     except (MachineFailed, ChannelBroken, DeadlineMissed, OSError) as error:
         raise await guest.lose(f"its snapshot failed ({_words(failure or error)})") from None
     if failure is not None:
-        raise file_error(errno.EIO, f"Cannot snapshot the sandbox: {_words(failure)}.")
+        if guest.lost:
+            raise await guest.lose("its snapshot failed")
+        raise disk_full_error(str(failure)) or file_error(
+            errno.EIO, f"Cannot snapshot the sandbox: {_words(failure)}."
+        )
 
 
 def _words(error: Exception) -> str:

@@ -29,7 +29,7 @@ class StagedInputs:
             for name, source in more.items()
         ]
         async with self._trail.operation("transfer", kind="inputs", files=files, count=len(files)):
-            self.size = await in_thread(inputs.stage, more, self.own_folder())
+            self.size = await to_the_end(in_thread(inputs.stage, more, self.own_folder()))
         return self.own_folder()
 
     async def share(self, other: "StagedInputs") -> None:

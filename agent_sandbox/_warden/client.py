@@ -5,6 +5,7 @@ import atexit
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -41,6 +42,7 @@ class Ward:
     def __init__(self, events: socket.socket) -> None:
         self._loop = asyncio.get_running_loop()
         self._events = events
+        self._pid: int | None = None
         self._obeyed: asyncio.Future[None] = self._loop.create_future()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self.on_memory_pressure: Callable[[], object] = lambda: None
@@ -81,15 +83,37 @@ class Ward:
             self.on_memory_pressure()
         elif "obeyed" in event:
             self._obeyed.set_result(None)
+        elif "started" in event:
+            self._pid = event["started"]
         else:
+            if not event and self._pid is not None:
+                _end_orphan(self._pid)
             self._loop.remove_reader(self._events.fileno())
             self._events.close()
             self.exited.set_result(Exit(**event))
 
 
+def _end_orphan(root: int) -> None:
+    """Its warden is dead. A guest that is paused would never see that its channel has closed."""
+    from agent_sandbox._warden import procfs
+
+    for pid in procfs.family(root):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 class Warden:
     def __init__(self) -> None:
         self.folder, self._folder_lock = _claim_run_folder()
+        self._start()
+
+    def revive(self) -> None:
+        """The folder stays, as it holds sandboxes' inputs and those that are suspended."""
+        if self._process.poll() is not None:
+            self._control.close()
+            self._start()
+
+    def _start(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
@@ -100,10 +124,6 @@ class Warden:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C at the terminal is for the owner to handle
             )
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
 
     def new_folder(self) -> Path:
         """A private folder that goes when the owner does, if not before."""
@@ -152,10 +172,11 @@ _exiting = False
 def warden() -> Warden:
     """The warden of the current cache. Call it on the core loop."""
     home = _settings.home()
-    if home in _wardens and not (_wardens[home].alive and _wardens[home].folder.is_dir()):
+    if home in _wardens and not _wardens[home].folder.is_dir():
         _wardens.pop(home).stop()
     if home not in _wardens:
         _wardens[home] = Warden()
+    _wardens[home].revive()
     return _wardens[home]
 
 

@@ -98,6 +98,7 @@ class Warden:
             for fd in stdin:
                 os.close(fd)
         ward = self._wards[pid] = Ward(owner, pid, log)
+        ward.tell(started=pid)
         os.set_blocking(log, False)
         self._on(log, partial(self._read_log, ward))
         self._on(owner, partial(self._obey, ward))

@@ -17,7 +17,7 @@ from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFail
 from agent_sandbox._backends.bubblewrap import seccomp
 from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
 from agent_sandbox._backends.programs import find_program
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
@@ -59,7 +59,7 @@ class BubblewrapMachine(Machine):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
-        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
+        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
 
 @dataclass

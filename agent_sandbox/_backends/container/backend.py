@@ -18,7 +18,7 @@ from agent_sandbox._backends.container.engine import (
 )
 from agent_sandbox._backends.container.images import BASE_VARIABLE, EngineImage, engine_image
 from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.runtime import INIT, etc_files
@@ -67,7 +67,7 @@ class ContainerMachine(Machine):
         return ours
 
     async def attach_inputs(self, folder: Path) -> None:
-        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
+        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
     def _limits(self) -> list[str]:
         size = self.resources

@@ -14,7 +14,7 @@ from agent_sandbox._backends.base import Machine, MachineFailed, Resources
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.confinement import API_SOCKET
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._channel.frames import Note
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._provision.tools import ToolFailed
@@ -70,7 +70,7 @@ class FirecrackerMachine(Machine):
 
     async def attach_inputs(self, folder: Path) -> Note:
         try:
-            size = await in_thread(drives.pack, folder, self._inputs)
+            size = await to_the_end(in_thread(drives.pack, folder, self._inputs))
         except ToolFailed as error:
             raise MachineFailed(str(error)) from None
         os.link(self._inputs, self._root / "inputs")

@@ -8,7 +8,7 @@ from pathlib import Path
 from agent_sandbox._backends import host, inputs_folder
 from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, to_the_end
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
@@ -68,7 +68,7 @@ class GVisorMachine(Machine):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
-        await in_thread(inputs_folder.mirror, folder, self.folder / "inputs")
+        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
     async def snapshot(self, into: Path) -> None:
         if any((inputs := self.folder / "inputs").iterdir()):

@@ -10,11 +10,12 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 from agent_sandbox._errors import InvalidArgumentError, SandboxError, host_files
+from agent_sandbox._sandbox.drafts import replacing
 from agent_sandbox._sandbox.saves import keys
 from agent_sandbox._sandbox.saves.manifest import FORMAT, VERSION, Manifest
 from agent_sandbox._sandbox.saves.trees import Sink, Source
@@ -48,7 +49,7 @@ def check_replaceable(path: Path) -> None:
 def write(path: Path, manifest: Manifest, parts: Mapping[str, Callable[[Sink], object]]) -> None:
     with (
         host_files(f"save to {path}"),
-        _replacing(path) as file,
+        replacing(Path(os.path.realpath(path)), 0o600, durably=True) as file,
         zipfile.ZipFile(file, "w") as save,
     ):
         for name, fill in parts.items():
@@ -57,30 +58,6 @@ def write(path: Path, manifest: Manifest, parts: Mapping[str, Callable[[Sink], o
             manifest.parts[name] = hashed.hash.hexdigest()
         save.writestr(_MANIFEST, text := manifest.model_dump_json(indent=1).encode())
         save.writestr(_SIGNATURE, keys.signature(text))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file has no name until it is whole, so that not even a kill leaves a part of it."""
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = f".partial-{os.urandom(8).hex()}"
-    with ExitStack() as stack:
-        stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-        stack.callback((path.parent / partial).unlink, missing_ok=True)
-        try:
-            fd, is_named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600), False
-        except OSError:  # not every file system has those
-            fd, is_named = os.open(path.parent / partial, os.O_CREAT | os.O_WRONLY, 0o600), True
-        file = stack.enter_context(open(fd, "wb"))
-        yield file
-        file.flush()
-        os.fsync(fd)
-        if not is_named:
-            os.link(f"/proc/self/fd/{fd}", partial, dst_dir_fd=folder)
-        os.replace(path.parent / partial, path)
-        with suppress(OSError):
-            os.fsync(folder)
 
 
 class Save:

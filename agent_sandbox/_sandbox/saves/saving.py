@@ -72,9 +72,13 @@ def _write(path: Path, session: Session, snapshot: Snapshot, files: BinaryIO) ->
         while data := files.read(1 << 20):
             into.write(data)
 
+    def pack_inputs(folder: Path, into: Sink) -> None:
+        trees.pack(folder, into)
+        session.check_open()  # or some of them may have been removed meanwhile
+
     parts: dict[str, Callable[[Sink], object]] = {archive.FILES: copy_files}
     if session.inputs.folder is not None:
-        parts[archive.INPUTS] = partial(trees.pack, session.inputs.folder)
+        parts[archive.INPUTS] = partial(pack_inputs, session.inputs.folder)
     parts[archive.MEMORY] = lambda into: trees.pack(snapshot.folder, ZerosLeftOut(into))
     # The memory refers to these very files, which the cache may lose and could not build again.
     parts[archive.ROOT] = lambda into: trees.pack(template.launcher.root, ZerosLeftOut(into))
