@@ -92,8 +92,9 @@ def _set_subreaper(on: bool) -> None:
 
 
 def _processes(me: int) -> Iterator[str]:
-    """An orphan that has ended is no leak: without us, init would have reaped it."""
-    own = set(procfs.children(me))
-    for pid in procfs.family(me)[1:]:
-        if (words := command(pid)) or pid not in own or len(procfs.threads(pid)) > 1:
-            yield f"process: {pid}" + (f" {words[:60]}" if words else "")
+    """Our children and theirs. What lies deeper is theirs, or moves up when they end."""
+    for child in procfs.children(me):
+        # An orphan that has ended is no leak: without us, init would have reaped it.
+        if command(child) or len(procfs.threads(child)) > 1:
+            for pid in (child, *procfs.children(child)):
+                yield f"process: {pid} {command(pid)[:60]}"

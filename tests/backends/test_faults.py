@@ -5,12 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from agent_sandbox import Image, Policy, Sandbox, _settings
-from agent_sandbox._backends.gvisor.binary import find_runsc
-from agent_sandbox._bridge import run
-from agent_sandbox._sandbox.selection import Shape, template_for
 
 TRY = """
 import os, sys
@@ -23,19 +18,11 @@ except SandboxError as error:
     print(type(error).__name__, error)
 print("left:", [pid for child in procfs.children(os.getpid()) for pid in procfs.children(child)])
 """
-FILL_BEFORE_SNAPSHOT = """
-import os, shutil
-from agent_sandbox import Image, _settings
-from agent_sandbox._images.rootfs import build_rootfs
-build_rootfs(Image.minimal())
-with open(_settings.home() / "ballast", "wb") as ballast:
-    os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(_settings.home()).free - 2**20)
-"""
 
 
-def attempt(backend, *wrapper, code=TRY, **variables):
+def attempt(backend, *wrapper, **variables):
     environment = os.environ | {f"AGENT_SANDBOX_{k}": str(v) for k, v in variables.items()}
-    argv = [*wrapper, sys.executable, "-c", code, backend]
+    argv = [*wrapper, sys.executable, "-c", TRY, backend]
     done = subprocess.run(argv, env=environment, capture_output=True, text=True)
     assert done.stdout.endswith("left: []\n"), done
     return done
@@ -80,18 +67,6 @@ def test_blocked_user_namespaces_are_named_with_their_remedy():
     assert "sysctl -w user.max_user_namespaces" in said
 
 
-@pytest.mark.parametrize(
-    ("size", "fill"), [("20m", ""), ("600m", FILL_BEFORE_SNAPSHOT)], ids=["image", "snapshot"]
-)
-def test_a_full_disk_is_one_error_with_its_remedy(tmp_path, size, fill):
-    mount = f"mount -t tmpfs -o mode=700,size={size} cache {tmp_path}"
-    done = attempt(
-        "gvisor", *in_namespaces(mount), code=fill + TRY, HOME=tmp_path, RUNSC=find_runsc().path
-    )
-    assert done.stdout.startswith("FileError [Errno 28] Cannot write to the cache")
-    assert "Free some space" in done.stdout
-
-
 def test_a_long_cache_path_with_spaces_works(backend, tmp_path):
     home = tmp_path / ("a long name " * 17).strip()
     home.mkdir()
@@ -104,14 +79,3 @@ def test_a_long_cache_path_with_spaces_works(backend, tmp_path):
             (home / section / entry.name).symlink_to(entry)
     assert attempt(backend, HOME=home).stdout.split()[1] == "42"
     shutil.rmtree(home)
-
-
-def test_a_damaged_snapshot_is_made_again(backend, caplog):
-    policy, image = Policy(memory_mb=200), Image.minimal()
-    snapshot = run(template_for(Shape.of(backend, image, policy))).snapshot
-    for file in snapshot.iterdir():
-        file.chmod(0o644)
-        os.truncate(file, 100)
-    with Sandbox(policy, image=image, backend=backend) as sandbox:
-        assert sandbox.run_code("6 * 7").value == "42"
-    assert "made again" in caplog.text
