@@ -15,8 +15,8 @@ from agent_sandbox import Policy, scope
 from agent_sandbox.integrations.openai_agents import sandbox_tool
 
 TASK = (
-    "Load /inputs/upload.pkl with pandas. Save a bar chart of sales by month as "
-    "/outputs/sales.png, and say which month was best."
+    "/inputs/upload.pkl is a pandas DataFrame with the columns month and sales. Save a bar chart "
+    "of it as /outputs/sales.png, and say which month was best."
 )
 SCRIPT = [
     "import pandas as pd\ndf = pd.read_pickle('/inputs/upload.pkl')\ndf",

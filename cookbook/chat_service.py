@@ -14,6 +14,7 @@ import uvicorn
 from fastapi import Body, Depends, FastAPI, HTTPException
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelCallLimitMiddleware
 from langgraph.checkpoint.memory import InMemorySaver
 from models import command_line, langchain_model
 
@@ -26,7 +27,12 @@ def make_app(model, users):
     pool = Pool(warm=1, max_live=20, idle_timeout=1800)
     guest = {"policy": Policy(timeout=30, memory_mb=256), "image": Image.minimal()}
     history = InMemorySaver()
-    agent = create_agent(model, tools=[sandbox_tool(**guest, pool=pool)], checkpointer=history)
+    agent = create_agent(
+        model,
+        tools=[sandbox_tool(**guest, pool=pool)],
+        middleware=[ModelCallLimitMiddleware(run_limit=10)],  # a model can repeat a call for ever
+        checkpointer=history,
+    )
     one_turn_at_a_time = defaultdict(asyncio.Lock)
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelCallLimitMiddleware
 from models import command_line, langchain_model
 from samples import PROJECT
 
@@ -33,7 +34,7 @@ print("The median of an even count is now the mean of the middle two.")
 def mend(model, project):
     """A patch that makes the tests pass, or None."""
     tool = sandbox_tool(Policy(memory_mb=256), image=Image.minimal(), per="scope")
-    agent = create_agent(model, tools=[tool])
+    agent = create_agent(model, tools=[tool], middleware=[ModelCallLimitMiddleware(run_limit=20)])
 
     with scope(inputs={"project": project}) as work:
 

@@ -2,7 +2,23 @@
 
 import re
 
+_SHELL_COMMAND = r"(?:cat|cd|curl|echo|git|grep|head|ls|mkdir|pip3?|python3?|rm|wget)"
+
+# The first that matches is given, so the particular ones come first.
 _HINTS = (
+    (
+        r"No module named '(?:requests|httpx|aiohttp|urllib3)'",
+        "That module is not installed. For HTTP, use urllib.request from the standard library.",
+    ),
+    (
+        r"bash: [^\n]{0,40}(?:syntax error near unexpected token|: (?:import|from): command not)",
+        "That ran as bash. If it is Python, run it as python.",
+    ),
+    (
+        rf'File "<cell \d+>", line \d+\n +{_SHELL_COMMAND} [^=\n][^\n]*\n[ ^]*\nSyntaxError',
+        "That line is a shell command, and none of the code ran. Write the line in Python, or "
+        "run it alone as bash.",
+    ),
     (
         r"ModuleNotFoundError|No module named|Cannot find module|there is no package called",
         "That module is not installed. Use the packages in the tool's description, or install "

@@ -68,6 +68,8 @@ def hint(result: "Result", output_end: str) -> list[str]:
     if (error := result.error) and not error.name.endswith(_SECOND_HAND):
         message = error.message
         evidence = f"{error.name[-100:]}: {message[:_EVIDENCE]}\n{message[-_EVIDENCE:]}"
+        if error.name == "SyntaxError":  # only its traceback has the line
+            evidence = error.traceback[-_EVIDENCE:]
     advice = hint_for(evidence)
     return [f"[Hint: {advice}]"] if advice else []
 

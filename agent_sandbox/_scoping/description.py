@@ -1,5 +1,6 @@
 """What a model is told of its sandbox, so that it need not find things out by failing."""
 
+import re
 from collections.abc import Callable, Iterable
 
 from agent_sandbox._images.origins import OciFile, OciReference
@@ -10,6 +11,7 @@ from agent_sandbox._scoping.narrowing import narrowed
 # LlamaIndex refuses a description of more than 1,024 characters, so its lists shrink to fit.
 _LONGEST = 1024
 _ROOM_FOR_EACH_LIST = (400, 200, 140, 100, 70, 40, 20, 0)
+_HTTP_CLIENT = re.compile(r"(requests|httpx|aiohttp)(?![\w.-])", re.IGNORECASE)
 
 
 def _languages(binding: Binding, room: int) -> str:
@@ -65,13 +67,17 @@ def _folders(binding: Binding, room: int) -> str:
 def _network(binding: Binding, room: int) -> str:
     policy = binding.settings.policy
     hosts = _listed(policy.network, room)
-    return f"The network reaches only: {hosts}." if hosts else "There is no network."
+    if not hosts:
+        return "There is no network."
+    # Models reach for `requests` unless they are told of something else.
+    has_client = any(map(_HTTP_CLIENT.match, binding.settings.image.packages))
+    return f"The network reaches only: {hosts}.{'' if has_client else ' For HTTP, use urllib.'}"
 
 
 def _secrets(binding: Binding, room: int) -> str:
     secrets = binding.settings.policy.secrets.items()
     uses = _listed((f"{name} ({s.header}, {s.hosts[0]})" for name, s in secrets), room)
-    return uses and f"These environment variables work as keys, each in one header: {uses}."
+    return uses and f"Keys are in environment variables; send each in its header: {uses}."
 
 
 def _installs(binding: Binding, room: int) -> str:

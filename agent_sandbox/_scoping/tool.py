@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ARGUMENTS = {"code", "language"}
+# In words too, because some servers drop a schema's defaults.
+_LANGUAGE = "The language that `code` is written in. The default is python."
 # Rendering up to this many characters takes less time than handing it to a thread does.
 _QUICK_TO_RENDER = 2000
 
@@ -187,7 +189,7 @@ class CodeTool:
         return create_model(
             self.name,
             code=(str, Field(description="The source code to run.")),
-            language=(languages, Field(default="python", description="The language of `code`.")),
+            language=(languages, Field(default="python", description=_LANGUAGE)),
         )
 
     def read(self, arguments: object, visit: Visit) -> Call | Reply:

@@ -129,6 +129,33 @@ def test_the_description_tells_what_can_be_reached(make_tool):
     assert "hunter2" not in text
 
 
+@pytest.mark.parametrize(
+    ("packages", "network", "told"),
+    [
+        ([], ["api.example.com"], True),
+        (["requests-cache-x"], ["api.example.com"], True),
+        (["requests>=2"], ["api.example.com"], False),
+        ([], [], False),
+    ],
+)
+def test_the_description_names_an_http_client_if_none_is_listed(packages, network, told, make_tool):
+    text = make_tool(policy=Policy(network=network), image=Image(packages)).description
+    assert ("use urllib" in text) == told
+
+
+def test_what_a_small_model_really_got_wrong_earns_a_hint(make_tool):
+    tool = make_tool()
+    for code, language, advice in [
+        ("sum(range(1, 101))", "bash", "run it as python"),
+        ("import os", "bash", "run it as python"),
+        ('x = 1\necho "Best month: ${best_month}"', "python", "is a shell command"),
+        ("import requests", "python", "use urllib.request"),
+    ]:
+        assert advice in tool.reply({"code": code, "language": language}).text
+    for code in ("cat = (1 2)", "print(1 2)"):
+        assert "Hint" not in tool.reply({"code": code}).text
+
+
 def test_the_description_fits_the_strictest_frameworks_limit(make_tool):
     names = [f"name-{number}" for number in range(500)]
     image = Image(names, programs=["node", "Rscript", *names])
