@@ -14,6 +14,7 @@ from agent_sandbox._policy import Isolation
 from agent_sandbox._ray import cluster, parcels
 from agent_sandbox._ray.actor import Actor
 from agent_sandbox._ray.node import release
+from agent_sandbox._sandbox.selection import announce
 from agent_sandbox._warden.janitor import janitor
 
 
@@ -84,4 +85,6 @@ class RayMachine(Machine):
         isolation: Isolation = await self.process.call(
             "start", description, key, self.resources, least
         )
+        for message in await self.process.call("announcements"):
+            announce(f"On a Ray node: {message}")
         return isolation

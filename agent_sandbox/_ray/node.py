@@ -81,6 +81,10 @@ class Node:
         self._connection.setblocking(False)
         return isolation
 
+    async def announcements(self) -> list[str]:
+        """Such as that it fell back to gVisor. Nobody reads a node's log."""
+        return selection.announcements()
+
     async def attach_inputs(self) -> Note | Exception | None:
         try:
             return await arun(_attach_inputs(self._machine))

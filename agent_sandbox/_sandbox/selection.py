@@ -188,6 +188,10 @@ def _verdict(backend: Backend, shape: Shape, outcome: str) -> Path:
     return cache.section("verdicts") / f"{key}.{outcome}"
 
 
+def announcements() -> list[str]:
+    return sorted(_announced)
+
+
 def announce(message: str) -> None:
     if message not in _announced:
         _announced.add(message)

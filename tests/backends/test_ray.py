@@ -91,6 +91,14 @@ def test_a_node_builds_the_image_from_what_is_sent_and_one_that_cannot_is_passed
     assert [cluster.node_of(vmm) for vmm in set(running_guests()) - before] == [able]
 
 
+def test_the_caller_is_told_when_a_node_falls_back_to_gvisor(
+    make_sandbox, add_node, tmp_path, caplog
+):
+    add_node(cpus=17, BACKEND="auto", FIRECRACKER=tmp_path / "gone")
+    assert make_sandbox(cpus=17).isolation == "userspace-kernel"
+    assert "On a Ray node: Using gVisor (userspace-kernel). Firecracker cannot" in caplog.text
+
+
 def test_a_node_that_dies_gives_lost_and_the_next_call_lands_on_another(
     make_sandbox, cluster, running_guests
 ):
