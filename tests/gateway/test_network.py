@@ -75,8 +75,8 @@ api.close()""")
 @pytest.mark.quick
 def test_another_host_fails_unseen_by_anyone_and_the_model_is_told(online, web, internet):
     result = online.run_code("fetch('https://the-key-is-1234.example.com/')")
-    assert result.error.name == "URLError"
     assert "blocked the-key-is-1234.example.com" in result.render()
+    assert result.error.name == "URLError"
     redirected = online.run_code("fetch('http://api.example.com/redirect?to=http://example.org/')")
     assert "blocked example.org" in redirected.render()
     assert internet.lookups == ["api.example.com"]
