@@ -3,6 +3,7 @@
 import asyncio
 import io
 import socket
+import zipfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -19,6 +20,8 @@ from agent_sandbox import (
     Sandbox,
     scope,
 )
+from agent_sandbox._channel.channel import HostChannel
+from agent_sandbox._channel.frames import VERSION, Kind, encode, encode_note
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.index.pages import Distribution
 from agent_sandbox._gateway.index.service import Index
@@ -160,3 +163,53 @@ def test_a_scope_keeps_fewer_results_whichever_part_of_them_is_large(fields, kep
     for _ in range(101):
         conversation._record(result)
     assert len(conversation.results) == kept
+
+
+async def test_a_request_that_never_arrives_loses_its_connection(monkeypatch):
+    monkeypatch.setattr("agent_sandbox._gateway.messages._IDLE_SECONDS", 0.01)
+    wire = Script([])
+    wire.read = asyncio.Event().wait
+    with pytest.raises(TimeoutError):
+        await serve(wire, None, Attempt(Reports(NO_LOG), "a"))
+
+
+async def test_past_a_burst_a_guests_audit_events_wait_their_turn(monkeypatch):
+    async def sleep(seconds):
+        delays.append(seconds)
+
+    async def record(event):
+        recorded.append(event)
+
+    delays, recorded = [], []
+    clock = SimpleNamespace(time=lambda: 1000.0)
+    still = SimpleNamespace(sleep=sleep, get_running_loop=lambda: clock)
+    monkeypatch.setattr("agent_sandbox._gateway.pacing.asyncio", still)
+    reports = Reports(SimpleNamespace(is_on=True, record=record))
+    for _ in range(1100):
+        await reports.record("denial")
+    assert (len(recorded), delays[999], delays[-1]) == pytest.approx((1100, 0, 1), abs=1e-6)
+
+
+async def test_a_guest_that_provokes_answers_and_reads_none_is_cut_off(monkeypatch):
+    monkeypatch.setattr("agent_sandbox._channel.channel._MAX_QUEUED_BYTES", 1000)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        host, streams = HostChannel("one"), []
+        host.on_stream = streams.append
+        host.connect(ours)
+        host._receive(encode(Kind.HELLO, 0, encode_note({"version": VERSION, "session": "one"})))
+        for _ in range(200):  # in one turn of the loop, so nothing leaves
+            if host.broken is None:
+                host._receive(encode(Kind.OPEN, 2) + encode(Kind.CLOSE, 2))
+                streams.pop().close()
+        assert host.broken == "it stopped reading the channel"
+
+
+def test_a_save_whose_manifest_is_too_large_is_refused(tmp_path, monkeypatch):
+    with zipfile.ZipFile(path := tmp_path / "save", "w") as save:
+        save.writestr("manifest.json", '{"format": "agent-microvm save", "version": 99}')
+    with pytest.raises(InvalidArgumentError, match="version 99"):
+        Sandbox.load(path)
+    monkeypatch.setattr("agent_sandbox._sandbox.saves.archive._LARGEST_MANIFEST", 10)
+    with pytest.raises(InvalidArgumentError, match="not a saved sandbox"):
+        Sandbox.load(path)
