@@ -29,7 +29,8 @@ class Channel:
         self.on_stream: Callable[[Stream], object] | None = None
         self.on_broken: Callable[[str], object] | None = None
         self.broken: str | None = None
-        self.messages_sent = 0
+        self.messages = 0
+        """How many have passed, in either direction."""
         self._first_stream = self._next_stream = first_stream
         self._streams: dict[int, Stream] = {}
         self._peer_streams: set[int] = set()
@@ -76,7 +77,7 @@ class Channel:
     def send(
         self, kind: Kind, stream: int, payload: bytes | memoryview = b"", *, urgent: bool = True
     ) -> None:
-        self.messages_sent += kind >= Kind.NOTE
+        self.messages += kind >= Kind.NOTE
         if self._held is not None:
             self._held += encode(kind, stream, payload)
         elif self._connection is not None:
@@ -152,6 +153,7 @@ class Channel:
         elif frame.kind is Kind.OPEN:
             self._accept(frame.stream)
         elif stream := self._streams.get(frame.stream):
+            self.messages += frame.kind >= Kind.NOTE
             stream.deliver(frame.kind, frame.payload)
         else:
             raise ProtocolError("a frame on an unknown stream")

@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import io
-import os
 import posixpath
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from agent_sandbox._errors import file_error, host_files
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._sandbox import arguments, transfers
 from agent_sandbox._sandbox.arguments import StrPath
+from agent_sandbox._sandbox.drafts import replacing
 from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.handle import Handle
 from agent_sandbox._sandbox.inputs import host_tree, is_executable
@@ -192,12 +192,5 @@ async def _download_file(guest: Guest, path: str, target: Path, most: int) -> in
     """The application chose this name itself, so it is replaced, in one step."""
     if target.is_dir():
         raise file_error(errno.EISDIR, f"{target} is a folder. Give the path that the file gets.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".partial-{os.urandom(8).hex()}")
-    try:
-        with partial.open("xb") as file:
-            size = await transfers.pull(guest, path, file, most)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-    return size
+    with replacing(target) as file:
+        return await transfers.pull(guest, path, file, most)

@@ -1,16 +1,17 @@
 """A command that runs in the background, with pipes to and from it."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from contextvars import Context
 
 from agent_sandbox._audit.events import request_fields
 from agent_sandbox._audit.trail import fields_of_failure
-from agent_sandbox._bridge import arun, first_of, in_background, run
+from agent_sandbox._bridge import abandon, arun, first_of, in_background, run
 from agent_sandbox._channel.frames import Kind, ProtocolError
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
-from agent_sandbox._errors import SandboxLostError, SandboxTimeoutError
+from agent_sandbox._errors import SandboxClosedError, SandboxLostError, SandboxTimeoutError
 from agent_sandbox._sandbox import arguments
 from agent_sandbox._sandbox.guest import ANSWER_SECONDS, Guest, GuestRefused, field
 from agent_sandbox._sandbox.handle import Handle
@@ -19,10 +20,24 @@ from agent_sandbox._sandbox.running import command_request
 _KILLED = 137
 
 
-class ProcessOutput:
+class _Owned:
+    """A forked child has the object, but neither the task nor the channel behind it."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    def _check_owner(self) -> None:
+        if self._owner != os.getpid():
+            raise SandboxClosedError(
+                "This command's sandbox belongs to the process that this one was forked from."
+            )
+
+
+class ProcessOutput(_Owned):
     """A pipe that holds `max_output_bytes`: when it is full, the process waits for a reader."""
 
     def __init__(self, capacity: int) -> None:
+        super().__init__()
         self._capacity = capacity
         self._buffer = bytearray()
         self._ended = False
@@ -52,6 +67,7 @@ class ProcessOutput:
             yield line
 
     async def _read(self, size: int) -> bytes:
+        self._check_owner()
         size = arguments.of_type("size", size, int)
         enough = self._capacity if size < 0 else min(size, 1)
         while len(self._buffer) < enough and not self._ended:
@@ -59,6 +75,7 @@ class ProcessOutput:
         return self._take(self._capacity if size < 0 else size)
 
     async def _readline(self) -> bytes:
+        self._check_owner()
         while not (end := self._buffer.find(b"\n") + 1):
             if self._ended or len(self._buffer) >= self._capacity:
                 break
@@ -87,10 +104,11 @@ class ProcessOutput:
         await self._changed.wait()
 
 
-class ProcessInput:
+class ProcessInput(_Owned):
     """As with a pipe whose reader has gone, what is written after the process ends goes nowhere."""
 
     def __init__(self, stream: Stream) -> None:
+        super().__init__()
         self._stream = stream
 
     def write(self, data: bytes | str) -> None:
@@ -113,6 +131,7 @@ class ProcessInput:
         self._stream.write_note({"size": [rows, columns]})
 
     async def _send(self, content: bytes) -> None:
+        self._check_owner()
         with suppress(StreamClosed, ChannelBroken):
             await self._stream.send(content)
 
@@ -144,10 +163,11 @@ class Process:
         await arun(self._relay.kill())
 
 
-class _Relay:
+class _Relay(_Owned):
     """The core's side of a process."""
 
     def __init__(self, guest: Guest, capacity: int, fields: dict[str, object]) -> None:
+        super().__init__()
         self.outputs = {kind: ProcessOutput(capacity) for kind in (Kind.DATA, Kind.STDERR)}
         self.exit_code: int | None = None
         self._guest = guest
@@ -155,10 +175,18 @@ class _Relay:
         self._task = in_background(self._carry(fields))
 
     async def stream(self) -> Stream:
-        await first_of(self._opened, self._task)
+        try:
+            await first_of(self._opened, self._task)
+        except asyncio.CancelledError:
+            self.abandon()
+            raise
         if not self._opened.done():
             self._task.result()
         return self._opened.result()
+
+    def abandon(self) -> None:
+        """For a process that its caller never got, and so could never end."""
+        self._task.cancel()
 
     def when_over(self, report: Callable[[dict[str, object]], None]) -> None:
         def over(task: asyncio.Task[int]) -> None:
@@ -170,12 +198,14 @@ class _Relay:
         self._task.add_done_callback(over, context=Context())
 
     async def wait(self, timeout: float | None) -> int:
+        self._check_owner()
         seconds = None if timeout is None else arguments.seconds(timeout, 0)
         if not (await asyncio.wait([self._task], timeout=seconds))[0]:
             raise SandboxTimeoutError(f"The process still runs after {timeout:g} s.")
         return self._task.result()
 
     async def kill(self) -> None:
+        self._check_owner()
         with suppress(SandboxLostError, GuestRefused):
             await self._guest.ask("kill", stream=self._opened.result().id)
         if not (await asyncio.wait([self._task], timeout=1))[0]:
@@ -227,3 +257,22 @@ async def spawn(
     relay = _Relay(guest, session.settings.policy.max_output_bytes, fields)
     relay.when_over(lambda result: trail.finish(operation, **result))
     return Process(handle, relay, await relay.stream())
+
+
+async def aspawn(handle: Handle, command: object, cwd: object, env: object) -> Process:
+    """From the caller's loop, which may give up just as the process has started."""
+    started: list[Process] = []
+
+    async def start() -> Process:
+        started.append(await spawn(handle, command, cwd, env))
+        return started[0]
+
+    async def undo() -> None:
+        for process in started:
+            process._relay.abandon()
+
+    try:
+        return await arun(start())
+    except asyncio.CancelledError:
+        abandon(undo)
+        raise

@@ -17,7 +17,7 @@ from agent_sandbox._sandbox.files import Files
 from agent_sandbox._sandbox.forwards import Forwards
 from agent_sandbox._sandbox.handle import Handle
 from agent_sandbox._sandbox.inputs import Inputs
-from agent_sandbox._sandbox.process import Process, spawn
+from agent_sandbox._sandbox.process import Process, aspawn, spawn
 from agent_sandbox._sandbox.running import exec_command, run_code
 from agent_sandbox._sandbox.session import Session
 
@@ -178,7 +178,7 @@ class Sandbox:
     async def aspawn(
         self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
     ) -> Process:
-        return await arun(spawn(self._handle, command, cwd, env))
+        return await aspawn(self._handle, command, cwd, env)
 
     async def aforward(self, port: int) -> int:
         return await arun(self._forwards.open(port))

@@ -80,7 +80,7 @@ class Session:
         self._guest: Guest | None = None
         self._loss_told_of: Guest | None = None
         self._latest: tuple[Snapshot, Guest, int] | None = None
-        """A snapshot, with its guest and the number of messages that had been sent to that."""
+        """A snapshot, with its guest and the number of messages that had passed by then."""
         self._expires_at = math.inf
         self._starting: asyncio.Task[Guest] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -158,7 +158,7 @@ class Session:
             await self.inputs.send(guest, more, self.settings.policy.memory_mb * MIB // 4)
 
     async def snapshot(self) -> Snapshot:
-        """The caller releases it. While the guest is sent nothing, callers get the same one."""
+        """The caller releases it. While no message passes, callers get the same one."""
         guest = await self.guest()
         async with guest.at_rest():
             await to_the_end(self._bring_snapshot_up_to_date(guest))
@@ -288,13 +288,13 @@ class Session:
         return guest
 
     async def _bring_snapshot_up_to_date(self, guest: Guest) -> None:
-        sent = guest.channel.messages_sent
-        if self._latest is None or self._latest[1:] != (guest, sent):
+        messages = guest.channel.messages
+        if self._latest is None or self._latest[1:] != (guest, messages):
             self._forget_snapshot()
             was_paused = guest.is_paused
             await guest.set_paused(False)
             try:
-                self._latest = await Snapshot.of(guest, self.template), guest, sent
+                self._latest = await Snapshot.of(guest, self.template), guest, messages
             finally:
                 await guest.set_paused(was_paused)
 

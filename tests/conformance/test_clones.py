@@ -105,6 +105,18 @@ async def test_forks_with_no_call_between_share_a_snapshot_but_not_their_randomn
     eventually(lambda: not any(map(os.path.exists, taken)))
 
 
+@pytest.mark.slow
+@pytest.mark.only_on("gvisor")
+def test_a_fork_has_what_a_background_process_was_seen_to_do_since_the_last(make_sandbox):
+    sandbox = make_sandbox(max_output_bytes=100_000)
+    process = sandbox.spawn("head -c 4M /dev/zero; touch done")  # it waits for a reader
+    sandbox.fork().close()
+    while process.stdout.read():
+        pass
+    with sandbox.fork() as later:
+        assert later.files.list() == ["done"]
+
+
 @pytest.mark.needs("snapshots")
 def test_a_fork_waits_for_running_calls_and_later_ones_wait_for_it(sandbox, taken):
     sandbox.exec("mkfifo gate")
