@@ -8,6 +8,8 @@ from leaks import Leaks, adopting_orphans
 
 from agent_sandbox import Sandbox, _settings
 from agent_sandbox._bridge import run
+from agent_sandbox._provision.cache import Record
+from agent_sandbox._provision.seals import Seal
 from agent_sandbox._warden.client import warden
 
 OWNER = """
@@ -48,7 +50,11 @@ def own_cache(template, tmp_path):
             if (kind := entry.parent.name) not in without:
                 (home / kind).mkdir(mode=0o700, exist_ok=True)
                 if kind in copied:
-                    subprocess.run(["cp", "-a", entry, f"{entry}.json", home / kind], check=True)
+                    subprocess.run(["cp", "-a", entry, home / kind], check=True)
+                    seal = Seal.of(
+                        copy := home / kind / entry.name, with_content=kind != "snapshots"
+                    )
+                    Record(seal=seal).save(copy)
                 else:
                     (home / kind / entry.name).symlink_to(entry)
         return home
