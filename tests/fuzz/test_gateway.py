@@ -69,7 +69,9 @@ def requests(draw, host):
     target += draw(mostly(st.just(b"a"), targets))
     version = draw(mostly(st.just(b"1.1"), st.sampled_from([b"1.0", b"2.0", b"0.9"])))
     head = b"%s %s HTTP/%s\r\nHost: %s\r\n" % (method, target, version, host.encode())
-    return head + draw(request_headers) + draw(st.sampled_from(BODIES))
+    head += draw(mostly(st.just(b"Authorization: Bearer %s\r\n" % STAND_IN), st.just(b"")))
+    head += draw(st.just(b"") | request_headers)
+    return head + draw(st.just(BODIES[0]) | st.sampled_from(BODIES))
 
 
 @st.composite

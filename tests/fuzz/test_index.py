@@ -52,6 +52,7 @@ def test_any_page_is_refused_or_becomes_plain_links_to_that_packages_files(page,
     except ValueError:
         return
     assert all(re.fullmatch(r"a[-_.][^/\\]+", file.filename, re.I) for file in found)
+    assert all(file.url.encode() for file in found)
     written = write_page("a", found).encode().decode()
     assert re.sub(LINK, "", written) == write_page("a", [])
 
@@ -75,6 +76,12 @@ metadata = spelled(
 def test_any_metadata_names_only_plain_packages(path, text):
     for wanted in filter(None, map(leading_package, map(str, reader._requirements(path, text)))):
         assert re.fullmatch(r"[a-z0-9*-]+", wanted.name)
+
+
+def test_half_a_character_in_a_page_harms_no_other_file():
+    listed = [{"url": "a-1.zip", "requires-python": ">=3\ud800"}, {"url": "\ud800/a-2.zip"}]
+    (found,) = read_page("a", URL, "json", json.dumps({"files": listed}).encode())
+    assert (found.filename, found.requires_python) == ("a-1.zip", ">=3")
 
 
 def archive_of(filename, text):

@@ -30,7 +30,9 @@ def read_page(name: str, url: str, kind: str, content: bytes) -> list[Distributi
         found = list(_from_json(url, text) if "json" in kind else _from_html(url, text))
     except (LookupError, TypeError, AttributeError, AssertionError, RecursionError) as error:
         raise ValueError from error
-    return [file for file in found if belongs_to(name, file.filename)]
+    # JSON may hold half a character, which can be neither requested nor written into a page.
+    sound = (file for file in found if file.url.isprintable())
+    return [file for file in sound if belongs_to(name, file.filename)]
 
 
 def belongs_to(name: str, filename: str) -> bool:
@@ -74,7 +76,7 @@ def _file(base: str, link: str, requires_python: object, yanked: object) -> Dist
         unquote(urlsplit(url).path.rpartition("/")[2]),
         url,
         digest if _HASH.fullmatch(digest) else "",
-        str(requires_python or "")[:200],
+        "".join(filter(str.isprintable, str(requires_python or "")[:200])),
         bool(yanked),
     )
 
