@@ -98,12 +98,14 @@ class Cluster:
         settings |= {"object_store_memory": 10**8, "include_dashboard": False}
         settings |= {"include_log_monitor": False, "min_worker_port": 0, "max_worker_port": 0}
         argv = [sys.executable, "-c", RAY_NODE, json.dumps(settings)]
-        self._processes.append(
-            subprocess.Popen(argv, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-        )
-        node = self._processes[-1].stdout.readline().strip()
-        assert node, "a node did not start"
-        return node
+        for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy host may miss
+            env = os.environ | variables
+            process = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True)
+            self._processes.append(process)
+            if node := process.stdout.readline().strip():
+                return node
+            self._kill(process)
+        pytest.fail("a node did not start")
 
     def _kill(self, process):
         if process.poll() is None:
@@ -130,6 +132,7 @@ def cluster():
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_num_workers_soft_limit": "1",
+            "RAY_health_check_initial_delay_ms": "30000",
             "RAY_health_check_period_ms": "1000",
         }.items():
             patch.setenv(name, value)

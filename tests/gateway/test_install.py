@@ -114,6 +114,10 @@ def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sand
     seen_by_anyone = installed.text + refused.text + sandbox.exec("env").text + json.dumps(events)
     assert "index-password" not in seen_by_anyone
     assert f":{index.port}" not in installed.text + refused.text
+    downloads = [e for e in events if e["event"] == "response" and e["path"].endswith(".whl")]
+    assert {(e["package"], e["status"], e["bytes_received"] > 0) for e in downloads} == {
+        (name, 200, True) for name in ("top", "middle-part", "bottom")
+    }
 
 
 def test_by_default_pip_reaches_nothing_and_the_model_is_told(make_sandbox, index):

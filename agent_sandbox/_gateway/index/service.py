@@ -58,13 +58,22 @@ class Index:
             )
         async with self._turns:
             await attempt.begin()
-            files = await self._files_of(name)
-            if target["page"] and files:
-                await guest.reply(200, write_page(name, files.values()), "text/html")
-            elif target["file"] and (file := files.get(unquote(target["file"]))):
-                await self._send_file(guest, name, file)
-            else:
-                await guest.reply(404, "The host's package index does not have that.\n")
+            status, size = None, 0
+            try:
+                status, size = await self._reply(guest, name, target["file"])
+            finally:
+                await attempt.end(status=status, bytes_sent=0, bytes_received=size)
+
+    async def _reply(self, guest: Peer, name: str, filename: str | None) -> tuple[int, int]:
+        """With the package's page, or one of its files. Returns the status and the size."""
+        files = await self._files_of(name)
+        if filename is None and files:
+            await guest.reply(200, page := write_page(name, files.values()), "text/html")
+            return 200, len(page)
+        if filename is not None and (file := files.get(unquote(filename))):
+            return 200, await self._send_file(guest, name, file)
+        await guest.reply(404, "The host's package index does not have that.\n")
+        return 404, 0
 
     async def _files_of(self, name: str) -> dict[str, Distribution]:
         if name not in self._pages:
@@ -80,7 +89,7 @@ class Index:
         self._sources = await in_thread(_new_sources)
         return self._sources
 
-    async def _send_file(self, guest: Peer, name: str, file: Distribution) -> None:
+    async def _send_file(self, guest: Peer, name: str, file: Distribution) -> int:
         """Its end is sent only once its dependencies are known, since pip asks for them next."""
         sources, size = await self._started_sources(), 0
         with tempfile.TemporaryFile() as copy:
@@ -100,6 +109,7 @@ class Index:
                 reading = in_thread(requirements_in, file.filename, copy)
                 self._allowance.learn(name, await to_the_end(reading))
         await guest.send(h11.EndOfMessage())
+        return size
 
 
 def _new_sources() -> "Sources":
