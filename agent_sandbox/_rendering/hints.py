@@ -25,6 +25,10 @@ _HINTS = (
         "it if that allows installs.",
     ),
     (
+        r"NameError: name '(?:pd|np|plt)' is not defined",
+        "Nothing is imported for you. Import the module first.",
+    ),
+    (
         r"command not found|sh: (?:\d{1,9}: )?[^\s:]{1,100}: not found",
         "That program is not installed. Use another, or do the job in Python.",
     ),

@@ -150,6 +150,7 @@ def test_what_a_small_model_really_got_wrong_earns_a_hint(make_tool):
         ("import os", "bash", "run it as python"),
         ('x = 1\necho "Best month: ${best_month}"', "python", "is a shell command"),
         ("import requests", "python", "use urllib.request"),
+        ("pd.read_pickle('upload.pkl')", "python", "Import the module"),
     ]:
         assert advice in tool.reply({"code": code, "language": language}).text
     for code in ("cat = (1 2)", "print(1 2)"):
