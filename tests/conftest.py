@@ -132,7 +132,7 @@ def cluster():
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_num_workers_soft_limit": "1",
-            "RAY_health_check_initial_delay_ms": "30000",
+            "RAY_health_check_initial_delay_ms": "10000",
             "RAY_health_check_period_ms": "1000",
         }.items():
             patch.setenv(name, value)
