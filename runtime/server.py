@@ -15,7 +15,8 @@ from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from . import archives, files, inputs, programs, system
 from .calls import Reporter
 from .commands import Commands
-from .interpreters import LANGUAGES, Interpreters
+from .interpreters import Interpreters
+from .languages import LANGUAGES
 from .layout import PRIVILEGED
 from .links import Link
 from .namespaces import forbid_user_namespaces

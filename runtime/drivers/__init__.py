@@ -1,1 +1,1 @@
-"""One small program for each language; interpreters.py describes what they speak."""
+"""One small program for each language; languages.py describes what they speak."""

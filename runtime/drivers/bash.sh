@@ -1,4 +1,4 @@
-# The driver for bash; interpreters.py describes the protocol.
+# The driver for bash; languages.py describes the protocol.
 # `exit`, `set -e` and an interruption all end this shell, which leaves its state for the next.
 
 exec 200<"$1" 201>"$2" 2>/dev/null

@@ -1,4 +1,4 @@
-// The driver for JavaScript; interpreters.py describes the protocol.
+// The driver for JavaScript; languages.py describes the protocol.
 // The code runs on the main thread. A second reads requests, so that it can stop a busy loop.
 "use strict";
 

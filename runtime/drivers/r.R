@@ -1,4 +1,4 @@
-# The driver for R; interpreters.py describes the protocol.
+# The driver for R; languages.py describes the protocol.
 # It is one expression, so that stdin() finds nothing left in this file, and it looks names up in
 # base alone, so that the code may define or remove whatever it likes.
 local(envir = new.env(parent = baseenv()), {
