@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from agent_sandbox._gate import Allow, Deny
 from agent_sandbox._scoping.binding import Approved, Rejected
-from agent_sandbox._scoping.tool import Call, Reply, failure
+from agent_sandbox._scoping.replies import Reply, failure
+from agent_sandbox._scoping.tool import Call
 
 _YES = ("approve", "approved", "yes", "y")
 _CUT_SHORT = "This code was started earlier and cut short. It was not run again: check what it did."

@@ -1,17 +1,38 @@
-"""Commands and files in a caller's sandbox, for the frameworks' own sandbox slots. On the core."""
+"""Calls and files in a caller's sandbox, for the tool and the frameworks' slots. On the core."""
 
 import posixpath
 import shlex
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
-from agent_sandbox._errors import DeniedError
-from agent_sandbox._gate import Ask, GateRequest
+from agent_sandbox._errors import DeniedError, SandboxClosedError, SandboxTimeoutError
+from agent_sandbox._gate import Ask, Decision, GateRequest
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import files
-from agent_sandbox._sandbox.running import exec_command
+from agent_sandbox._sandbox.running import denial, exec_command
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._scoping.binding import Approved, Visit
-from agent_sandbox._scoping.tool import outcome
+from agent_sandbox._scoping.replies import failure
+
+
+async def outcome(
+    visit: Visit,
+    request: GateRequest,
+    decision: Decision,
+    work: Callable[[Session], Awaitable[Result]],
+) -> Result:
+    """What a model can outwait is a Result; a fault of the host's is raised."""
+    if refusal := await visit.refusal(request, decision):
+        return visit.record(denial(refusal, scope=visit.path))
+    pool = visit.pool
+    try:
+        return await visit.call(work)
+    except SandboxTimeoutError:
+        await visit.trail.record("limit", limit="max_live")
+        problem = "Busy", "No sandbox is free, so nothing ran. Try again."
+    except SandboxClosedError:
+        pool._leases.check_open()
+        problem = "Closed", "The sandbox was closed before the code ran."
+    return visit.record(failure(*problem, visit.path).result)
 
 
 async def execute(

@@ -1,10 +1,9 @@
-"""The code tool without any framework: from a model's arguments to what it reads and sees."""
+"""The code tool without any framework: its options, its schema, and a model's arguments."""
 
-import asyncio
 import inspect
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -13,21 +12,22 @@ from pydantic import BaseModel, Field, create_model
 
 from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._bridge import arun, run
-from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError, SandboxTimeoutError
+from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Decision, Gate, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
-from agent_sandbox._rendering.counting import MIN_BUDGET, Model, check_budget, check_model
-from agent_sandbox._result import Display, ErrorInfo, Result
+from agent_sandbox._rendering.counting import Model
+from agent_sandbox._result import Result
 from agent_sandbox._sandbox.arguments import StrPath, of_type
 from agent_sandbox._sandbox.inputs import Inputs
-from agent_sandbox._sandbox.running import denial, run_code
+from agent_sandbox._sandbox.running import run_code
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.source import language_named, plain_code
-from agent_sandbox._scoping import pictures
 from agent_sandbox._scoping.binding import Binding, Per, SandboxOptions, Visit
 from agent_sandbox._scoping.description import describe
+from agent_sandbox._scoping.operations import outcome
 from agent_sandbox._scoping.pool import Pool
+from agent_sandbox._scoping.replies import Presenter, Reply, failure
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,82 +36,11 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ARGUMENTS = {"code", "language"}
 # In words too, because some servers drop a schema's defaults.
 _LANGUAGE = "The language that `code` is written in. The default is python."
-# Rendering up to this many characters takes less time than handing it to a thread does.
-_QUICK_TO_RENDER = 2000
 
 
 class TextOptions(SandboxOptions, total=False):
     max_tokens: int
     model: Model
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What goes back to the model. `failed` is for a call that was not carried out at all."""
-
-    text: str
-    result: Result
-    images: Sequence[Display] = ()
-    failed: bool = False
-
-
-def failure(name: str, text: str, path: tuple[str, ...] = ()) -> Reply:
-    error = ErrorInfo(name=name, message=text)
-    return Reply(text, Result(status="error", error=error, exit_code=None, scope=path), failed=True)
-
-
-class Presenter:
-    """Turns a Result into a Reply, on the caller's side of the bridge."""
-
-    def __init__(self, max_tokens: int, model: Model, images: bool) -> None:
-        check_budget(max_tokens)
-        check_model(model)
-        self._max_tokens, self._model = max_tokens, model
-        self._images = of_type("images", images, bool)
-        self._has_vocabulary = False
-
-    def present(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
-        """`parts` is how many replies share the budget."""
-        made = sum(display.mime.startswith("image/") for display in result.displays)
-        shown = pictures.showable(result.displays) if images and self._images else []
-        told = result
-        if hidden := made - len(shown):
-            note = (
-                f"{hidden} of {made} images cannot be shown to you. A call shows up to "
-                f"{pictures.MOST_IMAGES}, as PNG or JPEG of up to {pictures.MOST_BYTES >> 20} MiB."
-                if images and self._images
-                else "Images are not shown to you. Print what you need to know."
-            )
-            told = result.model_copy(update={"notes": [*result.notes, note]})
-        text = told.render(max(self._max_tokens // parts, MIN_BUDGET), model=self._model)
-        self._has_vocabulary = not callable(self._model)
-        return Reply(text, result, shown, result.status == "denied" or not result.sandbox_id)
-
-    async def apresent(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
-        if self._has_vocabulary and len(result.text) < _QUICK_TO_RENDER and not result.displays:
-            return self.present(result, images=images, parts=parts)
-        return await asyncio.to_thread(self.present, result, images=images, parts=parts)
-
-
-async def outcome(
-    visit: Visit,
-    request: GateRequest,
-    decision: Decision,
-    work: Callable[[Session], Awaitable[Result]],
-) -> Result:
-    """On the core. What a model can outwait is a Result; a fault of the host's is raised."""
-    if refusal := await visit.refusal(request, decision):
-        return visit.record(denial(refusal, scope=visit.path))
-    pool = visit.pool
-    try:
-        return await visit.call(work)
-    except SandboxTimeoutError:
-        await visit.trail.record("limit", limit="max_live")
-        problem = "Busy", "No sandbox is free, so nothing ran. Try again."
-    except SandboxClosedError:
-        pool._leases.check_open()
-        problem = "Closed", "The sandbox was closed before the code ran."
-    return visit.record(failure(*problem, visit.path).result)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Any
 
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._scoping import pictures
+from agent_sandbox._scoping.replies import Reply, failure
 from agent_sandbox._scoping.runs import APPLICATION
 from agent_sandbox._scoping.scope import Turn, current_turn, scope
-from agent_sandbox._scoping.tool import CodeTool, Reply, failure, made_from
+from agent_sandbox._scoping.tool import CodeTool, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("mcp"):

@@ -10,7 +10,8 @@ from agent_sandbox._policy import Policy
 from agent_sandbox._scoping import operations
 from agent_sandbox._scoping.binding import Approved
 from agent_sandbox._scoping.pictures import encoded
-from agent_sandbox._scoping.tool import Call, CodeTool, Reply, TextOptions, made_from
+from agent_sandbox._scoping.replies import Reply
+from agent_sandbox._scoping.tool import Call, CodeTool, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):

@@ -1,8 +1,9 @@
 import pytest
 
 from agent_sandbox import Allow
+from agent_sandbox._scoping.replies import Reply
 from agent_sandbox._scoping.runs import APPLICATION, Caller, Run
-from agent_sandbox._scoping.tool import CodeTool, Reply
+from agent_sandbox._scoping.tool import CodeTool
 
 
 class Tool(CodeTool):
