@@ -19,7 +19,7 @@ from agent_sandbox._result import Result
 from agent_sandbox._sandbox.arguments import Settings, StrPath, of_type
 from agent_sandbox._sandbox.inputs import Inputs
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox._scoping.leases import Claim, Key
+from agent_sandbox._scoping.claim import Claim, Key
 from agent_sandbox._scoping.narrowing import narrowed
 from agent_sandbox._scoping.pool import Pool, default_pool
 from agent_sandbox._scoping.runs import Caller, Run

@@ -2,23 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import after_fork, in_background
 from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
-from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.inputs import NamedInputs
 from agent_sandbox._sandbox.outputs import Outputs
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.spares import Spares
 from agent_sandbox._scoping import memory
-from agent_sandbox._scoping.narrowing import Limits
+from agent_sandbox._scoping.claim import Claim, Key, ScopeId
 from agent_sandbox._scoping.recent import Recent
 from agent_sandbox._scoping.suspension import Suspender, idle_seconds
 
@@ -26,45 +24,6 @@ WAIT_SECONDS = 60.0
 # An agent in mid-run gives way only after this, since one that is about to finish frees room too.
 PATIENCE_SECONDS = 5.0
 _LOOK_AGAIN_SECONDS = 0.25
-
-ScopeId = tuple[object, ...]
-"""For each scope from the outermost, its key, or an object of its own where it has none."""
-
-
-class Key(NamedTuple):
-    """Two calls reach one sandbox only if all of this is equal, and their limits too."""
-
-    scope: ScopeId
-    holder: Hashable
-    recipe: Hashable
-
-    @property
-    def across_scopes(self) -> "Key":
-        """What is the same when the holder comes back after a scope without a key has closed."""
-        return self._replace(scope=tuple(key for key in self.scope if isinstance(key, str)))
-
-
-@dataclass
-class Claim:
-    """What one call needs of a pool."""
-
-    key: Key
-    limits: Limits
-    settings: Settings
-    versions: dict[str, object] = field(default_factory=dict)
-    """For each input, something that differs when its content does."""
-    run_id: str | None = None
-    """The run that the sandbox ends with, if any."""
-    tool: str = ""
-    turn: object = None
-    is_over: Callable[[], bool] = lambda: False
-    """True if the sandbox should not outlive the call."""
-    is_working: Callable[[], bool] = lambda: False
-    """True while the agent that made the call is in mid-run."""
-    can_come_back: Callable[[], bool] = lambda: True
-    """False once no call could have this holder again."""
-    loss: str | None = None
-    """Why the caller's earlier sandbox is gone, should there be none to find."""
 
 
 @dataclass(eq=False)

@@ -16,7 +16,8 @@ from agent_sandbox._sandbox.arguments import Settings, StrPath, seconds
 from agent_sandbox._sandbox.inputs import Inputs
 from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._sandbox.selection import Shape, template_for
-from agent_sandbox._scoping.leases import WAIT_SECONDS, Claim, Key, Leases
+from agent_sandbox._scoping.claim import Claim, Key
+from agent_sandbox._scoping.leases import WAIT_SECONDS, Leases
 from agent_sandbox._scoping.narrowing import narrowed
 
 

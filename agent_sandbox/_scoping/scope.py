@@ -14,7 +14,8 @@ from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.arguments import Settings, StrPath
 from agent_sandbox._sandbox.inputs import Inputs, NamedInputs
-from agent_sandbox._scoping.leases import ScopeId, end_scope
+from agent_sandbox._scoping.claim import ScopeId
+from agent_sandbox._scoping.leases import end_scope
 from agent_sandbox._scoping.narrowing import Limits, narrowed
 from agent_sandbox._scoping.recent import Recent
 
