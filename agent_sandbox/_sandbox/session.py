@@ -32,7 +32,7 @@ from agent_sandbox._sandbox.guest import Guest, GuestRefused
 from agent_sandbox._sandbox.inputs import NamedInputs
 from agent_sandbox._sandbox.outputs import Outputs
 from agent_sandbox._sandbox.selection import Shape
-from agent_sandbox._sandbox.snapshots import Snapshot
+from agent_sandbox._sandbox.snapshots import LatestSnapshot, Snapshot
 from agent_sandbox._sandbox.staging import StagedInputs
 from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
 
@@ -79,8 +79,7 @@ class Session:
         self._unstaged = inputs.visible(settings.inputs, settings.policy.visible_inputs)
         self._guest: Guest | None = None
         self._loss_told_of: Guest | None = None
-        self._latest: tuple[Snapshot, Guest, int] | None = None
-        """A snapshot, with its guest and the number of messages that had passed by then."""
+        self._latest = LatestSnapshot()
         self._expires_at = math.inf
         self._starting: asyncio.Task[Guest] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -161,10 +160,10 @@ class Session:
         """The caller releases it. While no message passes, callers get the same one."""
         guest = await self.guest()
         async with guest.at_rest():
-            await to_the_end(self._bring_snapshot_up_to_date(guest))
+            await to_the_end(self._latest.bring_up_to_date(guest, self.template))
             self.check_open()
-            assert self._latest is not None
-            return self._latest[0].share()
+            assert self._latest.snapshot is not None
+            return self._latest.snapshot.share()
 
     async def suspend(self) -> int | None:
         """Move the guest to disk and return its bytes there; None if it was needed meanwhile."""
@@ -172,13 +171,14 @@ class Session:
             return None
         last_used = guest.last_used
         async with guest.at_rest():
-            self._forget_snapshot()  # its background processes have gone on since that one
-            await to_the_end(self._bring_snapshot_up_to_date(guest))
-            if guest.last_used != last_used or guest.lost or self._latest is None or self.closed:
+            self._latest.forget()  # its background processes have gone on since that one
+            await to_the_end(self._latest.bring_up_to_date(guest, self.template))
+            latest = self._latest.snapshot
+            if guest.last_used != last_used or guest.lost or latest is None or self.closed:
                 return None
-            snapshot = self.origin = self._latest[0].share()
+            snapshot = self.origin = latest.share()
             self._guest = None
-            self._forget_snapshot()
+            self._latest.forget()
             self.trail.mention("suspend")
             await guest.close()
         try:
@@ -207,7 +207,7 @@ class Session:
                 await guest.close()
                 self._mention_end(guest)
                 async with guest.at_rest():
-                    self._forget_snapshot()
+                    self._latest.forget()
             self.trail.mention_end(self._why_closed or "", lost=False)  # if it was suspended
             if self.origin is not None:
                 self.origin.release()
@@ -286,22 +286,6 @@ class Session:
             )
             exited.add_done_callback(lambda _: timer.cancel())
         return guest
-
-    async def _bring_snapshot_up_to_date(self, guest: Guest) -> None:
-        messages = guest.channel.messages
-        if self._latest is None or self._latest[1:] != (guest, messages):
-            self._forget_snapshot()
-            was_paused = guest.is_paused
-            await guest.set_paused(False)
-            try:
-                self._latest = await Snapshot.of(guest, self.template), guest, messages
-            finally:
-                await guest.set_paused(was_paused)
-
-    def _forget_snapshot(self) -> None:
-        if self._latest is not None:
-            self._latest[0].release()
-        self._latest = None
 
     def _new_folder(self) -> Path:
         return backend_named(self._shape().backends[0]).new_folder()

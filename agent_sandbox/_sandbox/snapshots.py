@@ -72,6 +72,30 @@ class Snapshot:
             in_background(in_thread(shutil.rmtree, self.folder, True))
 
 
+class LatestSnapshot:
+    """One sandbox's last snapshot, which serves again until a message passes on its channel."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        self._taken_at: tuple[Guest, int] | None = None
+
+    async def bring_up_to_date(self, guest: Guest, template: Template) -> None:
+        """The guest must be at rest, and stays paused if it was. Never cancel this."""
+        if self._taken_at != (now := (guest, guest.channel.messages)):
+            self.forget()
+            was_paused = guest.is_paused
+            await guest.set_paused(False)
+            try:
+                self.snapshot, self._taken_at = await Snapshot.of(guest, template), now
+            finally:
+                await guest.set_paused(was_paused)
+
+    def forget(self) -> None:
+        if self.snapshot is not None:
+            self.snapshot.release()
+        self.snapshot = self._taken_at = None
+
+
 def _check_room(folder: Path, memory_mb: int) -> None:
     """A guest may not survive a snapshot that fails, so the likely cause is ruled out first."""
     if shutil.disk_usage(folder).free < memory_mb * MIB + _ROOM_BESIDES_MEMORY:

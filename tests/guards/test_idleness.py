@@ -21,7 +21,7 @@ def test_running_out_of_memory_is_not_a_use_of_the_sandbox(sandbox, eventually):
 def test_suspension_keeps_what_happened_since_the_last_fork(sandbox, eventually):
     ticker = sandbox.spawn("n=0; while sleep 0.05; do echo $((++n)) >>ticks; echo $n; done")
     sandbox.fork().close()
-    first = sandbox._session._latest[0].folder
+    first = sandbox._session._latest.snapshot.folder
     for _ in range(40):
         seen = int(ticker.stdout.readline())
     run(sandbox._session.suspend())
