@@ -2,26 +2,23 @@
 
 import asyncio
 import atexit
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 
-from agent_sandbox._audit import lanes, sinks, spans
+from agent_sandbox._audit import lanes, spans
+from agent_sandbox._audit.delivery import Courier, Delivery
 from agent_sandbox._audit.events import Actor, Event, new_event, request_fields
 from agent_sandbox._audit.sinks import Sink
 from agent_sandbox._bridge import after_fork
 from agent_sandbox._errors import FileError
 from agent_sandbox._gate import Allow, Ask, Decision, GateRequest
 
-logger = logging.getLogger("agent_sandbox")
-
-WRITE_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 
 
@@ -44,15 +41,6 @@ class Operation:
     slot: spans.Slot = field(default_factory=spans.Slot)
 
 
-@dataclass
-class _Delivery:
-    """An event on its way."""
-
-    sink: Sink | None
-    written: futures.Future[FileError | None] | None = None
-    traced: futures.Future[None] | None = None
-
-
 _client: ContextVar[_Client | None] = ContextVar("agent_sandbox.client", default=None)
 _operation: ContextVar[Operation | None] = ContextVar("agent_sandbox.operation", default=None)
 _with_a_guest: dict["Trail", bool] = {}
@@ -68,8 +56,7 @@ class Trail:
         """What is true of everyone who has used the sandbox."""
         self._calls: list[Operation] = []
         self._callers_span: object = None
-        self._latest: _Delivery | None = None
-        self._missed = 0
+        self._courier = Courier()
 
     @property
     def is_on(self) -> bool:
@@ -82,7 +69,7 @@ class Trail:
     async def record(self, event: str, **fields: object) -> None:
         """Returns once the event is written. After a FileError, the deed must not happen."""
         if self.is_on:
-            await self._confirm(self._send(event, fields, self._operation_here()))
+            await self._courier.confirm(self._send(event, fields, self._operation_here()))
 
     def mention(self, event: str, **fields: object) -> None:
         """For what has happened already. Does not wait, and a failure is only logged."""
@@ -95,8 +82,7 @@ class Trail:
 
     async def settled(self) -> None:
         """Wait for what was mentioned."""
-        if (latest := self._latest) is not None:
-            await _arrival(latest)
+        await self._courier.settled()
 
     async def record_decision(self, request: GateRequest, decision: Decision) -> None:
         word = {Allow: "allow", Ask: "ask"}
@@ -133,7 +119,7 @@ class Trail:
         self.note_caller()
         operation = Operation(self._client_here() or self._bystander())
         try:
-            await self._confirm(self._send(event, fields, operation, opens=True))
+            await self._courier.confirm(self._send(event, fields, operation, opens=True))
         except BaseException as error:
             if isinstance(error, FileError):  # only its span was opened
                 operation.client = _Client(self, operation.client.actor, None)
@@ -198,55 +184,23 @@ class Trail:
         *,
         opens: bool = False,
         is_past: bool = False,
-    ) -> _Delivery:
+    ) -> Delivery:
         _finish_at_exit()
         client = operation.client if operation else self._client_here() or self._bystander()
         name, slot = (operation.id, operation.slot) if operation else (None, None)
         event = new_event(kind, self._sandbox, client.actor, name, fields)
-        delivery = self._latest = _Delivery(client.sink)
-        if client.sink is not None:
-            job = partial(copy_context().run, self._write, client.sink, event, is_past)
-            delivery.written = lanes.submit(sinks.lane_of(client.sink), job)
+        delivery = self._courier.send(client.sink, event, is_past)
         if spans.are_on():
             parent = spans.current() or self._callers_span
             trace = partial(spans.emit, event, parent, slot, opens=opens)
             delivery.traced = lanes.submit(spans.LANE, trace)
         return delivery
 
-    def _write(self, sink: Sink, event: Event, is_past: bool) -> FileError | None:
-        try:
-            sinks.write(sink, event | {"missed": self._missed} if self._missed else event)
-        except FileError as error:
-            self._missed += 1
-            if is_past:
-                logger.error("The event %r was lost. %s", event["event"], error.strerror)
-            return error
-        self._missed = 0
-        return None
-
-    async def _confirm(self, delivery: _Delivery) -> None:
-        await _arrival(delivery)
-        if delivery.sink is None or (written := delivery.written) is None:
-            return
-        if not written.done():
-            self._missed += written.cancel()
-            remedy = "See what holds it up; an audit function must not wait for a sandbox."
-            raise sinks.failure(delivery.sink, f"it took over {WRITE_SECONDS:g} s", remedy)
-        if error := written.result():
-            raise error
-
 
 def fields_of_failure(error: BaseException) -> Event:
     if isinstance(error, asyncio.CancelledError):
         return {"status": "cancelled"}
     return {"status": "failed", "problem": getattr(error, "strerror", None) or str(error)}
-
-
-async def _arrival(delivery: _Delivery) -> None:
-    """A caller who gives up leaves the event on its way."""
-    parts = [part for part in (delivery.written, delivery.traced) if part and not part.done()]
-    if parts:
-        await asyncio.wait([asyncio.wrap_future(part) for part in parts], timeout=WRITE_SECONDS)
 
 
 @cache

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from agent_sandbox import Allow, Ask, DeniedError, Deny, FileError, InvalidArgumentError, Sandbox
-from agent_sandbox._audit import trail
+from agent_sandbox._audit import delivery
 from agent_sandbox._bridge import in_background, run
 
 
@@ -260,7 +260,7 @@ def test_a_function_that_hangs_stops_its_own_sandbox_alone(audited, log, monkeyp
     entered, release = threading.Event(), threading.Event()
     stuck = audited(lambda event: event["event"] == "call" and (entered.set(), release.wait()))
     stuck.files.list()
-    monkeypatch.setattr(trail, "WRITE_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "WRITE_SECONDS", 0.2)
     with pytest.raises(FileError, match=r"it took over 0\.2 s"):
         stuck.run_code("x = 1")
     monkeypatch.undo()
