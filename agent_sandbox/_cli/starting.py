@@ -24,7 +24,7 @@ def started(sandbox: Sandbox) -> Iterator[Guest]:
 
 def check_alive(guest: Guest) -> None:
     if guest.lost:
-        why = "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken
+        why = guest.why_lost
         raise SandboxLostError(f"The sandbox ended because {why}. --policy sets its limits.")
 
 

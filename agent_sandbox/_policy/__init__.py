@@ -6,7 +6,16 @@ from agent_sandbox._policy.policy import (
     Isolation,
     Policy,
     effective_disk_mb,
+    set_fields,
 )
 from agent_sandbox._policy.secrets import Secret
 
-__all__ = ["ISOLATION_STRENGTH", "MIB", "Isolation", "Policy", "Secret", "effective_disk_mb"]
+__all__ = [
+    "ISOLATION_STRENGTH",
+    "MIB",
+    "Isolation",
+    "Policy",
+    "Secret",
+    "effective_disk_mb",
+    "set_fields",
+]

@@ -134,6 +134,10 @@ class Policy(BaseModel):
         return hash(tuple(self.__dict__.values()))
 
 
+def set_fields(policy: Policy) -> dict[str, Any]:
+    return {name: getattr(policy, name) for name in policy.model_fields_set}
+
+
 def effective_disk_mb(policy: Policy) -> int:
     """The size of the writable folders: left unset, it shrinks to half of the memory."""
     if "disk_mb" in policy.model_fields_set:

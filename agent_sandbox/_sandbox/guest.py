@@ -84,6 +84,10 @@ class Guest:
         exited = self.machine.process.exited
         return exited.done() and exited.result().out_of_memory
 
+    @property
+    def why_lost(self) -> str:
+        return "it ran out of memory" if self.ran_out_of_memory else self.channel.broken or ""
+
     async def close(self, reason: str = "it was closed") -> None:
         self.channel.abort(reason)
         await self.machine.close()

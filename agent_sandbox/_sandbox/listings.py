@@ -1,13 +1,11 @@
 """Checks the file names that a guest sends."""
 
-import re
 from typing import Self
 
 from agent_sandbox._channel.frames import Note, ProtocolError
 from agent_sandbox._sandbox.guest import field
 
 _LONGEST_PATH, _LONGEST_NAME = 4096, 255
-_SURROGATE = re.compile("[\ud800-\udfff]")
 MOST_PATH_CHARACTERS = 16 * 1024 * 1024
 
 
@@ -64,8 +62,3 @@ def _stays_inside(path: str) -> bool:
     fits = len(path) <= _LONGEST_PATH and max(map(len, names)) <= _LONGEST_NAME
     climbs = names & {"", ".", ".."}
     return fits and "\0" not in path and not climbs
-
-
-def printable(text: str) -> str:
-    """With U+FFFD for each byte of a name that was not UTF-8, so that it can go into JSON."""
-    return _SURROGATE.sub("\ufffd", text)

@@ -8,10 +8,11 @@ from pathlib import Path
 from agent_sandbox._audit.trail import Trail
 from agent_sandbox._errors import FileError, SandboxLostError, host_files
 from agent_sandbox._policy import MIB
+from agent_sandbox._rendering.cleaning import without_surrogates
 from agent_sandbox._result import OutputFile
 from agent_sandbox._sandbox.exports import Exporter
 from agent_sandbox._sandbox.guest import Guest
-from agent_sandbox._sandbox.listings import FileEntry, printable
+from agent_sandbox._sandbox.listings import FileEntry
 from agent_sandbox._sandbox.transfers import pull
 
 # An empty file costs the host an inode and a folder entry, so each counts for at least this.
@@ -88,7 +89,7 @@ class Outputs:
         self._charge(entry, max(earlier, _LEAST_CHARGE + for_folders))
         with (
             host_files(f"write to {folder}"),
-            self._exporter.file(folder, entry, called=printable(entry)) as export,
+            self._exporter.file(folder, entry, called=without_surrogates(entry)) as export,
         ):
             size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
         self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)
@@ -101,8 +102,8 @@ class Outputs:
     def _reason(self, error: OSError) -> str:
         if error.errno == errno.EFBIG:
             return f"the outputs would exceed their limit of {self._limit_mb} MiB (max_outputs_mb)."
-        return printable(error.strerror or str(error))
+        return without_surrogates(error.strerror or str(error))
 
 
 def _listed(entry: FileEntry, copy: Path | None = None) -> OutputFile:
-    return OutputFile(path=printable(f"/outputs/{entry}"), size=entry.size, host_path=copy)
+    return OutputFile(path=without_surrogates(f"/outputs/{entry}"), size=entry.size, host_path=copy)

@@ -220,7 +220,7 @@ class Session:
             await lost.close()
             self._mention_end(lost)
             if lost is not self._loss_told_of:
-                self.loss_untold = _why_lost(lost)
+                self.loss_untold = lost.why_lost
         if self._unstaged:
             await self.inputs.add(self._unstaged)
             self._unstaged = {}
@@ -319,13 +319,9 @@ class Session:
             return
         if guest.ran_out_of_memory:
             self.trail.mention_limit("memory_mb", self.settings.policy.memory_mb)
-        self.trail.mention_end(self._why_closed or _why_lost(guest), lost=not self._why_closed)
+        self.trail.mention_end(self._why_closed or guest.why_lost, lost=not self._why_closed)
 
     def _outlived(self) -> str:
         lifetime = self.settings.policy.max_lifetime or 0
         self.trail.mention_limit("max_lifetime", lifetime)
         return f"it reached its max_lifetime of {lifetime:g} s"
-
-
-def _why_lost(guest: Guest) -> str:
-    return "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken or ""

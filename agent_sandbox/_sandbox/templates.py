@@ -169,7 +169,7 @@ async def _make_ready(guest: Guest, modules: tuple[str, ...] | None, warm_up_cal
         )
         problem = reply.get("problem")
     except SandboxLostError:
-        problem = "it ran out of memory" if guest.ran_out_of_memory else guest.channel.broken
+        problem = guest.why_lost
     # Whatever the first calls would load, open or specialise is in the snapshot after these.
     for _ in range(0 if problem else warm_up_calls):
         call = Call(policy, START_SECONDS, None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, network, packages, secrets
+from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, network, packages, secrets, set_fields
 from agent_sandbox._sandbox.inputs import NamedInputs, visible
 
 
@@ -61,14 +61,10 @@ class Limits:
 
 @lru_cache(maxsize=256)
 def narrowed(outer: Limits | None, inner: Policy) -> Limits:
-    fields = _set_fields(outer.policy) if outer else {}
-    for name, value in _set_fields(inner).items():
+    fields = set_fields(outer.policy) if outer else {}
+    for name, value in set_fields(inner).items():
         fields[name] = RULES[name](fields[name], value) if name in fields else value
     if "memory_mb" in fields and fields.get("disk_mb", 0) >= fields["memory_mb"]:
         fields["disk_mb"] = fields["memory_mb"] // 2  # the disk is held in the narrowed memory
     filters = outer.input_filters if outer else frozenset()
     return Limits(Policy(**fields), filters | {inner.visible_inputs})
-
-
-def _set_fields(policy: Policy) -> dict[str, Any]:
-    return {name: getattr(policy, name) for name in policy.model_fields_set}

@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -12,7 +11,7 @@ from agent_sandbox._backends.base import Backend
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.manifest import from_manifest
-from agent_sandbox._policy import Policy, effective_disk_mb
+from agent_sandbox._policy import Policy, effective_disk_mb, set_fields
 from agent_sandbox._sandbox import arguments, selection
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.saves.archive import Save
@@ -26,7 +25,7 @@ _FIXED_IN_MEMORY = ("cpus", "memory_mb", "max_processes", "allow_programs", "vis
 
 def settings_for(save: Save, given: Settings, image: Image | None) -> Settings:
     """What the caller leaves unset is as it was saved."""
-    saved, own = _set_fields(_saved_policy(save)), _set_fields(given.policy)
+    saved, own = set_fields(_saved_policy(save)), set_fields(given.policy)
     fields = saved | own
     if "disk_mb" not in own and fields.get("disk_mb", 0) >= fields.get("memory_mb", math.inf):
         del fields["disk_mb"]  # it shrinks to fit
@@ -77,10 +76,6 @@ def refusal(save: Save, reason: str) -> InvalidArgumentError:
         f"Cannot restore the memory in {save.path}: {reason.rstrip('.')}. "
         "Pass files_only=True for a fresh sandbox with its files."
     )
-
-
-def _set_fields(policy: Policy) -> dict[str, Any]:
-    return {name: getattr(policy, name) for name in policy.model_fields_set}
 
 
 def _saved_policy(save: Save) -> Policy:
