@@ -45,7 +45,7 @@ class OutputChunk(str):
     stream: Literal["stdout", "stderr"]
 
     @classmethod
-    def of(cls, stream: Literal["stdout", "stderr"], text: str) -> Self:
+    def _of(cls, stream: Literal["stdout", "stderr"], text: str) -> Self:
         chunk = cls(text)
         chunk.stream = stream
         return chunk

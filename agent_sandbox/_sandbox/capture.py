@@ -120,7 +120,7 @@ class LiveOutput:
 
     async def _pass_on(self, stream: StreamName, text: str) -> None:
         if text:
-            await call_back(self._on_output, OutputChunk.of(stream, text))
+            await call_back(self._on_output, OutputChunk._of(stream, text))
 
 
 def new_decoders() -> dict[StreamName, codecs.IncrementalDecoder]:

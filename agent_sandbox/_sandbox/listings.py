@@ -16,7 +16,7 @@ class FileEntry(str):
     is_dir: bool
 
     @classmethod
-    def of(cls, name: str, size: int, is_dir: bool) -> Self:
+    def _of(cls, name: str, size: int, is_dir: bool) -> Self:
         entry = cls(name)
         entry.size, entry.is_dir = size, is_dir
         return entry
@@ -49,7 +49,7 @@ class Listing:
 def _entry(item: object) -> FileEntry:
     match item:
         case [str(path), int(size), bool(is_dir)] if 0 <= size < 2**63 and _stays_inside(path):
-            return FileEntry.of(path, size, is_dir)
+            return FileEntry._of(path, size, is_dir)
     raise ProtocolError("a file name that no folder can hold")
 
 

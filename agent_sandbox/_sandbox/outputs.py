@@ -93,7 +93,7 @@ class Outputs:
         ):
             size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
         self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)
-        return _listed(FileEntry.of(entry, size, False), export.path)  # not the size it claimed
+        return _listed(FileEntry._of(entry, size, False), export.path)  # not the size it claimed
 
     def _charge(self, entry: str, amount: int) -> None:
         self._charged += amount - self._charges.get(entry, 0)
