@@ -19,7 +19,7 @@ from agent_sandbox import (
     Secret,
     count_tokens,
 )
-from agent_sandbox._scoping.tool import Presenter
+from agent_sandbox._scoping.replies import Presenter
 
 
 def picture(kind="png", size=(4, 3), noise=False):
