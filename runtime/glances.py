@@ -4,7 +4,7 @@ import ctypes
 import os
 
 _BUFFER_BYTES = 64 * 1024
-_DOT_AND_DOT_DOT = 48
+_FIRST_PROCESS_ENTRY = 256  # in /proc, past its fixed files
 _EMPTY_TMPFS_FOLDER = 40  # its size grows by 20 with each entry, in gVisor as in Linux
 # An entry is an inode number, which /proc does not keep, and then at least this much else.
 _ENTRY_AFTER_INODE = 16
@@ -41,11 +41,11 @@ class ProcessGlance:
         return os.pread(self._load, 128, 0).split()[-1]
 
     def _last_entry(self) -> tuple[int, bytes] | None:
-        if not _DOT_AND_DOT_DOT <= (size := _list(self._proc)) < _BUFFER_BYTES // 2:
+        if not _ENTRY_AFTER_INODE <= (size := _list_processes(self._proc)) < _BUFFER_BYTES // 2:
             return None
         return size, bytes(memoryview(_buffer)[size - _ENTRY_AFTER_INODE : size])
 
 
-def _list(folder: int) -> int:
-    os.lseek(folder, 0, os.SEEK_SET)
-    return int(_libc.getdents64(folder, _buffer, ctypes.c_size_t(_BUFFER_BYTES)))
+def _list_processes(proc: int) -> int:
+    os.lseek(proc, _FIRST_PROCESS_ENTRY, os.SEEK_SET)
+    return int(_libc.getdents64(proc, _buffer, ctypes.c_size_t(_BUFFER_BYTES)))

@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import signal
-from contextlib import ExitStack
 
 from agent_sandbox._channel.frames import Kind, Note
 from agent_sandbox._channel.stream import Stream
@@ -28,6 +27,8 @@ class Interpreters:
         self._turn = asyncio.Lock()
         self._outputs: dict[str, Output] = {}
         self._pids = ProcessGlance()
+        self._last_used: str | None = None
+        """The language whose call has ended and not yet been checked for processes."""
 
     async def preload(self, modules: list[str]) -> Note:
         python = await self._ready("python", complaints=2)
@@ -58,26 +59,33 @@ class Interpreters:
         name = request["language"]
         transcript = self._reporter.transcripts.begin()
         async with self._turn:
+            self._start_afresh_if_processes_are_left()  # if this call has overtaken that
             if (output := self._outputs.get(name)) is None:
                 output = self._outputs[name] = Output()
-            with ExitStack() as stack:
-                stack.callback(self._start_afresh_if_processes_are_left, name)
-                stack.enter_context(output.sent_to(stream, transcript))
-                try:
-                    interpreter = await self._ready(name, output.stderr.write_end)
-                except OSError as error:
-                    stream.write(Kind.STDERR, why_not_started(error))
-                    outcome = Outcome(exit_code=126)
-                else:
-                    outcome = await self._run(interpreter, request, stream, output)
-            self._retire_if_dead(name)
-            outcome.state_lost = name in self._loss_untold
-            self._loss_untold.discard(name)
-            self._reporter.report(stream, outcome, transcript)
+            try:
+                with output.sent_to(stream, transcript):
+                    outcome = await self._start_and_run(request, stream, output)
+                self._retire_if_dead(name)
+                outcome.state_lost = name in self._loss_untold
+                self._loss_untold.discard(name)
+                self._reporter.report(stream, outcome, transcript)
+            finally:
+                # The report leaves first, so that the caller does not wait for this.
+                self._last_used = name
+                asyncio.get_running_loop().call_soon(self._start_afresh_if_processes_are_left)
 
-    def _start_afresh_if_processes_are_left(self, name: str) -> None:
+    async def _start_and_run(self, request: Note, stream: Stream, output: Output) -> Outcome:
+        try:
+            interpreter = await self._ready(request["language"], output.stderr.write_end)
+        except OSError as error:
+            stream.write(Kind.STDERR, why_not_started(error))
+            return Outcome(exit_code=126)
+        return await self._run(interpreter, request, stream, output)
+
+    def _start_afresh_if_processes_are_left(self) -> None:
         """A process that outlives its call keeps that call's pipes and mark to itself."""
-        if self._pids.any_new():
+        name, self._last_used = self._last_used, None
+        if name is not None and self._pids.any_new():
             self._outputs.pop(name).close()
             if interpreter := self._running.get(name):
                 interpreter.mark_anew()

@@ -33,11 +33,12 @@ def _warm():
             pool.prewarm(backend="gvisor")
             return _first_result(lambda: pool.acquire(backend="gvisor"), "1 + 1", "2")
 
-        def rested(trial):  # so that no refill runs beside it
-            return lambda: pool.prewarm(backend="gvisor") or trial()
+        def python():
+            pool.prewarm(backend="gvisor")  # so that no refill runs beside it
+            return _python("pass")()
 
-        others = map(rested, [_python("pass"), *peers.first_results("print(1 + 1)", "2\n")])
-        warm, bare, *rest = in_turns(ours, *others, rounds=30)
+        warm, bare = in_turns(ours, python, rounds=30)
+    rest = in_turns(*peers.first_results("print(1 + 1)", "2\n"), rounds=5)
     what = "warm pool: acquire and a first result"
     yield Row(what, warm, "`python -c pass`", bare, 0.5, peers.named(rest))
 
@@ -55,10 +56,8 @@ def _cold():
                 expect(guest.evaluate(_SUM), "3")
                 return time.perf_counter() - began
 
-        others = peers.first_results(f"import pandas; print({_SUM})", "3\n")
-        cold, restore, host, *rest = in_turns(
-            ours, floor, _python("import pandas"), *others, rounds=15
-        )
+        cold, restore, host = in_turns(ours, floor, _python("import pandas"), rounds=20)
+    rest = in_turns(*peers.first_results(f"import pandas; print({_SUM})", "3\n"), rounds=5)
     what = "no pool: `Sandbox()` and a pandas result"
     yield Row(what, cold, "bare `runsc restore`", restore, 1.25, peers.named(rest))
     yield Row(what, cold, '`python -c "import pandas"`', host, 1)
