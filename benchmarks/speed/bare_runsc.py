@@ -8,22 +8,42 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from agent_sandbox import Image
 from agent_sandbox._backends import backend_named
 from agent_sandbox._warden import procfs
 
-_LOOP = "import os\nwhile line := os.read(0, 4096): os.write(0, b'%r\\n' % (eval(line),))"
+_LOOP = "import os\nwhile line := os.read(0, 4096): os.write(1, b'%r\\n' % (eval(line),))"
 
 
-class BareGuest:
-    def __init__(self, process: subprocess.Popen, folder: Path, link: socket.socket) -> None:
-        self.pid, self.folder, self.link = process.pid, folder, link
+@dataclass
+class Piped:
+    """A process with a socket for each of its input and its output."""
+
+    pid: int
+    folder: Path
+    input: socket.socket
+    output: socket.socket
 
     def evaluate(self, expression: str) -> str:
-        self.link.sendall(expression.encode())
-        return self.link.recv(4096).decode().strip()
+        self.input.sendall(expression.encode())
+        return self.output.recv(4096).decode().strip()
+
+
+@contextmanager
+def piped(command: list[str | Path], folder: Path) -> Iterator[Piped]:
+    (feed, stdin), (output, stdout) = socket.socketpair(), socket.socketpair()
+    with stdin, stdout:
+        process = subprocess.Popen(command, cwd=folder, stdin=stdin, stdout=stdout)
+    with feed, output, process:
+        try:
+            yield Piped(process.pid, folder, feed, output)
+        finally:
+            for pid in procfs.family(process.pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 class BareRunsc:
@@ -45,8 +65,7 @@ class BareRunsc:
     def run(self, *argv: str):
         return self._guest(list(argv), "run")
 
-    @contextmanager
-    def _guest(self, argv: list[str], *action: str) -> Iterator[BareGuest]:
+    def _guest(self, argv: list[str], *action: str):
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "inputs").mkdir()
         variables = ["HOME=/tmp", "OPENBLAS_NUM_THREADS=1"]
@@ -58,16 +77,4 @@ class BareRunsc:
             "linux": {"namespaces": [{"type": kind} for kind in ("pid", "network", "mount")]},
         }
         (folder / "config.json").write_text(json.dumps(specification))
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = self._launcher.command(*action, "c")
-            process = subprocess.Popen(
-                command, cwd=folder, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL
-            )
-        with ours, process:
-            try:
-                yield BareGuest(process, folder, ours)
-            finally:
-                for pid in procfs.family(process.pid):
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+        return piped(self._launcher.command(*action, "c"), folder)

@@ -1,14 +1,12 @@
 """256 MB into a guest and out again, on gVisor."""
 
 import os
-import socket
-import subprocess
 import tempfile
 import threading
 from pathlib import Path
 
 import peers
-from bare_runsc import BareRunsc
+from bare_runsc import BareRunsc, piped
 from measure import Row, expect, in_turns, timed
 
 from agent_sandbox import Image, Sandbox
@@ -16,25 +14,22 @@ from agent_sandbox import Image, Sandbox
 _BYTES = 256_000_000
 
 
-def _echo(link, data):
+def _echo(cat, data):
     """Into memory that is new each time, as the result of `files.read` is."""
-    sending = threading.Thread(target=link.sendall, args=(data,))
+    sending = threading.Thread(target=cat.input.sendall, args=(data,))
     sending.start()
-    with link.makefile("rb") as echo:
+    with cat.output.makefile("rb") as echo:
         expect(echo.read(len(data)) == data, True)
     sending.join()
 
 
 def rows():
     data = os.urandom(_BYTES)
-    ours, theirs = socket.socketpair()
     with (
         tempfile.TemporaryDirectory() as scratch,
         BareRunsc(Image.minimal(), Path(scratch)).run("/bin/cat") as cat,
         Sandbox(image=Image.minimal(), backend="gvisor") as sandbox,
-        subprocess.Popen(peers.bubblewrap("cat"), stdin=theirs, stdout=theirs),
-        ours,
-        theirs,
+        piped(peers.bubblewrap("cat"), Path(scratch)) as peer,
     ):
 
         def through_files():
@@ -46,7 +41,7 @@ def rows():
             sandbox.files.remove("data")
             return taken
 
-        pipes = (timed(lambda link=link: _echo(link, data)) for link in (cat.link, ours))
-        moved, piped, *rest = in_turns(files, *pipes, rounds=7)
+        pipes = timed(lambda: _echo(cat, data)), timed(lambda: _echo(peer, data))
+        moved, echoed, *rest = in_turns(files, *pipes, rounds=7)
     what = "256 MB in and out through `files`"
-    yield Row(what, moved, "`cat` in bare runsc", piped, 3, peers.named(rest))
+    yield Row(what, moved, "`cat` in bare runsc", echoed, 3, peers.named(rest))
