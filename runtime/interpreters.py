@@ -55,6 +55,10 @@ class Interpreters:
                 if body and name in self._running:
                     (await self._ready(name, complaints=2)).ask(verb, os.fsencode(body))
 
+    def waiting(self) -> set[int]:
+        """The process ids of those that have no request."""
+        return {one.process.pid for one in self._running.values() if one.reply.done()}
+
     async def run(self, stream: Stream, request: Note) -> None:
         name = request["language"]
         transcript = self._reporter.transcripts.begin()

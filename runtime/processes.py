@@ -145,6 +145,13 @@ def signal_session(session: int | None, number: int) -> None:
                 os.kill(pid, number)
 
 
+def are_the_only_threads(pids: set[int]) -> bool:
+    try:
+        return all(pid in pids and len(os.listdir(f"/proc/{pid}/task")) == 1 for pid in _pids())
+    except OSError:
+        return False
+
+
 def _pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
 

@@ -21,7 +21,7 @@ from .layout import PRIVILEGED
 from .links import Link
 from .namespaces import forbid_user_namespaces
 from .network import PIP_ENVIRONMENT, Network
-from .processes import Processes
+from .processes import Processes, are_the_only_threads
 from .transcripts import Transcripts
 
 Handler = Callable[[Stream, Note], Awaitable[None]]
@@ -49,6 +49,7 @@ class Server:
             "wake": self._wake,
             "pack": archives.pack,
             "unpack": self._unpack,
+            "is_still": self._is_still,
             "relieve_memory": self._relieve_memory,
             "run_code": self._interpreters.run,
             "exec": commands.exec,
@@ -139,6 +140,10 @@ class Server:
             self._disk_mb = disk_mb
             system.mount_writable(disk_mb)
             self._reporter.watch_new_mount()
+
+    async def _is_still(self, stream: Stream, request: Note) -> None:
+        """Whether all that runs here is waiting for the host."""
+        stream.write_note({"still": are_the_only_threads(self._interpreters.waiting())})
 
     async def _relieve_memory(self, stream: Stream, request: Note) -> None:
         self._processes.kill_largest()

@@ -60,6 +60,8 @@ class Machine(ABC):
     """What it really has, once started, where its backend cannot say."""
     needs_limits_held = False
     """True where nothing but `hold_limits` keeps the guest within its resources."""
+    is_dear_when_idle = False
+    """True where a guest takes processor time with nothing to run, unless it is frozen."""
     counts_processes = False
     """True where `max_processes` is held from outside, and the guest must not try to."""
 
@@ -96,6 +98,10 @@ class Machine(ABC):
 
     async def resume(self) -> None:
         raise NotImplementedError("its backend lacks pause")
+
+    def set_frozen(self, frozen: bool) -> None:
+        """Does not wait. What a frozen guest is sent waits for it, and its clocks run on."""
+        raise NotImplementedError("it is not dear when idle")
 
     async def hold_limits(self) -> None:  # noqa: B027
         """Called once the guest answers, and before any code of the user's runs."""

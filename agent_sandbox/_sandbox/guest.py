@@ -16,6 +16,7 @@ from agent_sandbox._channel.frames import Kind, Note, ProtocolError, encode_note
 from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from agent_sandbox._errors import InvalidArgumentError, SandboxLostError
 from agent_sandbox._provision.cache import writing_cache
+from agent_sandbox._sandbox.dozing import Dozer
 
 T = TypeVar("T")
 OnStream = Callable[[Stream], object] | None
@@ -29,6 +30,8 @@ MOST_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
 _LASTING = ("spawn", "connect")
 _NEVER_REFUSED = ("kill", "relieve_memory")
+# Not the application's doing, so they must not keep an idle sandbox alive.
+_HOUSEKEEPING = ("relieve_memory", "is_still")
 _LOST = "The sandbox was lost because "
 _WHAT_FOLLOWS = ". The next call starts a fresh one, without its variables or files."
 
@@ -53,7 +56,8 @@ class Guest:
         self.is_paused = False
         self.last_used = time.monotonic()
         self._relieving: asyncio.Task[Note] | None = None
-        self._calls = self._requests = 0
+        self._dozer: Dozer | None = None
+        self._calls = self._requests = self._idle_messages = 0
         self._no_calls, self._resting = asyncio.Event(), asyncio.Lock()
 
     @classmethod
@@ -88,7 +92,27 @@ class Guest:
     def why_lost(self) -> str:
         return "it ran out of memory" if self.ran_out_of_memory else self.channel.broken or ""
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._requests or self._resting.locked() or self.channel.peer_streams)
+
+    @property
+    def messages(self) -> int:
+        """How many have passed that could have changed it."""
+        return self.channel.messages - self._idle_messages
+
+    def doze_when_idle(self) -> None:
+        if self.machine.is_dear_when_idle:
+            self._dozer = self._dozer or Dozer(self)
+
+    async def says_it_is_still(self) -> bool:
+        reply = await self.ask("is_still")
+        self._idle_messages += 2
+        return reply.get("still") is True
+
     async def close(self, reason: str = "it was closed") -> None:
+        if self._dozer is not None:
+            self._dozer.stop()
         self.channel.abort(reason)
         await self.machine.close()
 
@@ -100,9 +124,10 @@ class Guest:
                 f"The request is {len(note)} bytes, and the most is {_LARGEST_REQUEST}. "
                 "Pass large data by `files.write` or `inputs`."
             )
-        # The code can cause this one, and so could keep an idle sandbox alive.
-        if is_use := op != "relieve_memory":
+        if is_use := op not in _HOUSEKEEPING:
             self.last_used = time.monotonic()
+        if op != "is_still":
+            self._rouse()
         if self.is_paused or self._resting.locked():
             await self.resume()
         if self._requests >= MOST_REQUESTS and op not in _NEVER_REFUSED:
@@ -136,6 +161,7 @@ class Guest:
         while True:
             async with self._resting:
                 if not self._calls:
+                    self._rouse()
                     yield
                     return
                 self._no_calls.clear()
@@ -148,6 +174,7 @@ class Guest:
     async def resume(self) -> None:
         async with self._resting:
             if self.is_paused:
+                self._rouse()
                 await to_the_end(self.set_paused(False))
 
     async def set_paused(self, paused: bool) -> None:
@@ -163,6 +190,10 @@ class Guest:
     async def ask(self, op: str, *, seconds: float = ANSWER_SECONDS, **fields: object) -> Note:
         async with self.request(op, **fields) as stream, deadline(seconds):
             return await answer(stream)
+
+    def _rouse(self) -> None:
+        if self._dozer is not None:
+            self._dozer.note_use()
 
     def _relieve_memory(self) -> None:
         if self._relieving is None or self._relieving.done():

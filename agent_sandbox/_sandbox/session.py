@@ -278,6 +278,7 @@ class Session:
 
     def _adopt(self, template: Template, guest: Guest) -> Guest:
         self.template, self._guest = template, guest
+        guest.doze_when_idle()
         exited = guest.machine.process.exited
         exited.add_done_callback(lambda _: self._mention_end(guest))
         if (left := self._expires_at - time.monotonic()) < math.inf:

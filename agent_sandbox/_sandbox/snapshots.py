@@ -81,7 +81,7 @@ class LatestSnapshot:
 
     async def bring_up_to_date(self, guest: Guest, template: Template) -> None:
         """The guest must be at rest, and stays paused if it was. Never cancel this."""
-        if self._taken_at != (now := (guest, guest.channel.messages)):
+        if self._taken_at != (now := (guest, guest.messages)):
             self.forget()
             was_paused = guest.is_paused
             await guest.set_paused(False)

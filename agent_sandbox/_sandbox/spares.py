@@ -81,6 +81,7 @@ class Spares:
                         break
                 template, guest = await restore(shelf.shape)
                 await claims.rehearse(guest)
+                guest.doze_when_idle()
                 shelf.ready.append((template, guest))
         except SandboxError as error:
             logger.info("Could not keep a sandbox warm: %s", error)

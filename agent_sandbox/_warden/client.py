@@ -60,6 +60,11 @@ class Ward:
     async def signal(self, number: int) -> None:
         await self._order(signal=number)
 
+    def set_frozen(self, frozen: bool) -> None:
+        """Stop or continue the kernel whose limits are held."""
+        with suppress(OSError):
+            self._events.send(json.dumps({"frozen": frozen}).encode())
+
     async def _order(self, **order: object) -> None:
         """One at a time."""
         self._obeyed = self._loop.create_future()
@@ -138,6 +143,7 @@ class Warden:
         stdin: socket.socket | None = None,
         visible_cpus: int | None = None,
         without_network: bool = False,
+        dies_with_warden: bool = False,
     ) -> Ward:
         """`without_network` puts it in an empty network namespace, which needs root."""
         request = {
@@ -145,6 +151,7 @@ class Warden:
             "cwd": str(cwd),
             "visible_cpus": visible_cpus,
             "without_network": without_network,
+            "dies_with_warden": dies_with_warden,
         }
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, suppress(ConnectionError):  # a dead warden shows as the ward's exit

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import time
 from contextlib import suppress
 from typing import Literal
@@ -28,6 +29,10 @@ class MemoryLimit:
         self._ceiling = self._limit + max(_LEAST_OVERSHOOT, self._limit // 4)
         self._over_since: float | None = None
         self._last_asked = 0.0
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self._over_since is not None
 
     def check(self, now: float, used: int, overhead: int = 0) -> Verdict:
         if used + overhead > self._ceiling:
@@ -112,7 +117,7 @@ class Limits:
     def slow_tick(self, now: float) -> None:
         # The kernel keeps time for as long as any of the guest's code runs.
         before, self._kernel_cpu = self._kernel_cpu, procfs.cpu_seconds(self._kernel)
-        was_busy, self.busy = self.busy, self._kernel_cpu != before
+        was_busy, self.busy = self.busy, self._kernel_cpu != before or self._memory.is_exceeded
         if self.busy or was_busy or self._cpu.pinned:
             self._cpu.check(now)
 
@@ -122,6 +127,11 @@ class Limits:
         used = os.fstat(self._file).st_blocks * 512
         # The kernel's own heap grows with the guest's files, pipes and sockets.
         return self._memory.check(now, used, procfs.private_bytes(self._kernel))
+
+    def set_frozen(self, frozen: bool) -> None:
+        self.busy = True
+        with suppress(OSError):
+            os.kill(self._kernel, signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def close(self) -> None:
         os.close(self._file)

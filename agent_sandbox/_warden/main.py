@@ -23,7 +23,7 @@ from .limits import FAST_TICK, KINDS, SLOW_TICK, Limits, ProcessLimits
 MESSAGE_BYTES = 65536
 _LOG_BYTES = 8192
 _MOST_DESCRIPTORS = 1 << 20
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SYS_PIDFD_OPEN = 434
 _CLONE_NEWNET = 0x4000_0000
 _cpu_turns = itertools.count(os.getpid())
@@ -110,7 +110,10 @@ class Warden:
         if not message:
             self._selector.unregister(ward.owner)
             ward.kill()
-        elif "signal" in (order := json.loads(message)):
+        elif "frozen" in (order := json.loads(message)):
+            if ward.exit_code is None and isinstance(ward.limits, Limits):
+                ward.limits.set_frozen(order["frozen"])
+        elif "signal" in order:
             if ward.exit_code is None:
                 os.kill(ward.pid, order["signal"])
             ward.tell(obeyed=True)
@@ -219,10 +222,23 @@ def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
             inherited.callback(_system_call, _libc.setns, ours, _CLONE_NEWNET)
             _system_call(_libc.setns, empty, _CLONE_NEWNET)
         process = subprocess.Popen(
-            request["argv"], cwd=request["cwd"], stdin=stdin, stdout=log, stderr=log
+            request["argv"],
+            cwd=request["cwd"],
+            stdin=stdin,
+            stdout=log,
+            stderr=log,
+            preexec_fn=_die_with_parent if request["dies_with_warden"] else None,
         )
     process.returncode = 0  # `_reap` collects every child, so Popen must not try to
     return process.pid
+
+
+def _die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
+    _system_call(_libc.prctl, option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def _next_cpus(allowed: list[int], count: int) -> set[int]:
@@ -261,7 +277,7 @@ def _end_all() -> None:
 
 def main() -> None:
     owner, folder = int(sys.argv[1]), sys.argv[2]
-    _system_call(_libc.prctl, _PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # Each guest takes four descriptors, and the usual soft limit is 1,024.
     with suppress(ValueError):
         most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], _MOST_DESCRIPTORS)

@@ -38,7 +38,7 @@ _WITHOUT_ROOT = (
 
 class GVisorMachine(Machine):
     process: Ward
-    needs_limits_held = True
+    needs_limits_held = is_dear_when_idle = True
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
         super().__init__(resources, warden().new_folder())
@@ -57,6 +57,7 @@ class GVisorMachine(Machine):
                 self._launcher.command(*action, _CONTAINER),
                 self.folder,
                 stdin=theirs,
+                dies_with_warden=True,  # frozen, it would never see that its channel has closed
                 # The number of CPUs that a guest sees is the number that it could use at boot.
                 visible_cpus=None if snapshot else self.resources.cpus,
             )
@@ -85,6 +86,9 @@ class GVisorMachine(Machine):
 
     async def resume(self) -> None:
         await self._runsc("resume")
+
+    def set_frozen(self, frozen: bool) -> None:
+        self.process.set_frozen(frozen)
 
     async def _runsc(self, *arguments: str) -> None:
         command = warden().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
