@@ -42,7 +42,7 @@ class Pipes:
     def recv(self, size: int) -> bytes:
         return os.read(0, size)
 
-    def send(self, data: bytearray) -> int:
+    def send(self, data: memoryview) -> int:
         return os.write(self.write_fd, data)
 
     def shutdown(self, how: int) -> None:

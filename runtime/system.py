@@ -16,6 +16,7 @@ from .layout import INPUTS, PRIVATE, PRIVILEGED, USER_ID, WRITABLE
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE = 1, 2, 4, 8, 32, 4096, 16384
 _DISK = f"{PRIVATE}/disk"
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIOCSIFFLAGS, _IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
@@ -34,6 +35,7 @@ def mount_tmpfs(target: str, options: str) -> None:
 
 def boot(*, own_kernel: bool) -> None:
     os.umask(0o022)
+    _keep_freed_buffers()
     if own_kernel:
         _boot_linux()
     if PRIVILEGED:
@@ -47,6 +49,13 @@ def boot(*, own_kernel: bool) -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (16384, 16384))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _keep_freed_buffers() -> None:
+    """Or glibc gives each frame of a transfer fresh pages, and a guest's page faults are dear."""
+    with suppress(AttributeError):  # musl has no such settings
+        _libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 def _keep_own_user_out() -> None:

@@ -23,7 +23,7 @@ class Peer(Protocol):
     def fileno(self) -> int: ...
     def setblocking(self, blocking: bool, /) -> None: ...
     def recv(self, size: int, /) -> bytes: ...
-    def send(self, data: bytearray, /) -> int: ...
+    def send(self, data: memoryview, /) -> int: ...
     def shutdown(self, how: int, /) -> None: ...
 
 
@@ -97,7 +97,9 @@ class Connection:
         self._on_room()
 
     def _send_some(self) -> None:
-        del self._outbox[: self._peer.send(self._outbox[: self._send_bytes])]
+        with memoryview(self._outbox) as whole, whole[: self._send_bytes] as piece:
+            sent = self._peer.send(piece)
+        del self._outbox[:sent]
 
     def _wait_for_room(self, wanted: bool) -> None:
         if wanted and not self._waiting_for_room:

@@ -14,6 +14,7 @@ LINKS = {"/etc/mtab": "/proc/self/mounts", "/var/tmp": "/tmp"}
 _START = """#!{python} -IS
 import runpy, sys
 sys.path.insert(0, "{home}")
+sys.modules["ssl"] = None  # asyncio would load it, into the memory of every guest
 runpy.run_module("agent_sandbox._guest", run_name="__main__")
 """
 

@@ -1,6 +1,7 @@
 """What 100 idle sandboxes cost on gVisor: memory, the owner's threads and time, and a call."""
 
 import os
+import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -32,15 +33,17 @@ def _share_of_a_core(pids):
 
 
 def _bare_crowd():
-    """As many, since sandboxes share the pages of runsc itself."""
+    """As many, since they share the pages of runsc. Left running, they would fill the host."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        runsc = BareRunsc(Image.minimal(), Path(scratch))
-        guests = []
+        runsc, guests = BareRunsc(Image.minimal(), Path(scratch)), []
         for _ in range(_COUNT):
-            guests.append(stack.enter_context(runsc.restore()))
-            expect(guests[-1].evaluate("1 + 1"), "2")
-        cpu = _share_of_a_core([pid for guest in guests for pid in procfs.family(guest.pid)])
-        return Figure.of((pss_mb(guest.pid) for guest in guests), "MB"), sum(cpu)
+            guests.append(guest := stack.enter_context(runsc.restore()))
+            expect(guest.evaluate("1 + 1"), "2")
+            if len(guests) == _COUNT:
+                cpu = sum(_share_of_a_core(procfs.family(guest.pid)))
+            for pid in procfs.children(guest.pid):
+                os.kill(pid, signal.SIGSTOP)
+        return Figure.of((pss_mb(guest.pid) for guest in guests), "MB"), cpu
 
 
 def rows():
@@ -72,7 +75,7 @@ def rows():
     yield Row(
         "100 idle: the warden's and guests' time",
         percent(sum(others_cpu)),
-        "100 of bare runsc",
+        "one bare runsc",
         percent(bare_cpu),
     )
     yield Row("a call with those 100 alive", Figure.of(crowded), "with one", Figure.of(alone), 1.25)

@@ -29,18 +29,23 @@ def _first_result(start, code, value):
 def _warm():
     with Pool(warm=1) as pool:
 
+        def after(seconds, trial):
+            def rested():
+                pool.prewarm(backend="gvisor")  # so that no refill runs beside the trial
+                time.sleep(seconds)
+                return trial()
+
+            return rested
+
         def ours():
-            pool.prewarm(backend="gvisor")
             return _first_result(lambda: pool.acquire(backend="gvisor"), "1 + 1", "2")
 
-        def python():
-            pool.prewarm(backend="gvisor")  # so that no refill runs beside it
-            return _python("pass")()
-
-        warm, bare = in_turns(ours, python, rounds=30)
+        warm, bare = in_turns(after(0, ours), after(0, _python("pass")), rounds=30)
+        frozen, idle = in_turns(after(1.5, ours), after(1.5, _python("pass")), rounds=10)
     rest = in_turns(*peers.first_results("print(1 + 1)", "2\n"), rounds=5)
-    what = "warm pool: acquire and a first result"
-    yield Row(what, warm, "`python -c pass`", bare, 0.5, peers.named(rest))
+    what, baseline = "warm pool: acquire and a first result", "`python -c pass`"
+    yield Row(what, warm, baseline, bare, 0.5, peers.named(rest))
+    yield Row("the same after 1.5 s of idleness", frozen, baseline, idle, 0.5)
 
 
 def _cold():
