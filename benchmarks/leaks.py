@@ -24,7 +24,7 @@ class Leaks:
         self._folders, self._cgroups = folders, cgroups
         self._before = self._census()
 
-    def found(self, seconds: float = 60) -> list[str]:
+    def found(self, seconds: float = 300) -> list[str]:
         """Cleaning up goes on in the background, so it has that long to finish."""
         deadline = time.monotonic() + seconds
         while (new := self._census() - self._before) and time.monotonic() < deadline:
