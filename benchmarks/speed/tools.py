@@ -63,7 +63,7 @@ async def _compare(name, sandbox, options):
     expect(turn.results[-1].value, "2")
     allowed = Figure(idle.median + 2 * bare.median)
     return Row(
-        f"a call through {name}'s tool", ours, "its no-op tool and two `run_code`", allowed, 1
+        f"a call through the {name} tool", ours, "its no-op tool and two `run_code`", allowed, 1
     )
 
 
