@@ -132,6 +132,7 @@ async def test_cancelling_the_caller_stops_the_code(sandbox, sleepers):
 
 
 def test_ctrl_c_stops_the_code(sandbox):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     main = threading.main_thread().ident
     process = sandbox.spawn("until [ -e running ]; do sleep 0.05; done")
     threading.Thread(
