@@ -15,6 +15,7 @@ os.environ.pop("AGENT_SANDBOX_BACKEND", None)
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -197,3 +198,28 @@ def running_guests():
 def lacks(backend):
     """What the backend declares that it cannot do. A test then asserts the refusal."""
     return backend_named(backend).lacks
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """An OpenTelemetry provider that keeps spans in memory, for this test alone."""
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
+    monkeypatch.delenv("AGENT_SANDBOX_OTEL", raising=False)
+
+    def ours():
+        return [s for s in exporter.get_finished_spans() if s.name.startswith("agent_sandbox.")]
+
+    def family():
+        """Each of the library's spans and its parent, by name."""
+        finished = exporter.get_finished_spans()
+        names = {s.context.span_id: s.name.removeprefix("agent_sandbox.") for s in finished}
+        return [(names[s.context.span_id], s.parent and names[s.parent.span_id]) for s in ours()]
+
+    span = provider.get_tracer("tests").start_as_current_span
+    return SimpleNamespace(provider=provider, span=span, ours=ours, family=family)
