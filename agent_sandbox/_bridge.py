@@ -16,6 +16,7 @@ from agent_sandbox._channel.event_loop import new_event_loop
 
 T = TypeVar("T")
 _Job = Callable[[], Any]
+_SIGNAL_SECONDS = 0.2
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
@@ -46,7 +47,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         return asyncio.wrap_future(outcome)
 
     with _Errand(work, on_this_thread, lambda: jobs.put(None)) as errand:
-        while job := jobs.get():
+        while job := _next_job(jobs):
             job()
         return errand.task.result()
 
@@ -144,6 +145,15 @@ class _Errand(Generic[T]):
         _mark_seen(task)
         self._ended = True
         self._on_end()
+
+
+def _next_job(jobs: queue.SimpleQueue[_Job | None]) -> _Job | None:
+    """A signal that lands on another thread, or just before the wait, does not interrupt it."""
+    while True:
+        try:
+            return jobs.get(timeout=_SIGNAL_SECONDS)
+        except queue.Empty:
+            pass
 
 
 def _mark_seen(task: asyncio.Task[Any]) -> None:
