@@ -199,11 +199,17 @@ def test_a_stream_that_is_left_early_closes_its_sandbox(options, make_agent, pla
     nothing_left()
 
 
-def test_a_parent_gives_way_to_its_children_and_is_told(options, make_agent, plans, monkeypatch):
+@pytest.mark.parametrize("suspend_after", [120, None])
+def test_a_parent_gives_way_to_its_children_and_keeps_its_state_or_is_told(
+    options, make_agent, plans, monkeypatch, suspend_after
+):
     monkeypatch.setattr("agent_sandbox._scoping.leases.PATIENCE_SECONDS", 0.1)
     plan = plans.of(plans.mark("parent"), [["delegate", {"input": plans.visit("a")}]], plans.LOOK)
-    with Pool(warm=0, max_live=1) as pool:
+    with Pool(warm=0, max_live=1, suspend_after=suspend_after) as pool:
         agent = make_agent(sandbox_tool(**options | {"pool": pool}))
         _, child, parent = json.loads(agent.invoke({"messages": [plan]})["messages"][-1].text)
     assert plans.saw_only_itself(child, "a")
-    assert plans.NOTHING in parent and "its room was needed" in parent
+    if suspend_after:
+        assert plans.saw_only_itself(parent, "parent")
+    else:
+        assert plans.NOTHING in parent and "its room was needed" in parent
