@@ -210,6 +210,6 @@ def test_a_parent_gives_way_to_its_children_and_keeps_its_state_or_is_told(
         _, child, parent = json.loads(agent.invoke({"messages": [plan]})["messages"][-1].text)
     assert plans.saw_only_itself(child, "a")
     if suspend_after:
-        assert plans.saw_only_itself(parent, "parent")
+        assert parent == "('parent', ['parent'])"
     else:
         assert plans.NOTHING in parent and "its room was needed" in parent
