@@ -86,6 +86,7 @@ async def test_a_scopes_key_wins_over_the_context(options, make_agent, plans):
         assert await outputs(agent, plans.of(plans.LOOK)) == [plans.marked("ann")]
 
 
+@pytest.mark.slow
 async def test_twenty_users_of_one_agent_see_only_their_own(
     options, make_agent, plans, nothing_left
 ):

@@ -46,6 +46,7 @@ async def test_a_client_runs_code_keeps_state_and_sees_images(connect, backend, 
     assert (tmp_path / "out/a.txt").read_text() == "kept"
 
 
+@pytest.mark.slow
 async def test_connections_share_nothing_and_mistakes_are_told(connect):
     async with (
         connect("mcp", "--minimal") as one,
@@ -99,6 +100,7 @@ def test_the_server_ends_with_its_guest_in_mid_call(
     assert not os.path.exists(f"/proc/{guest}")
 
 
+@pytest.mark.slow
 async def test_the_readmes_config_wraps_a_third_party_server(connect):
     blocks = re.findall(
         r"```json\n(.*?)```", Path(__file__).with_name("README.md").read_text(), re.S

@@ -73,6 +73,7 @@ len(ends), {end.hex() for end in ends[::3]}""")
     assert result.text == repr((2048, {block[-8:].hex()}))
 
 
+@pytest.mark.slow
 def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests, eventually):
     before, everywhere = set(running_guests()), len(os.sched_getaffinity(0))
     # The policy's own limit is out of reach, so that the one under test acts alone.
@@ -94,6 +95,7 @@ def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests,
         limits.close()
 
 
+@pytest.mark.slow
 def test_gvisor_is_ended_if_it_stays_over_its_memory(gvisor):
     gvisor._session._guest.machine.process.on_memory_pressure = lambda: None  # a guest that refuses
     result = gvisor.run_code("import time; big = b'x' * 300 * 2**20; time.sleep(50)")

@@ -33,6 +33,7 @@ def frozen(running_guests):
     return frozen
 
 
+@pytest.mark.slow
 def test_an_idle_guest_is_frozen_until_it_is_needed_for_anything(frozen, eventually, tmp_path):
     with Sandbox(**SMALL) as sandbox:
         sandbox.run_code("x = 21")

@@ -306,6 +306,7 @@ def test_a_download_that_nobody_reads_is_not_buffered(online, web, eventually):
     assert online.run_code("size = len(big.read(2**23)); big.close(); size").value == str(2**23)
 
 
+@pytest.mark.slow
 def test_bandwidth_is_shared_by_all_connections_and_holds_each_way(make_sandbox, serve):
     server = serve()
     sandbox = make_sandbox(network=[f"127.0.0.1:{server.port}"], bandwidth_kbps=2000)

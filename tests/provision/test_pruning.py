@@ -123,6 +123,7 @@ def test_a_bound_that_is_no_size_is_refused(use, monkeypatch, value):
         use("a")
 
 
+@pytest.mark.slow
 def test_the_command_spares_a_running_sandbox_and_its_owner_rebuilds_what_went(caplog):
     def new_sandbox():
         return Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="gvisor")

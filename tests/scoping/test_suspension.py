@@ -48,6 +48,7 @@ def test_one_with_an_open_process_or_forward_is_not_idle(pool, eventually):
     assert serving.run_code("x").value == "1"
 
 
+@pytest.mark.slow
 def test_calls_that_race_with_suspension_lose_nothing():
     with Pool(warm=0, suspend_after=0.01) as pool, pool.acquire(**SMALL) as sandbox:
         sandbox.run_code("n = 0")
@@ -65,6 +66,7 @@ def test_past_the_quota_a_sandbox_stays_in_memory(monkeypatch, eventually, caplo
         assert all(sandbox.run_code("1").ok for sandbox in both)
 
 
+@pytest.mark.slow
 def test_closing_or_expiring_removes_it_from_the_disk(make_tool, key, eventually):
     with Pool(warm=0, suspend_after=0.1, idle_timeout=8) as pool, scope(key):
         (tool := make_tool(pool=pool))("x = 1")
