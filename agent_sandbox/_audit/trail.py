@@ -55,6 +55,7 @@ class Trail:
         self._users = actor
         """What is true of everyone who has used the sandbox."""
         self._calls: list[Operation] = []
+        self.operations_under_way = 0
         self._callers_span: object = None
         self._courier = Courier()
 
@@ -118,6 +119,7 @@ class Trail:
             return None
         self.note_caller()
         operation = Operation(self._client_here() or self._bystander())
+        self.operations_under_way += 1
         try:
             await self._courier.confirm(self._send(event, fields, operation, opens=True))
         except BaseException as error:
@@ -129,6 +131,7 @@ class Trail:
 
     def finish(self, operation: Operation | None, **fields: object) -> None:
         if operation is not None:
+            self.operations_under_way -= 1
             duration = round(time.perf_counter() - operation.began, 6)
             fields = {"status": "ok", "duration": duration} | fields
             self._send("result", fields, operation, is_past=True)

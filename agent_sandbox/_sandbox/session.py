@@ -1,6 +1,7 @@
 """The life of one sandbox: started at first use, replaced if it is lost, and closed once."""
 
 import asyncio
+import errno
 import logging
 import math
 import os
@@ -20,6 +21,7 @@ from agent_sandbox._errors import (
     DeniedError,
     SandboxClosedError,
     SandboxError,
+    file_error,
 )
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
 from agent_sandbox._gateway.gateway import Gateway
@@ -39,6 +41,7 @@ from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
 logger = logging.getLogger("agent_sandbox")
 
 GuestSource = Callable[[Shape], Awaitable[tuple[Template, Guest]]]
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 
 
 class Session:
@@ -236,6 +239,12 @@ class Session:
             try:
                 guest = self._adopt(*await self._new_guest())
             except (SandboxError, OSError) as error:
+                if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                    raise file_error(
+                        error.errno,
+                        "Cannot bring the sandbox back from the disk: "
+                        f"{(error.strerror or '').rstrip('.')}. It is kept, so try again.",
+                    ) from error
                 logger.warning("A suspended sandbox is lost: %s", error)
                 self.loss_untold = "it could not be brought back from the disk"
             else:

@@ -17,7 +17,7 @@ from agent_sandbox._provision.cache import disk_use, writing_cache
 from agent_sandbox._provision.holds import Hold
 from agent_sandbox._provision.tools import ToolFailed, disk_full_error, run_tool
 from agent_sandbox._sandbox.guest import ANSWER_SECONDS, DeadlineMissed, Guest, OnStream, deadline
-from agent_sandbox._sandbox.templates import SNAPSHOT_SECONDS, Template
+from agent_sandbox._sandbox.templates import SNAPSHOT_SECONDS, BootFailed, Template
 
 _ROOM_BESIDES_MEMORY = 64 * MIB
 
@@ -47,7 +47,10 @@ class Snapshot:
 
     async def restore(self, on_stream: OnStream) -> Guest:
         """Its processes are running, and may open streams as soon as it is connected."""
-        guest = await self.template.restore(on_stream)
+        try:
+            guest = await self.template.restore(on_stream)
+        except BootFailed:  # a VMM that was merely killed is no reason to give up its state
+            guest = await self.template.restore(on_stream)
         guest.added_input_bytes = self.added_input_bytes
         return guest
 

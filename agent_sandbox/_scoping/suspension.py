@@ -19,6 +19,8 @@ def idle_seconds(session: Session, last_call: float) -> float:
     guest = session.running_guest
     if session.has_forwards or (guest and guest.channel.own_streams_in_use):
         return 0.0
+    if session.trail.operations_under_way:  # its guest is chosen, and waits for a slow sink
+        return 0.0
     return time.monotonic() - max(last_call, guest.last_used if guest else 0.0)
 
 

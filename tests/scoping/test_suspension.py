@@ -1,9 +1,13 @@
+import errno
 import shutil
+import threading
 import time
 
 import pytest
 
-from agent_sandbox import Image, Policy, Pool, PoolStats, scope
+from agent_sandbox import FileError, Image, Policy, Pool, PoolStats, scope
+from agent_sandbox._backends.base import MachineFailed
+from agent_sandbox._backends.gvisor.backend import GVisorMachine
 
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
 ON_DISK = PoolStats(warm=0, live=0, suspended=1)
@@ -57,6 +61,24 @@ def test_calls_that_race_with_suspension_lose_nothing():
             assert sandbox.run_code("n += 1; n").value == str(number)
 
 
+@pytest.mark.parametrize("kind", ["call", "transfer"])
+def test_one_that_waits_for_its_audit_is_not_idle(pool, eventually, kind):
+    is_slow = threading.Event()
+
+    def audit(event):
+        if event["event"] == kind and is_slow.is_set():
+            is_slow.clear()
+            # The other sandbox goes idle later than this one, and so is suspended later.
+            other.run_code("1")
+            eventually(lambda: other._session.is_suspended)
+
+    other, sandbox = pool.acquire(**SMALL), pool.acquire(**SMALL, audit=audit)
+    sandbox.run_code("x = 1")
+    is_slow.set()
+    sandbox.files.write("a", "kept")
+    assert sandbox.run_code("x, open('a').read()").value == "(1, 'kept')"
+
+
 def test_past_the_quota_a_sandbox_stays_in_memory(monkeypatch, eventually, caplog):
     monkeypatch.setenv("AGENT_SANDBOX_SUSPEND_GB", "0.251")
     with Pool(warm=0, suspend_after=0.1) as pool:
@@ -84,6 +106,38 @@ def test_one_that_cannot_come_back_is_replaced_and_says_so(pool, eventually):
     result = sandbox.run_code("1")
     assert (result.ok, result.state_lost) == (True, True)
     assert "brought back" in result.render()
+
+
+@pytest.fixture
+def suspended(pool, eventually):
+    (sandbox := pool.acquire(**SMALL)).run_code("x = 1")
+    eventually(lambda: pool.stats() == ON_DISK)
+    return sandbox
+
+
+def fail_the_next_start(monkeypatch, error):
+    real = GVisorMachine.start
+
+    def start(*_):
+        monkeypatch.setattr(GVisorMachine, "start", real)
+        raise error
+
+    monkeypatch.setattr(GVisorMachine, "start", start)
+
+
+def test_one_failed_restore_loses_nothing(suspended, monkeypatch):
+    fail_the_next_start(monkeypatch, MachineFailed("it was killed"))
+    result = suspended.run_code("x")
+    assert (result.value, result.state_lost) == ("1", False)
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENOSPC])
+def test_while_the_host_is_short_of_something_it_stays_on_disk(suspended, monkeypatch, code):
+    fail_the_next_start(monkeypatch, OSError(code, "too little"))
+    with pytest.raises(FileError, match=r"too little.*is kept"):
+        suspended.run_code("x")
+    result = suspended.run_code("x")
+    assert (result.value, result.state_lost) == ("1", False)
 
 
 def test_its_lifetime_runs_on_while_it_is_on_disk(pool, eventually):
