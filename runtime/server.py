@@ -32,6 +32,7 @@ class Server:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
         self._disk_mb = 0
+        self._noexec_is_partial = False
         if PRIVILEGED and not own_kernel:
             forbid_user_namespaces()
         self._network = Network(channel)
@@ -107,16 +108,15 @@ class Server:
         if (allowed := request["allow_programs"]) is not None:
             interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
             self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
+            self._noexec_is_partial = programs.can_still_be_mapped()
         self._reporter.transcripts = Transcripts(request["transcript_bytes"])
         self._interpreters.claim(environment)
-        stream.write_note(
-            {"noexec_is_partial": allowed is not None and programs.can_still_be_mapped()}
-        )
+        stream.write_note({"noexec_is_partial": self._noexec_is_partial})
 
     async def _wake(self, stream: Stream, request: Note) -> None:
         """Go on as a fork, or after a load or a suspension."""
         await self._interpreters.wake(self._settle_in(request))
-        stream.write_note({})
+        stream.write_note({"noexec_is_partial": self._noexec_is_partial})
 
     def _settle_in(self, request: Note) -> dict[str, str]:
         """Returns the variables that have changed."""

@@ -42,6 +42,15 @@ def parse_package(entry: str) -> Wanted:
     return wanted
 
 
+def allows(entries: Iterable[str], requirement: str) -> bool:
+    """Its extras count too, since they bring further packages."""
+    asked = leading_package(requirement)
+    return asked is not None and any(
+        entry.name == "*" or (entry.covers(asked.name) and asked.extras <= entry.extras)
+        for entry in map(parse_package, entries)
+    )
+
+
 def intersection(outer: Iterable[str], inner: Iterable[str]) -> tuple[str, ...]:
     """Two globs that merely overlap, as `a*` and `*b` do, give nothing: never more than both."""
     common = []

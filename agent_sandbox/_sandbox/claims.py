@@ -33,12 +33,7 @@ async def claim(guest: Guest, settings: Settings, gateway: Gateway, inputs: Path
         transcript_bytes=min(policy.memory_mb * MIB // 16, _MOST_TRANSCRIPT_BYTES),
         **await _surroundings(settings, gateway),
     )
-    if reply.get("noexec_is_partial"):
-        announce(
-            "allow_programs holds only in part on this gVisor: a program that the code writes "
-            "cannot be started, but the dynamic loader can still map it. Use a runsc of 2025 "
-            "or later, or Firecracker."
-        )
+    _announce_gaps(reply)
 
 
 async def rehearse(guest: Guest) -> None:
@@ -56,7 +51,16 @@ async def rehearse(guest: Guest) -> None:
 
 async def wake(guest: Guest, settings: Settings, gateway: Gateway) -> None:
     """For a copy of a sandbox that has been in use, whose mounts and limits stay as they are."""
-    await guest.ask("wake", **await _surroundings(settings, gateway))
+    _announce_gaps(await guest.ask("wake", **await _surroundings(settings, gateway)))
+
+
+def _announce_gaps(reply: Note) -> None:
+    if reply.get("noexec_is_partial"):
+        announce(
+            "allow_programs holds only in part on this gVisor: a program that the code writes "
+            "cannot be started, but the dynamic loader can still map it. Use a runsc of 2025 "
+            "or later, or Firecracker."
+        )
 
 
 async def _surroundings(settings: Settings, gateway: Gateway) -> Note:

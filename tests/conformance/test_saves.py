@@ -12,6 +12,7 @@ import sys
 import tarfile
 import time
 import zipfile
+from contextlib import closing
 
 import pytest
 
@@ -23,6 +24,7 @@ from agent_sandbox import (
     SandboxLostError,
     Secret,
 )
+from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.saves import archive, keys, terms, trees
 
 pytestmark = pytest.mark.needs("snapshots")
@@ -179,6 +181,36 @@ def test_a_forged_manifest_grants_no_host_file_network_or_higher_limit(saved, ba
         assert loaded.exec("ls /inputs; cat /opt/stolen").stdout == ""
         policy = loaded._session.settings.policy
         assert (policy.network, policy.max_output_bytes) == ((), Policy().max_output_bytes)
+
+
+@on_gvisor
+@pytest.mark.parametrize(
+    ("allowed", "packages"),
+    [([], ("numpy",)), (["Six", "evil-*"], ("numpy", "six>=1"))],
+)
+def test_a_strangers_save_fetches_no_package_that_was_not_allowed(
+    saved, tmp_path, caplog, allowed, packages
+):
+    def forge(manifest):
+        named = ["numpy", "six>=1", "six[more]", "evil", "pandas[all]"]
+        manifest["image"] |= {"packages": named, "preload": ["evil"]}
+
+    with closing(archive.Save(with_manifest(saved, tmp_path / "forged", forge))) as save:
+        image = terms.settings_for(save, Settings.of(Policy(allow_install=allowed)), None).image
+    assert image == Image(packages)
+    assert "evil, pandas[all]" in caplog.text
+
+
+@on_gvisor
+def test_a_load_warns_as_the_start_did_where_allow_programs_holds_in_part(
+    make_sandbox, tmp_path, monkeypatch
+):
+    announced = []
+    monkeypatch.setattr("agent_sandbox._sandbox.claims.announce", announced.append)
+    make_sandbox(allow_programs=["ls"]).save(tmp_path)
+    at_the_start, announced[:] = list(announced), []
+    Sandbox.load(tmp_path, backend="gvisor").close()
+    assert announced == at_the_start
 
 
 @on_gvisor

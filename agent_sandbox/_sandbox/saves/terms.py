@@ -11,7 +11,7 @@ from agent_sandbox._backends.base import Backend
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.manifest import from_manifest
-from agent_sandbox._policy import Policy, effective_disk_mb, set_fields
+from agent_sandbox._policy import Policy, effective_disk_mb, packages, set_fields
 from agent_sandbox._sandbox import arguments, selection
 from agent_sandbox._sandbox.arguments import Settings
 from agent_sandbox._sandbox.saves.archive import Save
@@ -32,7 +32,7 @@ def settings_for(save: Save, given: Settings, image: Image | None) -> Settings:
     policy = _policy(save, fields)
     kept = {name: value for name, value in save.manifest.env.items() if name not in policy.secrets}
     env = arguments.environment(kept | given.env, policy)
-    return replace(given, policy=policy, image=image or _saved_image(save), env=env)
+    return replace(given, policy=policy, image=image or _saved_image(save, policy), env=env)
 
 
 def backend_for_memory(save: Save, settings: Settings) -> Backend:
@@ -49,7 +49,7 @@ def backend_for_memory(save: Save, settings: Settings) -> Backend:
             raise refusal(save, f"it was saved with {name}={getattr(saved, name)!r}")
     if effective_disk_mb(saved) != effective_disk_mb(settings.policy):
         raise refusal(save, f"it was saved with disk_mb={effective_disk_mb(saved)}")
-    if settings.image != _saved_image(save):
+    if settings.image != from_manifest(save.manifest.image):
         raise refusal(save, "it was saved with another image")
     if memory.backend not in (choices := selection.candidates(settings.backend)):
         raise refusal(save, f"it was saved on the backend {memory.backend!r}")
@@ -99,8 +99,8 @@ def _policy(save: Save, fields: dict[str, object]) -> Policy:
         ) from None
 
 
-def _saved_image(save: Save) -> Image:
-    """A stranger's save may name packages, but no host file, program or registry."""
+def _saved_image(save: Save, policy: Policy) -> Image:
+    """A stranger's save gets no host file, program or registry, and only permitted packages."""
     described = save.manifest.image
     if save.is_vouched_for:
         return from_manifest(described)
@@ -112,4 +112,14 @@ def _saved_image(save: Save) -> Image:
             save.path,
         )
         plain["preload"] = None
-    return from_manifest(plain | {"programs": [], "files": {}})
+    image = from_manifest(plain | {"programs": [], "files": {}})
+    permitted = (*Image().packages, *policy.allow_install)
+    if refused := [name for name in image.packages if not packages.allows(permitted, name)]:
+        logger.warning(
+            "%s names packages that the policy's allow_install does not, and is loaded without "
+            "them: %.500s. Allow them, or pass `image`.",
+            save.path,
+            " ".join(", ".join(refused).split()),
+        )
+        return Image(name for name in image.packages if name not in refused)
+    return image
