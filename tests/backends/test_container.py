@@ -54,6 +54,16 @@ def test_the_engine_is_given_every_limit_and_keeps_no_log(make_sandbox):
     assert name not in find_engine().call("ps", "--all")
 
 
+def test_the_hosts_default_mounts_are_left_out(make_sandbox, monkeypatch, tmp_path):
+    """Red Hat's systems mount their subscription's keys in each container in this way."""
+    (keys := tmp_path / "keys").mkdir()
+    (keys / "key").write_text("the host's")
+    (mounts := tmp_path / "mounts.conf").write_text(f"{keys}:/mnt/secrets\n")
+    podman = f'exec {shutil.which("podman")} --default-mounts-file={mounts} "$@"'
+    monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_ENGINE", program(tmp_path / "podman", podman))
+    assert "No such file" in make_sandbox().exec("cat /mnt/secrets/key").stderr
+
+
 def test_a_container_that_ignores_its_input_does_not_outlive_a_killed_owner(backend, eventually):
     engine = find_engine()
     with subprocess.Popen(

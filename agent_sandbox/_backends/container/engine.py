@@ -112,9 +112,11 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     ignores_all = old_cgroups and host["security"]["rootless"]
     controllers = () if ignores_all else host["cgroupControllers"] or ()
     ulimits = () if is_remote else _ulimits_within_ours()
+    # A mounts.conf puts the host's folders in every container: on Red Hat's systems, its keys.
+    no_mounts = () if is_remote else (f"--default-mounts-file={os.devnull}",)
     return Engine(
         title=f"Podman {info['version']['Version']}",
-        command=(program, *([f"--runtime={runtime}"] if runtime else [])),
+        command=(program, *no_mounts, *([f"--runtime={runtime}"] if runtime else [])),
         # By default it adds writable folders of no set size, and the host's proxy settings.
         run_options=(*ulimits, "--read-only-tmpfs=false", "--http-proxy=false", "--systemd=false"),
         build_options=(*ulimits, "--layers=false", "--pull-never"),
