@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from agent_sandbox._images.tree import SITE_PACKAGES
 
+_MANYLINUX_THAT_UV_KNOWS = (17, 28, *range(31, 41))
+
 
 @dataclass(frozen=True)
 class Python:
@@ -20,3 +22,11 @@ class Python:
     @property
     def takes_our_bytecode(self) -> bool:
         return self.minor == sys.version_info.minor
+
+
+def wheel_platform(machine: str, glibc_minor: int | None) -> str:
+    """None stands for musl. A glibc that is too old gets the oldest wheels that there are."""
+    if glibc_minor is None:
+        return f"{machine}-unknown-linux-musl"
+    oldest, *newer = _MANYLINUX_THAT_UV_KNOWS
+    return f"{machine}-manylinux_2_{max([oldest, *(n for n in newer if n <= glibc_minor)])}"

@@ -5,11 +5,10 @@ import posixpath
 import re
 from dataclasses import dataclass
 
+from agent_sandbox._images.python import wheel_platform
 from agent_sandbox._images.tree import Tree
 
 OLDEST_MINOR = 9
-# Those that uv knows.
-_MANYLINUX = (17, 28, *range(31, 41))
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,9 @@ def examine_python(tree: Tree, command: str) -> FoundPython | None:
 def _wheel_platform(tree: Tree, program_head: bytes) -> str:
     machine = platform.machine()
     if b"ld-musl" in program_head:
-        return f"{machine}-unknown-linux-musl"
+        return wheel_platform(machine, None)
     folders = (f"lib/{machine}-linux-gnu", "lib64", "lib")
     paths = (f"{top}/{folder}/libc.so.6" for top in ("", "/usr") for folder in folders)
     libc = next(filter(None, map(tree.read, paths)), b"")
     newest = max(map(int, re.findall(rb"\0GLIBC_2\.(\d\d?)(?=\0)", libc)), default=0)
-    fitting = max((minor for minor in _MANYLINUX if minor <= newest), default=_MANYLINUX[0])
-    return f"{machine}-manylinux_2_{fitting}"
+    return wheel_platform(machine, newest)

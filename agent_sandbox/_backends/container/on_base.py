@@ -11,7 +11,7 @@ from agent_sandbox._backends.container.engine import CONFINED, Engine
 from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import install
-from agent_sandbox._images.python import Python
+from agent_sandbox._images.python import Python, wheel_platform
 from agent_sandbox._images.rootfs import PRELOADED_BY_DEFAULT, files_identity
 from agent_sandbox._images.runtime import (
     etc_files,
@@ -29,8 +29,6 @@ _SURVEY = (
     "assert os.path.exists('/bin/bash'), 'there is no /bin/bash'; "
     "print(sys.version_info[1], platform.machine(), *platform.libc_ver())"
 )
-# The glibc versions that uv has a name for.
-_MANYLINUX_MINORS = (17, 28, *range(31, 41))
 
 
 def identity_on_base(image: Image) -> object:
@@ -78,10 +76,10 @@ def _python_of(engine: Engine, base: str) -> Python:
         ) from None
     match said.split():
         case [minor, machine, "glibc", version]:
-            newest = max(n for n in _MANYLINUX_MINORS if n <= int(version.split(".")[1]))
-            return Python(minor=int(minor), platform=f"{machine}-manylinux_2_{newest}")
+            glibc_minor = int(version.split(".")[1])
+            return Python(minor=int(minor), platform=wheel_platform(machine, glibc_minor))
         case [minor, machine, *_]:
-            return Python(minor=int(minor), platform=f"{machine}-unknown-linux-musl")
+            return Python(minor=int(minor), platform=wheel_platform(machine, None))
     raise ToolFailed(f"the Python of {base} printed {said[:200]!r}")
 
 
