@@ -39,6 +39,8 @@ class SandboxClosedError(SandboxError, RuntimeError):
 class SandboxLostError(SandboxError, ConnectionError):
     """The guest died or misbehaved during an operation that returns no Result."""
 
+    _reason: str | None = None
+
 
 class SandboxTimeoutError(SandboxError, TimeoutError):
     """A wait ran out: for a background process to end, or for room in a pool."""

@@ -32,8 +32,6 @@ _LASTING = ("spawn", "connect")
 _NEVER_REFUSED = ("kill", "relieve_memory")
 # Not the application's doing, so they must not keep an idle sandbox alive.
 _HOUSEKEEPING = ("relieve_memory", "is_still")
-_LOST = "The sandbox was lost because "
-_WHAT_FOLLOWS = ". The next call starts a fresh one, without its variables or files."
 
 
 class GuestRefused(Exception):
@@ -153,7 +151,12 @@ class Guest:
 
     async def lose(self, reason: str) -> SandboxLostError:
         await self.close(reason)
-        return SandboxLostError(f"{_LOST}{self.channel.broken}{_WHAT_FOLLOWS}")
+        error = SandboxLostError(
+            f"The sandbox was lost because {self.channel.broken}. The next call starts a fresh "
+            "one, without its variables or files."
+        )
+        error._reason = self.channel.broken
+        return error
 
     @asynccontextmanager
     async def at_rest(self) -> AsyncIterator[None]:
@@ -229,11 +232,6 @@ def field(note: Note, name: str, kind: type[T]) -> T:
     if type(value := note.get(name)) is not kind or not isinstance(value, kind):
         raise ProtocolError(f"a note without a proper {name!r}")
     return value
-
-
-def reason_for(loss: Exception) -> str:
-    """For a message about a guest that never became a sandbox."""
-    return str(loss).removeprefix(_LOST).removesuffix(_WHAT_FOLLOWS)
 
 
 def _why(error: Exception) -> str:

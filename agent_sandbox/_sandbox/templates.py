@@ -31,7 +31,6 @@ from agent_sandbox._sandbox.guest import (
     GuestRefused,
     OnStream,
     deadline,
-    reason_for,
 )
 
 _PRELOAD_SECONDS = 900
@@ -187,10 +186,10 @@ async def _make_ready(guest: Guest, modules: tuple[str, ...] | None, warm_up_cal
 async def explained(error: BaseException, machine: Machine, what: str) -> SandboxError:
     said = await machine.last_words()
     cause = "it did not answer in time"
-    if isinstance(error, MachineFailed | GuestRefused):
+    if isinstance(error, MachineFailed | GuestRefused | ChannelBroken):
         cause = str(error)
-    elif isinstance(error, SandboxLostError | ChannelBroken):
-        cause = reason_for(error)
+    elif isinstance(error, SandboxLostError):
+        cause = error._reason or str(error)
     return disk_full_error(f"{cause} {said}") or BootFailed(
         f"{what} ({cause}). Run `agent-sandbox doctor`." + (f" It said: {said}" if said else "")
     )
