@@ -1,6 +1,8 @@
 """What the groups share: figures, rows, and taking measurements in turns."""
 
+import ctypes
 import json
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -11,6 +13,7 @@ from agent_sandbox._warden import procfs
 
 Trial = Callable[[], float]
 """Does something once, and returns the seconds that the part which counts took."""
+_SYS_KCMP, _KCMP_VM = {"x86_64": 312, "aarch64": 272}[platform.machine()], 1
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,24 @@ def expect(value: object, expected: object) -> None:
         raise SystemExit(f"A wrong answer: {value!r:.300}, and not {expected!r:.300}")
 
 
+def _share_an_address_space(one: int, other: int) -> bool:
+    if (order := ctypes.CDLL(None, use_errno=True).syscall(_SYS_KCMP, one, other, _KCMP_VM)) < 0:
+        raise OSError(ctypes.get_errno(), "kcmp cannot compare two processes")
+    return order == 0
+
+
+def _one_for_each_address_space(pids: list[int]) -> list[int]:
+    """gVisor runs a guest's process as several of the host's, and each reports all of its pages."""
+    return [
+        pid
+        for place, pid in enumerate(pids)
+        if not any(_share_an_address_space(pid, earlier) for earlier in pids[:place])
+    ]
+
+
 def pss_mb(pid: int) -> float:
     """Of a process and its descendants, each page divided among those who map it."""
-    rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in procfs.family(pid))
+    members = _one_for_each_address_space(procfs.family(pid))
+    rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in members)
     lines = (line.split() for rollup in rollups for line in rollup.splitlines())
     return sum(int(line[1]) for line in lines if line[0] == "Pss:") * 1024 / 1e6
