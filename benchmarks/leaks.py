@@ -91,10 +91,19 @@ def _set_subreaper(on: bool) -> None:
         raise OSError(ctypes.get_errno(), "prctl failed")
 
 
+def _has_ended(pid: int) -> bool:
+    """An empty command line would not show that: it is empty during an `exec` too."""
+    try:
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
+    except OSError:
+        return True
+    return state in (b"Z", b"X") and len(procfs.threads(pid)) <= 1
+
+
 def _processes(me: int) -> Iterator[str]:
     """Our children and theirs. What lies deeper is theirs, or moves up when they end."""
     for child in procfs.children(me):
         # An orphan that has ended is no leak: without us, init would have reaped it.
-        if command(child) or len(procfs.threads(child)) > 1:
+        if not _has_ended(child):
             for pid in (child, *procfs.children(child)):
                 yield f"process: {pid} {command(pid)[:60]}"

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Policy, Sandbox
+from agent_sandbox._backends import backend_named
 from tests.images.samples import clients_image, postgres_programs
 
 pytestmark = pytest.mark.slow
@@ -37,8 +38,15 @@ def postgres():
         run("pg_ctl", "stop", "-m", "immediate")
 
 
+@pytest.fixture(scope="session")
+def image(backend):
+    """Built before `internet` has made the test's CA the only one that is trusted."""
+    backend_named(backend).prepare(clients_image())
+    return clients_image()
+
+
 @pytest.fixture(scope="module")
-def clients(backend, postgres, internet):
+def clients(backend, image, postgres, internet):
     internet.names["db.internal"] = ["127.0.0.1"]
     policy = Policy(
         memory_mb=256,
@@ -46,7 +54,7 @@ def clients(backend, postgres, internet):
         network=["api.example.com", f"db.internal:{postgres}"],
         private_hosts=["db.internal"],
     )
-    with Sandbox(policy, image=clients_image(), backend=backend) as sandbox:
+    with Sandbox(policy, image=image, backend=backend) as sandbox:
         yield sandbox
 
 
