@@ -227,6 +227,8 @@ def _spawn(request: dict[str, Any], stdin: int, log: int) -> int:
             stdin=stdin,
             stdout=log,
             stderr=log,
+            # If we are killed while it is stopped, the kernel hangs up on a group of its own.
+            process_group=0,
             preexec_fn=_die_with_parent if request["dies_with_warden"] else None,
         )
     process.returncode = 0  # `_reap` collects every child, so Popen must not try to

@@ -238,8 +238,11 @@ time.sleep(600)
     assert str(folder) not in Path("/proc/self/mounts").read_text()
 
 
-def test_guests_end_even_if_owner_and_warden_are_both_killed(start_owner, eventually):
-    code = 'sandbox.exec("true"); print("up", sandbox._session._guest.machine.folder.parent, sep="\\n")'
+@pytest.mark.parametrize(
+    "first", ['exec("true")', pytest.param("pause()", marks=pytest.mark.needs("pause"))]
+)
+def test_guests_end_even_if_owner_and_warden_are_both_killed(start_owner, eventually, first):
+    code = f'sandbox.{first}; print("up", sandbox._session._guest.machine.folder.parent, sep="\\n")'
     owner = start_owner(f"{code}; time.sleep(600)")
     folder, family = Path(owner.stdout.readline().strip()), procfs.family(owner.pid)
     owner.send_signal(signal.SIGSTOP)
