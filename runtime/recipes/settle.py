@@ -15,15 +15,38 @@ from pathlib import Path
 DELIVERY = Path(__file__).parent
 PYTHON = "/usr/local/bin/python"
 PACKAGES = sysconfig.get_path("purelib")
+WRITABLE = ("/workspace", "/outputs", "/tmp", "/run")
 
 
 def move(name: str, into: str, *, replace: bool = True) -> None:
     for source in sorted((DELIVERY / name).rglob("*")):
         place = Path(into, source.relative_to(DELIVERY / name))
         if source.is_file() and (replace or not os.path.lexists(place)):
+            refuse_if_hidden(place)
             place.parent.mkdir(parents=True, exist_ok=True)
             place.unlink(missing_ok=True)
             shutil.move(source, place)
+
+
+def refuse_if_hidden(place: Path) -> None:
+    for folder in (*WRITABLE, "/inputs", "/dev", "/proc", "/sys"):
+        if place.parent.resolve().is_relative_to(folder):
+            sys.exit(
+                f"A link in the image leads {place} to where the sandbox's own {folder} would "
+                "hide it. Choose another place, such as /opt."
+            )
+
+
+def make_mount_points() -> None:
+    for folder in WRITABLE:
+        os.makedirs(folder, exist_ok=True)
+        os.chmod(folder, 0o1777)  # runc gives a tmpfs the mode of the folder that it covers
+    os.makedirs("/inputs", exist_ok=True)
+    if (spare := Path("/var/tmp")).resolve() != Path("/tmp").resolve():
+        shutil.rmtree(spare, ignore_errors=True)
+        spare.unlink(missing_ok=True)
+        spare.parent.mkdir(exist_ok=True)
+        spare.symlink_to("/tmp")
 
 
 def link(program: str, place: str) -> None:
@@ -53,16 +76,13 @@ def main() -> None:
             # The line that starts it names the host's Python, and takes three if that is long.
             rest = content.split(b"\n", 3 if content.startswith(b"#!/bin/sh\n'''") else 1)[-1]
             script.write_bytes(b"#!%s\n%s" % (PYTHON.encode(), rest))
+    make_mount_points()
     move("packages/bin", "/usr/local/bin")
     move("packages", PACKAGES)
     move("root", "/")
     add_user()
     move("defaults", "/", replace=False)
     move("files", "/")
-    for folder in ("/workspace", "/outputs", "/tmp", "/run"):
-        os.makedirs(folder, exist_ok=True)
-        os.chmod(folder, 0o1777)  # runc gives a tmpfs the mode of the folder that it covers
-    os.makedirs("/inputs", exist_ok=True)
     shutil.rmtree(DELIVERY)
     # The root will be read-only, and Python's own images come without bytecode.
     folders = {"/usr/local/lib/sandbox", sysconfig.get_path("stdlib"), PACKAGES}

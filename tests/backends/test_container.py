@@ -135,7 +135,8 @@ def derived_base(container_base, tmp_path, monkeypatch):
     def use(step):
         (tmp_path / "Dockerfile").write_text(f"FROM {container_base}\n{step}\n")
         engine, name = find_engine(), f"localhost/agent-microvm-test-base:{step.split()[0].lower()}"
-        engine.call("build", "--pull-never", "--timestamp=0", f"--tag={name}", tmp_path)
+        options = (*engine.build_options, "--network=none", "--timestamp=0")
+        engine.call("build", *options, f"--tag={name}", tmp_path)
         monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_BASE", name)
 
     return use
@@ -147,6 +148,34 @@ def test_an_image_has_its_bases_environment_and_its_own_files(make_sandbox, deri
     program(tmp_path / "kit/tool", "echo $FROM_THE_BASE")
     sandbox = make_sandbox(image=Image([], files={"/opt/kit": tmp_path / "kit"}), memory_mb=256)
     assert sandbox.exec("/opt/kit/tool").stdout == "yes\n"
+
+
+def test_a_bases_var_tmp_is_the_sandboxs_tmp(make_sandbox, derived_base):
+    derived_base("RUN rm /var/tmp && mkdir -m 1777 /var/tmp")
+    assert make_sandbox().exec("echo one >/var/tmp/a; cat /tmp/a").stdout == "one\n"
+    with pytest.raises(ImageError, match="own /tmp would hide it"):
+        make_sandbox(image=Image([], files={"/var/tmp/a": b""}), memory_mb=256).run_code("1")
+
+
+def test_no_folder_that_the_code_can_write_is_larger_than_its_share(make_sandbox):
+    code = """
+import os
+points = {line.split()[1] for line in open("/proc/mounts")} | {"/var/tmp"}
+for point in sorted(p for p in points if os.path.isdir(p) and os.access(p, os.W_OK)):
+    print(point, os.statvfs(point).f_blocks * os.statvfs(point).f_frsize >> 20)
+"""
+    sizes = dict(
+        line.split() for line in make_sandbox(disk_mb=16).run_code(code).stdout.splitlines()
+    )
+    assert sizes == {
+        "/workspace": "8",
+        "/outputs": "4",
+        "/tmp": "3",
+        "/var/tmp": "3",
+        "/dev/shm": "1",
+        "/run": "64",
+        "/dev/mqueue": "0",
+    }
 
 
 def test_a_base_with_a_volume_is_refused(sandbox, derived_base):

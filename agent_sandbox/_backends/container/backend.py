@@ -81,9 +81,13 @@ class ContainerMachine(Machine):
     def _mounts(self) -> list[str]:
         kibibytes = {path: self.resources.disk_mb * 64 * n for path, n in DISK_SHARES.items()}
         kibibytes["/run"] = self.resources.run_mb * 1024
-        options = [f"--shm-size={kibibytes.pop('/dev/shm')}k"]
-        for path, size in kibibytes.items():
-            options.append(f"--tmpfs={path}:rw,exec,nosuid,nodev,mode=1777,size={size}k")
+        # Podman mounts a tmpfs of no set size on this link to /tmp unless we mount one. Turning
+        # that off makes /dev read-only, and then gVisor lets nothing write to /dev/null.
+        kibibytes["/var/tmp"] = kibibytes["/tmp"]
+        options = [
+            f"--tmpfs={path}:rw,exec,nosuid,nodev,mode=1777,size={size}k"
+            for path, size in kibibytes.items()
+        ]
         # Engines put the host's own settings in these two, unless something is mounted there.
         bound = {"/inputs": inputs_folder.make(self.folder)}
         for path, content in self._launcher.etc.items():

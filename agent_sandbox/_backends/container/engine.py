@@ -117,8 +117,8 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     return Engine(
         title=f"Podman {info['version']['Version']}",
         command=(program, *no_mounts, *([f"--runtime={runtime}"] if runtime else [])),
-        # By default it adds writable folders of no set size, and the host's proxy settings.
-        run_options=(*ulimits, "--read-only-tmpfs=false", "--http-proxy=false", "--systemd=false"),
+        # By default it hands over the host's proxy settings.
+        run_options=(*ulimits, "--http-proxy=false", "--systemd=false"),
         build_options=(*ulimits, "--layers=false", "--pull-never"),
         remove_options=("--time=0", "--ignore"),
         runtime=runtime or default,
