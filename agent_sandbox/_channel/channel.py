@@ -9,7 +9,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from .connection import Connection, Peer
+from .connection import SEND_BYTES, Connection, Peer
 from .frames import VERSION, Decoder, Frame, Kind, ProtocolError, decode_note, encode, encode_note
 from .stream import ChannelBroken, Stream
 
@@ -23,6 +23,7 @@ class Channel:
     """What the two ends have in common. The host's streams have odd ids, the guest's even."""
 
     max_note: int
+    max_read: int
     max_peer_streams: int
 
     def __init__(self, first_stream: int) -> None:
@@ -100,7 +101,9 @@ class Channel:
     def _connect(self, peer: Peer) -> None:
         self._disconnect()
         self._decoder = Decoder()
-        self._connection = Connection(peer, self._receive, self._pump, self._connection_ended)
+        self._connection = Connection(
+            peer, self._receive, self._pump, self._connection_ended, self.max_read
+        )
 
     def _disconnect(self) -> None:
         if self._connection is not None:
@@ -177,6 +180,7 @@ class Channel:
 
 class HostChannel(Channel):
     max_note = 256 * 1024
+    max_read = 256 * 1024  # every other sandbox waits while the frames of one read are handled
     max_peer_streams = 128
 
     def __init__(self, session: str) -> None:
@@ -226,6 +230,7 @@ class HostChannel(Channel):
 
 class GuestChannel(Channel):
     max_note = 64 * 1024 * 1024
+    max_read = SEND_BYTES
     max_peer_streams = MAX_STREAMS
 
     def __init__(self, await_host: Callable[[], tuple[Peer, bytes]]) -> None:

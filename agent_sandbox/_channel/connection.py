@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 AF_VSOCK = 40  # not every build of Python has the name
-_READ_BYTES = 256 * 1024
+SEND_BYTES = 1024 * 1024
 # Recent kernels split a larger vsock packet over several buffers, which Firecracker before 1.14
 # can pass on twice (upstream's #5485).
 _VSOCK_SEND_BYTES = 30_000
@@ -34,6 +34,7 @@ class Connection:
         on_data: Callable[[bytes], None],
         on_room: Callable[[], None],
         on_end: Callable[[], None],
+        max_read: int,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._peer = peer
@@ -42,8 +43,8 @@ class Connection:
         self._outbox = bytearray()
         self._flush_due = self._waiting_for_room = self._stopped = False
         # A small message must not cost a large allocation, so reads grow only while they fill up.
-        self._read_bytes = 4096
-        self._send_bytes = _VSOCK_SEND_BYTES if peer.family == AF_VSOCK else _READ_BYTES
+        self._read_bytes, self._max_read = 4096, max_read
+        self._send_bytes = _VSOCK_SEND_BYTES if peer.family == AF_VSOCK else SEND_BYTES
         peer.setblocking(False)
         self._loop.add_reader(peer.fileno(), self._read)
 
@@ -78,7 +79,7 @@ class Connection:
         if not data:
             self._on_end()
             return
-        self._read_bytes = min(_READ_BYTES, max(4096, 16 * len(data)))
+        self._read_bytes = min(self._max_read, max(4096, 16 * len(data)))
         self._on_data(data)
 
     def _flush(self) -> None:

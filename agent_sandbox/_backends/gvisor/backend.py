@@ -9,6 +9,7 @@ from agent_sandbox._backends import host, inputs_folder
 from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
 from agent_sandbox._bridge import in_thread, to_the_end
+from agent_sandbox._channel.connection import SEND_BYTES
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
@@ -51,6 +52,8 @@ class GVisorMachine(Machine):
         (self.folder / "config.json").write_text(json.dumps(self._specification()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):  # the usual size holds less than a frame, and wake-ups are dear
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BYTES)
         self._connection = self._cleanup.enter_context(ours)
         with theirs:
             self.process = warden().spawn(
