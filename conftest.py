@@ -168,7 +168,7 @@ def eventually():
 @pytest.fixture(scope="session")
 def running_guests():
     """Lists the process ids of a process's guests: each VMM, or a container's first process."""
-    from agent_sandbox._warden import procfs
+    from agent_sandbox._supervisor import procfs
 
     def read(pid, name):
         try:
@@ -182,8 +182,8 @@ def running_guests():
     def find(owner=None):
         children = procfs.children(owner or os.getpid())
         on_nodes = [pid for node in running(b"RayParams", children) for pid in procfs.family(node)]
-        wardens = running(b"_warden.main", children + on_nodes)
-        guests = [pid for warden in wardens for pid in procfs.children(warden)]
+        supervisors = running(b"_supervisor.main", children + on_nodes)
+        guests = [pid for supervisor in supervisors for pid in procfs.children(supervisor)]
         # A container is no child of ours, but its inputs are in our janitor's folder.
         for janitor in running(b"chores.py", children):
             folder = b"/owners/%s/" % os.path.basename(read(janitor, "cmdline").split(b"\0")[-2])

@@ -1,5 +1,7 @@
 """Run the code that AI agents write in Firecracker microVMs on your own host."""
 
+from agent_sandbox._agents.scope import Scope, scope
+from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._errors import (
     BackendUnavailableError,
     DeniedError,
@@ -14,14 +16,12 @@ from agent_sandbox._errors import (
 from agent_sandbox._gate import Allow, Ask, Deny, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy, Secret
+from agent_sandbox._pool.pool import Pool, PoolStats, default_pool
 from agent_sandbox._rendering.counting import count_tokens
 from agent_sandbox._rendering.cutting import truncate
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
-from agent_sandbox._sandbox.listings import FileEntry
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._scoping.pool import Pool, PoolStats, default_pool
-from agent_sandbox._scoping.scope import Scope, scope
 
 __all__ = [
     "Allow",

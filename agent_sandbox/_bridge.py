@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from agent_sandbox._channel.event_loop import new_event_loop
+from agent_sandbox._protocol.event_loop import new_event_loop
 
 T = TypeVar("T")
 _Job = Callable[[], Any]
@@ -70,7 +70,7 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
         return errand.task.result()
 
 
-async def call_back(callback: Callable[..., Any], *arguments: object) -> Any:
+async def call_on_caller(callback: Callable[..., Any], *arguments: object) -> Any:
     """From the core, run the application's callback, sync or async, where its call came from."""
     return await _on_caller.get()(partial(callback, *arguments))
 
@@ -84,7 +84,7 @@ def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-def abandon(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+def schedule(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
     """From anywhere, even a finaliser, have the core do something if it has been started."""
     if (loop := _loop) is not None:
         loop.call_soon_threadsafe(lambda: in_background(work()))
@@ -94,7 +94,7 @@ async def first_of(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
-async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+async def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
     """A cancellation takes effect only once the work is over, so that it is never left running."""
     task = asyncio.ensure_future(work)
     task.add_done_callback(_mark_seen)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 _PR_SET_CHILD_SUBREAPER = 36
 # What runsc and the jailer would call theirs. Other programs make cgroups too.
@@ -35,8 +35,10 @@ class Leaks:
     def _census(self) -> Counter[str]:
         me = os.getpid()
         found = Counter(f"descriptor: {target}" for target in descriptors(me))
-        for warden in wardens():
-            found.update(f"descriptor of a warden: {target}" for target in descriptors(warden))
+        for supervisor in supervisors():
+            found.update(
+                f"descriptor of a supervisor: {target}" for target in descriptors(supervisor)
+            )
         found.update(_processes(me))
         for mount in Path("/proc/self/mountinfo").read_text().splitlines():
             if any(str(folder) in mount for folder in self._folders):
@@ -59,8 +61,10 @@ def descriptors(pid: int) -> list[str]:
     return targets
 
 
-def wardens(owner: int | None = None) -> list[int]:
-    return [pid for pid in procfs.children(owner or os.getpid()) if "_warden.main" in command(pid)]
+def supervisors(owner: int | None = None) -> list[int]:
+    return [
+        pid for pid in procfs.children(owner or os.getpid()) if "_supervisor.main" in command(pid)
+    ]
 
 
 def command(pid: int) -> str:
@@ -80,7 +84,7 @@ def adopting_orphans() -> Iterator[None]:
         yield
     finally:
         _set_subreaper(False)
-        for pid in set(procfs.children(os.getpid())) - earlier - set(wardens()):
+        for pid in set(procfs.children(os.getpid())) - earlier - set(supervisors()):
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
 

@@ -23,17 +23,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from leaks import Leaks, adopting_orphans, descriptors, wardens
+from leaks import Leaks, adopting_orphans, descriptors, supervisors
 
 from agent_sandbox import Allow, Image, Policy, Pool, Result, Sandbox, SandboxError, scope
-from agent_sandbox._scoping.runs import APPLICATION
-from agent_sandbox._scoping.tool import Call, CodeTool
-from agent_sandbox._warden import procfs
+from agent_sandbox._agents.runs import APPLICATION
+from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._supervisor import procfs
 
 ROUNDS, WARM_UP_ROUNDS = 10, 3
 # After warm-up, at rest. The allocator keeps some of what is freed, and bounded caches fill.
-MOST_GROWTH_MIB, MOST_GROWTH_OF_OBJECTS = 16, 0.01
-STEP = "trail = globals().get('trail', '') + {token!r}; print({token!r}); trail"
+MAX_GROWTH_MIB, MAX_GROWTH_OF_OBJECTS = 16, 0.01
+STEP = "audit_log = globals().get('audit_log', '') + {token!r}; print({token!r}); audit_log"
 
 
 class Footprint(NamedTuple):
@@ -78,7 +78,7 @@ class Tally:
             self.count(f"errors: {type(error).__name__}")
 
 
-class Trail:
+class AuditLog:
     """What one sandbox must hold: every token that it was given since its last announced loss."""
 
     def __init__(self, tally: Tally, possible: frozenset[str] = frozenset({""})) -> None:
@@ -89,7 +89,7 @@ class Trail:
         result = self._heard(run_code(STEP.format(token=token)), token)
         if result.ok:
             held = (result.value or "").strip("'")
-            expected = {trail + token for trail in self.possible}
+            expected = {audit_log + token for audit_log in self.possible}
             self.tally.require(held in expected, f"held {held!r}, and not one of {expected}")
             self.possible = frozenset({held})
         if result.state_lost:  # perhaps just after it had answered
@@ -152,44 +152,46 @@ class Soak:
             assert isinstance(call, Call)
             return call.finish(Allow()).result
 
-        trail = Trail(self.tally)
+        audit_log = AuditLog(self.tally)
         with scope(key) as conversation:
             for token in tokens:
                 with self.tally.refusable():
-                    trail.step(run_code, token)
+                    audit_log.step(run_code, token)
         conversation.close()
 
     def use(self, sandbox: Sandbox, dice: random.Random, tokens: Iterator[str]) -> None:
-        trail = Trail(self.tally)
+        audit_log = AuditLog(self.tally)
         for token in tokens:
             with self.tally.refusable():
                 if dice.random() < 0.1:
-                    trail.echo(sandbox, token)
+                    audit_log.echo(sandbox, token)
                 else:
-                    trail.step(sandbox.run_code, token)
+                    audit_log.step(sandbox.run_code, token)
             with self.tally.refusable():
                 if (roll := dice.random()) < 0.003:
-                    self.fork(sandbox, trail, token)
+                    self.fork(sandbox, audit_log, token)
                 elif roll < 0.006:
                     sandbox.pause()
                     self.tally.count("pauses")
                 elif roll < 0.05:
-                    self.transfer(sandbox, trail, token, dice.randbytes(dice.randrange(1 << 19)))
+                    self.transfer(
+                        sandbox, audit_log, token, dice.randbytes(dice.randrange(1 << 19))
+                    )
 
-    def fork(self, sandbox: Sandbox, trail: Trail, token: str) -> None:
+    def fork(self, sandbox: Sandbox, audit_log: AuditLog, token: str) -> None:
         copy = sandbox.fork()
         try:
             self.tally.count("forks")
-            Trail(self.tally, trail.possible).step(copy.run_code, f"fork-of-{token}")
+            AuditLog(self.tally, audit_log.possible).step(copy.run_code, f"fork-of-{token}")
         finally:
             copy.close()
 
-    def transfer(self, sandbox: Sandbox, trail: Trail, token: str, data: bytes) -> None:
+    def transfer(self, sandbox: Sandbox, audit_log: AuditLog, token: str, data: bytes) -> None:
         sandbox.files.write(token, data)
         try:
             sandbox.files.download(token, copy := self.scratch / token)
         except FileNotFoundError:
-            trail.owes_word_of_loss = True
+            audit_log.owes_word_of_loss = True
             return
         self.tally.count("transfers")
         self.tally.require(copy.read_bytes() == data, f"{token} came back changed")
@@ -197,7 +199,7 @@ class Soak:
 
     def kill_a_guest(self, dice: random.Random) -> None:
         """Any of our own, whatever it is doing. On gVisor, its kernel or file server may be hit."""
-        if guests := [pid for warden in wardens() for pid in procfs.children(warden)]:
+        if guests := [pid for supervisor in supervisors() for pid in procfs.children(supervisor)]:
             guest = guests[int(dice.random() * len(guests))]
             parts = [guest, *procfs.children(guest)]
             with suppress(ProcessLookupError):
@@ -239,11 +241,11 @@ def judge(tally: Tally, footprints: list[Footprint]) -> None:
     explained = counts["losses announced"] <= counts["kills"] + counts["forks"]
     tally.require(explained, "more sandboxes were lost than were killed")
     tally.require(counts["errors"] <= counts["kills"], "there were more errors than kills")
-    tally.require(last.mebibytes <= warm.mebibytes + MOST_GROWTH_MIB, "memory grew")
+    tally.require(last.mebibytes <= warm.mebibytes + MAX_GROWTH_MIB, "memory grew")
     # By the usual round, since a late import, as for the first fork, is no leak.
     growth = [after.objects - before.objects for before, after in pairwise(footprints)]
     steady = statistics.median(growth) * len(growth)
-    tally.require(steady <= warm.objects * MOST_GROWTH_OF_OBJECTS, "objects piled up")
+    tally.require(steady <= warm.objects * MAX_GROWTH_OF_OBJECTS, "objects piled up")
     tally.require(last.threads <= warm.threads, "threads piled up")
     tally.require(last.descriptors <= warm.descriptors, "descriptors piled up")
 

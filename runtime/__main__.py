@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from agent_sandbox._channel.event_loop import new_event_loop
+from agent_sandbox._protocol.event_loop import new_event_loop
 
 from . import landlock, system
 from .links import Link, Pipes, StdioLink, VsockLink

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import BinaryIO
 
-from agent_sandbox._channel.frames import MAX_PAYLOAD, Note
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Note
+from agent_sandbox._protocol.stream import Stream
 
 from .layout import PRIVILEGED, USER_ID, WRITABLE
 from .pipes import write_all

@@ -4,8 +4,8 @@ import errno
 import signal
 from dataclasses import dataclass
 
-from agent_sandbox._channel.frames import Kind, Note
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._protocol.frames import Kind, Note
+from agent_sandbox._protocol.stream import Stream
 
 from .files import ChangedOutputs
 from .processes import Processes

@@ -5,8 +5,8 @@ import errno
 import os
 from contextlib import ExitStack, suppress
 
-from agent_sandbox._channel.frames import Kind, Note
-from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._protocol.frames import Kind, Note
+from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 from .calls import Outcome, Reporter, shell_status, why_not_started
 from .layout import PRIVATE, USER_ID, WORKSPACE

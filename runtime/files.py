@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
 
-from agent_sandbox._channel.frames import MAX_PAYLOAD, Note
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Note
+from agent_sandbox._protocol.stream import Stream
 
 from .glances import FolderGlance
 from .layout import OUTPUTS, WORKSPACE, as_user
@@ -17,7 +17,7 @@ from .layout import OUTPUTS, WORKSPACE, as_user
 # A path, a size, and whether it is a folder.
 Entry = tuple[str, int, bool]
 _BATCH_CHARACTERS = 8192
-_MOST_OUTPUTS = 10_001  # one more than the host takes, so that it can tell
+_MAX_OUTPUTS = 10_001  # one more than the host takes, so that it can tell
 
 
 async def read(stream: Stream, request: Note) -> None:
@@ -106,7 +106,7 @@ class ChangedOutputs:
             for path, status in _walk(OUTPUTS, recursive=True):
                 if stat.S_ISREG(status.st_mode):
                     self._seen[path] = (status.st_ino, status.st_size, status.st_ctime_ns)
-                    if seen.get(path) != self._seen[path] and len(changed) < _MOST_OUTPUTS:
+                    if seen.get(path) != self._seen[path] and len(changed) < _MAX_OUTPUTS:
                         changed.append(_entry(path, status))
         return _batches(sorted(changed))
 

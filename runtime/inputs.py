@@ -3,8 +3,8 @@
 import os
 from contextlib import nullcontext
 
-from agent_sandbox._channel.frames import Note
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.stream import Stream
 
 from . import system
 from .files import receive_file

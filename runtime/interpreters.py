@@ -6,8 +6,8 @@ import os
 import shlex
 import signal
 
-from agent_sandbox._channel.frames import Kind, Note
-from agent_sandbox._channel.stream import Stream
+from agent_sandbox._protocol.frames import Kind, Note
+from agent_sandbox._protocol.stream import Stream
 
 from .calls import Outcome, Reporter, shell_status, why_not_started
 from .glances import ProcessGlance

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from agent_sandbox._channel.frames import Note
+from agent_sandbox._protocol.frames import Note
 
 from .layout import PRIVATE, PROGRAMS, USER_ID, WORKSPACE
 from .pipes import READ_BYTES, make_fifo

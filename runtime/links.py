@@ -10,7 +10,7 @@ import struct
 import time
 from typing import Protocol
 
-from agent_sandbox._channel.connection import AF_VSOCK, Peer
+from agent_sandbox._protocol.connection import AF_VSOCK, Peer
 
 # Spelled out, because Pythons that are built for old systems cannot make a vsock address.
 _HOST_CID, _HOST_PORT = 2, 5000

@@ -14,10 +14,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from agent_sandbox._channel.channel import GuestChannel, HostChannel
-from agent_sandbox._channel.frames import MAX_PAYLOAD, Note, ProtocolError
-from agent_sandbox._channel.splice import splice
-from agent_sandbox._channel.stream import ChannelBroken, Stream
+from agent_sandbox._protocol.channel import GuestChannel, HostChannel
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Note, ProtocolError
+from agent_sandbox._protocol.splice import splice
+from agent_sandbox._protocol.stream import ChannelBroken, Stream
 
 from . import dns, system
 from .layout import PRIVATE
@@ -38,10 +38,10 @@ _BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
     *("NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "HTTPLIB2_CA_CERTS"),
 )
-_MOST_NAMES = 1024
+_MAX_NAMES = 1024
 # Connections leave a few of the host's streams free, so that a lookup never waits for them.
-_MOST_STREAMS = {"resolve": HostChannel.max_peer_streams}
-_MOST_CONNECTIONS = HostChannel.max_peer_streams - 8
+_MAX_STREAMS = {"resolve": HostChannel.max_peer_streams}
+_MAX_CONNECTIONS = HostChannel.max_peer_streams - 8
 _RTM_NEWADDR, _CREATE_AND_ACKNOWLEDGE, _IFA_LOCAL = 20, 0x405, 2
 
 
@@ -80,7 +80,7 @@ class Network:
     def _read_query(self) -> None:
         with suppress(OSError):
             packet, asker = self._resolver.recvfrom(1024)
-            if (query := dns.read_query(packet)) and len(self._tasks) < _MOST_NAMES:
+            if (query := dns.read_query(packet)) and len(self._tasks) < _MAX_NAMES:
                 self._start(self._answer(query, asker))
 
     async def _answer(self, query: dns.Query, asker: object) -> None:
@@ -97,7 +97,7 @@ class Network:
 
     def _address_of(self, name: str, ports: list[int]) -> str:
         address = self._addresses[name] = self._addresses.pop(name, "") or next(self._unused)
-        if len(self._addresses) > _MOST_NAMES:
+        if len(self._addresses) > _MAX_NAMES:
             oldest = self._addresses.pop(next(iter(self._addresses)))
             for place in [place for place in self._listeners if place[0] == oldest]:
                 self._stop_listening(place)
@@ -118,7 +118,7 @@ class Network:
     def _accept(self, place: tuple[str, int], request: Note) -> None:
         with suppress(OSError):
             client, _ = self._listeners[place].accept()
-            if len(self._tasks) < _MOST_NAMES:
+            if len(self._tasks) < _MAX_NAMES:
                 self._start(self._carry(client, request))
             else:
                 client.close()
@@ -132,7 +132,7 @@ class Network:
                     await stream.receive()  # closing first would drop what it has yet to pass on
 
     async def _open(self, request: Note) -> Stream:
-        while self._channel.own_streams >= _MOST_STREAMS.get(request["op"], _MOST_CONNECTIONS):
+        while self._channel.own_streams >= _MAX_STREAMS.get(request["op"], _MAX_CONNECTIONS):
             await asyncio.sleep(0.1)
         (stream := self._channel.open()).write_note(request)
         return stream

@@ -8,8 +8,8 @@ import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agent_sandbox._channel.frames import Kind
-from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._protocol.frames import Kind
+from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 from .pipes import READ_BYTES, OutputPipe
 from .transcripts import Transcript

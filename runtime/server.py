@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from agent_sandbox._channel.channel import GuestChannel
-from agent_sandbox._channel.frames import Note
-from agent_sandbox._channel.splice import splice
-from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._protocol.channel import GuestChannel
+from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.splice import splice
+from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 from . import archives, files, inputs, programs, system
 from .calls import Reporter

@@ -6,8 +6,8 @@ import signal
 import termios
 from contextlib import suppress
 
-from agent_sandbox._channel.frames import Kind
-from agent_sandbox._channel.stream import WINDOW, ChannelBroken, Stream, StreamClosed
+from agent_sandbox._protocol.frames import Kind
+from agent_sandbox._protocol.stream import WINDOW, ChannelBroken, Stream, StreamClosed
 
 from .layout import USER_ID
 from .pipes import READ_BYTES, write_all

@@ -9,7 +9,7 @@ from .layout import PRIVATE
 
 _FOLDER = f"{PRIVATE}/output"
 _SHORTEST_KEPT = 200
-_MOST_FILES = 64
+_MAX_FILES = 64
 
 
 class Transcript:
@@ -53,7 +53,7 @@ class Transcripts:
         if (size := sum(map(len, parts))) < _SHORTEST_KEPT:
             return None
         while self._files and (
-            len(self._files) >= _MOST_FILES or size + sum(n for _, n in self._files) > self._cap
+            len(self._files) >= _MAX_FILES or size + sum(n for _, n in self._files) > self._cap
         ):
             with suppress(FileNotFoundError):
                 os.unlink(self._files.popleft()[0])

@@ -16,11 +16,11 @@ import pytest
 
 from agent_sandbox import Image
 from agent_sandbox._backends.container.engine import find_engine
+from agent_sandbox._cache.cache import digest
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.rootfs import build_rootfs
-from agent_sandbox._provision.cache import digest
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 # Even with the dashboard and usage statistics off, Ray's API server asks for a cloud's metadata.
 # Its nodes are made as `ray.cluster_utils` makes them, but each in a process of its own.

@@ -27,7 +27,7 @@ class Delivery:
 
 
 class Courier:
-    """One trail's. The next event that arrives says how many did not."""
+    """One audit_log's. The next event that arrives says how many did not."""
 
     def __init__(self) -> None:
         self._latest: Delivery | None = None
@@ -40,7 +40,7 @@ class Courier:
             delivery.written = lanes.submit(sinks.lane_of(sink), job)
         return delivery
 
-    async def settled(self) -> None:
+    async def flush(self) -> None:
         if (latest := self._latest) is not None:
             await _arrival(latest)
 

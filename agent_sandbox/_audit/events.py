@@ -14,7 +14,7 @@ Event = dict[str, Any]
 
 VERSION = 1
 LONGEST_TEXT = 1024
-MOST_ITEMS = 256
+MAX_ITEMS = 256
 ENVELOPE = {"version", "time", "event", "sandbox", "scope", "runs", "operation", "prev", "hash"}
 
 
@@ -91,9 +91,9 @@ def _bounded(value: object) -> object:
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, Mapping):
-        return {_bounded(k): _bounded(v) for k, v in islice(value.items(), MOST_ITEMS)}
+        return {_bounded(k): _bounded(v) for k, v in islice(value.items(), MAX_ITEMS)}
     if isinstance(value, Collection) and not isinstance(value, str | bytes):
-        return [_bounded(item) for item in islice(value, MOST_ITEMS)]
+        return [_bounded(item) for item in islice(value, MAX_ITEMS)]
     text = str(value)
     return _whole_characters(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_sandbox._audit import chain
-from agent_sandbox._audit.events import MOST_ITEMS, VERSION, Event
+from agent_sandbox._audit.events import MAX_ITEMS, VERSION, Event
 from agent_sandbox._errors import InvalidArgumentError, host_files
 
 
@@ -78,7 +78,7 @@ def _parsed(data: bytes, number: int, path: Path) -> Event | None:
         and all(isinstance(event.get(name), str | None) for name in ("sandbox", "operation"))
         and isinstance(scope, list)
         and isinstance(runs, list)
-        and len(scope) == len(runs) <= MOST_ITEMS
+        and len(scope) == len(runs) <= MAX_ITEMS
         and all(isinstance(name, str | None) for name in scope + runs)
     )
     return event if is_whole else None

@@ -12,10 +12,10 @@ from typing import Protocol, TypeVar
 
 from agent_sandbox._backends.features import Feature
 from agent_sandbox._bridge import first_of, in_background
-from agent_sandbox._channel.frames import Note
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
-from agent_sandbox._warden.client import Exit, warden
+from agent_sandbox._protocol.frames import Note
+from agent_sandbox._supervisor.client import Exit, supervisor
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Machine(ABC):
         self._cleanup = ExitStack()
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
 
-    async def find_place(self) -> None:  # noqa: B027
+    async def place(self) -> None:  # noqa: B027
         """Whatever comes before `start` and sets its own deadlines, such as a build elsewhere."""
 
     @abstractmethod
@@ -89,7 +89,7 @@ class Machine(ABC):
         """Write the state of a guest whose channel is quiet, and its inputs, for `start`."""
         raise NotImplementedError("its backend lacks snapshots")
 
-    async def carry_on(self) -> socket.socket:
+    async def continue_after_snapshot(self) -> socket.socket:
         """After `snapshot`, even one that failed, let the guest run and return its connection."""
         raise NotImplementedError("its backend lacks snapshots")
 
@@ -110,7 +110,7 @@ class Machine(ABC):
         self._closing = self._closing or in_background(self._close())
         await asyncio.shield(self._closing)
 
-    async def last_words(self) -> str:
+    async def close_and_read_log(self) -> str:
         """End the machine, and return the end of what it printed."""
         await self.close()
         log = self.process.exited.result().log if hasattr(self, "process") else ""
@@ -188,4 +188,4 @@ class Backend(ABC):
 
     def new_folder(self) -> Path:
         """A private folder that goes when this process does, if not before. Does not block."""
-        return warden().new_folder()
+        return supervisor().new_folder()

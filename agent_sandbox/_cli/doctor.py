@@ -13,7 +13,7 @@ from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._sandbox.selection import candidates, forget_verdicts
+from agent_sandbox._templates.selection import candidates, forget_verdicts
 
 
 def doctor(

@@ -10,11 +10,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from agent_sandbox import _settings
+from agent_sandbox._cache import pruning
+from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._cache.pruning import Entry
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._provision import pruning
-from agent_sandbox._provision.cache import writing_cache
-from agent_sandbox._provision.pruning import Entry
 
 _ID_LENGTH = 12
 

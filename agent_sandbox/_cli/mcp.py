@@ -10,7 +10,7 @@ from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note, showing_log
 from agent_sandbox._cli.endings import STOPPING_SIGNALS
 from agent_sandbox._errors import SandboxError
-from agent_sandbox._scoping.pool import Pool
+from agent_sandbox._pool.pool import Pool
 
 
 def mcp(

@@ -7,7 +7,7 @@ from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._sandbox.selection import forget_verdicts
+from agent_sandbox._templates.selection import forget_verdicts
 
 
 def prepare(

@@ -25,7 +25,7 @@ from agent_sandbox._cli.streams import (
 )
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._result import Result
-from agent_sandbox._sandbox.running import exec_command, run_code
+from agent_sandbox._sandbox.execution import exec_command, run_code
 from agent_sandbox._sandbox.sandbox import Sandbox
 
 _EXIT_CODES = {"timeout": TIMED_OUT, "out_of_memory": KILLED}

@@ -4,10 +4,10 @@ import re
 import tomllib
 from pathlib import Path
 
+from agent_sandbox._config.inputs import visible
+from agent_sandbox._config.source import language_named
 from agent_sandbox._errors import InvalidArgumentError, host_files
 from agent_sandbox._policy import MIB, Policy
-from agent_sandbox._sandbox.inputs import visible
-from agent_sandbox._sandbox.source import language_named
 
 INTERPRETERS = {"python": "python", "bash": "bash", "javascript": "node", "r": "Rscript"}
 _SUFFIXES = {

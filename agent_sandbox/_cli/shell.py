@@ -11,7 +11,7 @@ from pathlib import Path
 
 import typer
 
-from agent_sandbox._bridge import abandon, run
+from agent_sandbox._bridge import run, schedule
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note
 from agent_sandbox._cli.endings import Stopped, ending_cleanly
@@ -87,7 +87,7 @@ def _size() -> tuple[int, int]:
 def _following_size(process: Process) -> Iterator[None]:
     def resize(*_: object) -> None:
         with suppress(termios.error):
-            abandon(partial(process.stdin._resize, *_size()))
+            schedule(partial(process.stdin._resize, *_size()))
 
     before = signal.signal(signal.SIGWINCH, resize)
     resize()

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from agent_sandbox._bridge import run
 from agent_sandbox._cli.console import show_note, show_warning, showing_progress
+from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import SandboxLostError
 from agent_sandbox._result import Result
-from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.sandbox import Sandbox
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 @contextmanager
@@ -30,10 +30,10 @@ def check_alive(guest: Guest) -> None:
 
 def show_files(result: Result, outputs: Path | None) -> None:
     copies = [file.host_path for file in result.files if file.host_path]
-    for copy in copies[:_MOST_LISTED]:
+    for copy in copies[:_MAX_LISTED]:
         show_note(f"Saved {copy}")
-    if len(copies) > _MOST_LISTED:
-        show_note(f"Saved {len(copies) - _MOST_LISTED} more in {outputs}")
+    if len(copies) > _MAX_LISTED:
+        show_note(f"Saved {len(copies) - _MAX_LISTED} more in {outputs}")
     if result.files and outputs is None:
         show_warning("The files in /outputs were not kept. To keep them, pass --outputs DIR.")
     for note in result.notes:

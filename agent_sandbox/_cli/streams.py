@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._cli.endings import Stopped
 from agent_sandbox._cli.escapes import PlainText
+from agent_sandbox._client.capture import StreamName
 from agent_sandbox._errors import host_files
-from agent_sandbox._sandbox.capture import StreamName
 from agent_sandbox._sandbox.process import Process, ProcessOutput
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from agent_sandbox._policy.addresses import literal
 
 _PEM = serialization.Encoding.PEM
-_MOST_HOSTS = 64
+_MAX_HOSTS = 64
 _SIGNS_CERTIFICATES = x509.KeyUsage(
     key_cert_sign=True,
     crl_sign=True,
@@ -39,7 +39,7 @@ class Authority:
         self.certificate = self._signed(
             self._name, self._key, [x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES], []
         ).decode()
-        self.context_for = lru_cache(_MOST_HOSTS)(self._context_for)
+        self.context_for = lru_cache(_MAX_HOSTS)(self._context_for)
 
     def _context_for(self, host: str, alias: str) -> ssl.SSLContext:
         names = [

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from agent_sandbox._bridge import in_thread, to_the_end
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._gateway.access import Access, Blocked, check_name
 from agent_sandbox._gateway.credentials import Credentials
 from agent_sandbox._gateway.dialing import Dialer
@@ -41,7 +41,7 @@ class Connections:
                 alias = canonical_host(opening.tls_name or attempt.host)
                 async with self._signing:
                     signing = in_thread(self._authority.context_for, attempt.host, alias)
-                    context = await to_the_end(signing)
+                    context = await run_to_completion(signing)
                 inner = tls = TlsWire(wire, context)
                 try:
                     await tls.handshake()

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, zip_longest
 
-from agent_sandbox._bridge import in_background, in_thread, to_the_end
-from agent_sandbox._channel.frames import MAX_PAYLOAD
+from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._gateway import proxies, trust
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
 from agent_sandbox._gateway.proxies import Scheme
 from agent_sandbox._gateway.wires import ServerWire
 from agent_sandbox._policy.addresses import is_loopback, literal
+from agent_sandbox._protocol.frames import MAX_PAYLOAD
 
 _SECONDS = 30
 _SECONDS_IF_THERE_ARE_OTHERS = 3
@@ -97,7 +97,7 @@ class Dialer:
 
 async def _start_tls(wire: ServerWire, name: str) -> None:
     await wire.writer.start_tls(
-        await to_the_end(in_thread(trust.verifying_context)), server_hostname=name
+        await run_to_completion(in_thread(trust.verifying_context)), server_hostname=name
     )
 
 

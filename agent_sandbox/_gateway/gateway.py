@@ -6,8 +6,6 @@ import re
 from typing import TYPE_CHECKING
 
 from agent_sandbox._bridge import in_background, in_thread
-from agent_sandbox._channel.frames import Note, ProtocolError
-from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
 from agent_sandbox._gateway.pacing import Pace
@@ -17,6 +15,8 @@ from agent_sandbox._policy import Policy
 from agent_sandbox._policy.addresses import literal
 from agent_sandbox._policy.network import canonical_host
 from agent_sandbox._policy.secrets import placeholder
+from agent_sandbox._protocol.frames import Note, ProtocolError
+from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 if TYPE_CHECKING:
     from agent_sandbox._gateway.authority import Authority
@@ -29,7 +29,7 @@ _FAILED_IN_THE_GUEST = re.compile(
     r"Network is unreachable|ENETUNREACH|Connection refused|ECONNREFUSED|Couldn't connect to"
     r"|Could not connect to|Failed to connect to|All connection attempts failed"
 )
-_MOST_ENTRIES_TOLD = 10
+_MAX_ENTRIES_TOLD = 10
 
 
 class Gateway:
@@ -74,7 +74,7 @@ class Gateway:
         """What the model should know of the network since it was last told."""
         notes = self._reports.take_notes()
         # An address or a port that is not allowed fails in the guest's kernel, unseen by us.
-        entries = self._policy.network[:_MOST_ENTRIES_TOLD]
+        entries = self._policy.network[:_MAX_ENTRIES_TOLD]
         if entries and not notes and _FAILED_IN_THE_GUEST.search(output[-2000:]):
             more = ", and others" if entries != self._policy.network else ""
             notes.append(f"Outside itself, the sandbox reaches only {', '.join(entries)}{more}.")

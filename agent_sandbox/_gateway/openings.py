@@ -10,7 +10,7 @@ from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.wires import GuestWire
 
 _LONGEST = 32 * 1024
-_MOST_RECORDS, _HANDSHAKE, _SERVER_NAME = 64, 0x16, b"\0\0"
+_MAX_RECORDS, _HANDSHAKE, _SERVER_NAME = 64, 0x16, b"\0\0"
 _REQUEST_LINE = re.compile(rb"\s*[A-Za-z-]{1,32}\s+\S+\s+HTTP/1\.")
 _START_OF_REQUEST_LINE = re.compile(
     rb"[A-Z-]{1,32}( ((/|https?:)[!-~]*( (H(T(T(P(/1?)?)?)?)?)?)?)?)?"
@@ -55,7 +55,7 @@ async def read_opening(wire: GuestWire) -> Opening:
 def _tls_opening(data: bytes) -> Opening | None:
     """A hello may be cut into any number of records."""
     hello, at = bytearray(), 0
-    for _ in range(_MOST_RECORDS):
+    for _ in range(_MAX_RECORDS):
         end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
         if len(data) < end:
             return None

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from agent_sandbox._channel.frames import MAX_PAYLOAD
+from agent_sandbox._protocol.frames import MAX_PAYLOAD
 
 _STEP_SECONDS = 0.02
 

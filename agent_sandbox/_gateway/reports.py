@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from agent_sandbox._bridge import to_the_end
+from agent_sandbox._bridge import run_to_completion
 from agent_sandbox._gateway.access import Blocked, Unreachable
 from agent_sandbox._gateway.pacing import Pace
 from agent_sandbox._policy.network import authority
 
-_MOST_NOTES = 5
+_MAX_NOTES = 5
 # A request costs a guest nothing, so past a burst it waits for its turn in the log.
 _EVENTS_A_SECOND, _BURST_SECONDS = 100, 10
 _LONGEST_PATH_TOLD = 80
@@ -28,7 +28,7 @@ class Reports:
         self._untold = 0
 
     def tell(self, note: str) -> None:
-        if len(self._notes) < _MOST_NOTES:
+        if len(self._notes) < _MAX_NOTES:
             self._notes[note] = None
         elif note not in self._notes:
             self._untold += 1
@@ -36,7 +36,7 @@ class Reports:
     async def record(self, event: str, **fields: object) -> None:
         """A guest that hangs up meanwhile neither avoids the event nor gets its stream back."""
         if self._log.is_on:
-            await to_the_end(self._record(event, fields))
+            await run_to_completion(self._record(event, fields))
 
     async def _record(self, event: str, fields: dict[str, object]) -> None:
         await self._pace.admit(1)

@@ -5,11 +5,11 @@ import ssl
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from agent_sandbox._channel.frames import MAX_PAYLOAD, Kind
-from agent_sandbox._channel.stream import Stream
 from agent_sandbox._gateway.pacing import Pace
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind
+from agent_sandbox._protocol.stream import Stream
 
-_MOST_UNSENT_TLS = 64 * 1024
+_MAX_UNSENT_TLS = 64 * 1024
 
 
 class Wire(ABC):
@@ -129,7 +129,7 @@ class TlsWire(Wire):
             except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
                 return b""
             except ssl.SSLWantReadError:
-                if self._outgoing.pending > _MOST_UNSENT_TLS:
+                if self._outgoing.pending > _MAX_UNSENT_TLS:
                     raise ConnectionError("a flood of TLS messages") from None
                 await self._fill()
 

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints, progress
 from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import (
     PYTHON_NAME,
@@ -14,7 +15,6 @@ from agent_sandbox._images.tree import (
     shared_libraries,
     system_library_folder,
 )
-from agent_sandbox._provision.cache import cached, digest, progress, stamps
 from agent_sandbox._provision.tools import system_tool
 
 _NOT_STDLIB = (
@@ -35,7 +35,10 @@ def base_layer() -> Path:
     stdlib = Path(sysconfig.get_path("stdlib"))
     names = (runtime_folder() / "recipes/tools.txt").read_text().split()
     tools = {name: path for name in names if (path := system_tool(name))}
-    sources = [recipes_digest("base"), stamps([interpreter, stdlib / "os.py", *tools.values()])]
+    sources = [
+        recipes_digest("base"),
+        file_fingerprints([interpreter, stdlib / "os.py", *tools.values()]),
+    ]
 
     def list_libraries(entry: Path) -> None:
         found = shared_libraries(_binaries(tools))
@@ -53,7 +56,7 @@ def base_layer() -> Path:
 
     # The libraries are part of the key too, so that a security update to one rebuilds the layer.
     listing = cached("libraries", digest(sources), list_libraries) / "list.json"
-    libraries = stamps(map(Path, json.loads(listing.read_text())))
+    libraries = file_fingerprints(map(Path, json.loads(listing.read_text())))
     return cached("layers", digest("base", sources, libraries), build)
 
 

@@ -5,13 +5,13 @@ import os
 import platform
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.origins import Debian
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.tree import Tree
 from agent_sandbox._images.unpacking import Unpacker
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
 
 _UNWANTED = ("/usr/share/man/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/doc/*")

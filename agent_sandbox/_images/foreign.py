@@ -5,6 +5,7 @@ import posixpath
 from dataclasses import replace
 from pathlib import Path
 
+from agent_sandbox._cache.cache import logger
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images import runtime, survey, toolkit
 from agent_sandbox._images.bootstrap import debian_base
@@ -17,7 +18,6 @@ from agent_sandbox._images.python import Python
 from agent_sandbox._images.registry import registry_base
 from agent_sandbox._images.toolkit import PRIVATE
 from agent_sandbox._images.tree import Tree
-from agent_sandbox._provision.cache import logger
 
 _PACKAGES, _SCRIPTS, _HOME = f"{PRIVATE}/packages", f"{PRIVATE}/bin", f"{PRIVATE}/guest"
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
+from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.origins import OciFile
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.unpacking import CHUNK, Budget, Metered, Unpacker, malformed
-from agent_sandbox._provision.cache import cached, digest, progress
 
 Opener = Callable[[str], IO[bytes]]
 """Opens a file of a layout or an archive, or raises FileNotFoundError."""
@@ -29,8 +29,8 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _LONGEST_JSON = 8 * 1024 * 1024
-_MOST_LAYERS = 500
-MOST_INDEXES = 4
+_MAX_LAYERS = 500
+MAX_INDEXES = 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def unpack(contents: Contents, open_file: Opener, entry: Path) -> None:
             f"it is for {'/'.join(made_for)!r:.80}, and this host needs 'linux/{architecture()}'."
         )
     unpacked_digests = config["rootfs"].get("diff_ids") or []
-    if not len(contents.layers) == len(unpacked_digests) <= _MOST_LAYERS:
+    if not len(contents.layers) == len(unpacked_digests) <= _MAX_LAYERS:
         raise ImageError("it has too many layers, or others than its configuration lists.")
     unpacker, packed = Unpacker(entry / "tree"), Budget()
     for (name, packed_digest), unpacked_digest in zip(contents.layers, unpacked_digests):  # noqa: B905
@@ -175,7 +175,7 @@ def _find(open_file: Opener, name: str | None) -> Contents:
         names = tuple(notes[key] for key in _NAME_ANNOTATIONS if key in notes)
         by_names.setdefault(names, []).append(entry)
     document = {"manifests": _choose([(list(k), v) for k, v in by_names.items()], name)}
-    for _ in range(MOST_INDEXES):
+    for _ in range(MAX_INDEXES):
         if "manifests" in document:
             entry = for_this_host(document)
             document = _read_json(open_file, _blob(entry, "blobs/sha256/"), entry["digest"])

@@ -7,12 +7,12 @@ import sysconfig
 from dataclasses import astuple
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.tree import Tree
-from agent_sandbox._provision.cache import cached, digest, progress
-from agent_sandbox._provision.pip_settings import pip_settings
+from agent_sandbox._provision.pip_config import pip_settings
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 

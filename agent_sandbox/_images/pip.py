@@ -6,11 +6,11 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.tree import Tree
-from agent_sandbox._provision.cache import cached, digest, stamps
 
 if TYPE_CHECKING:
     from importlib.metadata import Distribution
@@ -38,7 +38,7 @@ def pip_layer(python: Python) -> Path:
             tree.compile(python.packages)
         tree.open_to_all()
 
-    source = (stamps([package / "__init__.py"]), pip.version)
+    source = (file_fingerprints([package / "__init__.py"]), pip.version)
     return cached("layers", digest(recipes_digest("pip"), source, astuple(python)), build)
 
 

@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.recipes import Node, Program, R
 from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import Tree, is_elf
-from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import system_tool
 
 _RECIPES: dict[str, type[Program]] = {"node": Node, "Rscript": R}

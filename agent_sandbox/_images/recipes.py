@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints, logger
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._images.tree import Tree, shared_libraries, system_library_folder
-from agent_sandbox._provision.cache import cached, digest, logger, stamps
 from agent_sandbox._provision.tools import SYSTEM_PATH, run_tool, system_tool
 
 _NODE_BUILTIN = re.compile(rb"(/usr/share/nodejs/\w[\w.-]*)/[\w./-]+\.[cm]?js\0")
@@ -34,7 +34,7 @@ class Program:
 
     def identity(self) -> object:
         """Changes when the copy is out of date, as after a security update to a library."""
-        return stamps([*self.binaries, *self.libraries])
+        return file_fingerprints([*self.binaries, *self.libraries])
 
     def add_to(self, tree: Tree, place: str) -> None:
         # A program that finds libraries beside itself, as conda's do, keeps them there: they may
@@ -66,7 +66,7 @@ class Node(Program):
     """Debian builds Node to read some of its own modules from /usr/share/nodejs at each start."""
 
     def identity(self) -> object:
-        return super().identity(), stamps(self._builtins)
+        return super().identity(), file_fingerprints(self._builtins)
 
     def add_to(self, tree: Tree, place: str) -> None:
         super().add_to(tree, place)
@@ -85,8 +85,8 @@ class R(Program):
 
     def identity(self) -> object:
         packages = sorted(self._folders[0].glob("*library/*/DESCRIPTION"))
-        fonts = stamps([_FONTS, *sorted(_FONTS.glob("*")), *sorted(_FONTS.glob("*/*"))])
-        return super().identity(), stamps(packages), fonts, self._settings
+        fonts = file_fingerprints([_FONTS, *sorted(_FONTS.glob("*")), *sorted(_FONTS.glob("*/*"))])
+        return super().identity(), file_fingerprints(packages), fonts, self._settings
 
     def add_to(self, tree: Tree, place: str) -> None:
         home, share = self._folders
@@ -140,7 +140,7 @@ def _remembered(topic: str, files: list[Path], find: Callable[[], Iterable[Path]
     def build(entry: Path) -> None:
         (entry / "list.json").write_text(json.dumps(list(map(str, find()))))
 
-    entry = cached("libraries", digest(topic, stamps(files)), build)
+    entry = cached("libraries", digest(topic, file_fingerprints(files)), build)
     return list(map(Path, json.loads((entry / "list.json").read_text())))
 
 

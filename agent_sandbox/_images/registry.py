@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from agent_sandbox import _settings
+from agent_sandbox._cache.cache import cached, digest, disk_use, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images import oci
 from agent_sandbox._images.origins import OciReference
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.unpacking import Budget, malformed
-from agent_sandbox._provision.cache import cached, digest, disk_use, progress
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 _MANIFEST_SECONDS = 120
@@ -55,7 +55,7 @@ def _pull(origin: OciReference, into: Path) -> Any:
     budget = Budget()
     try:
         manifest, pinned = read_manifest(origin.digest)
-        for _ in range(oci.MOST_INDEXES):
+        for _ in range(oci.MAX_INDEXES):
             if "manifests" in manifest:
                 manifest, pinned = read_manifest(oci.valid_digest(oci.for_this_host(manifest)))
         parts = [manifest["config"], *(manifest["layers"] or ())]

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest
+from agent_sandbox._cache.pruning import building
 from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.executables import list_programs
@@ -21,8 +23,6 @@ from agent_sandbox._images.runtime import (
     runtime_files,
 )
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
-from agent_sandbox._provision.cache import cached, digest
-from agent_sandbox._provision.pruning import building
 from agent_sandbox._provision.tools import ToolFailed
 
 PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")

@@ -45,7 +45,7 @@ def program_files(home: str, python: str) -> dict[str, bytes]:
         INIT: _START.format(home=home, python=python).encode(),
         f"{home}/agent_sandbox/__init__.py": b"",
         **_files_in(runtime_folder(), f"{home}/agent_sandbox/_guest"),
-        **_files_in(_PACKAGE / "_channel", f"{home}/agent_sandbox/_channel"),
+        **_files_in(_PACKAGE / "_protocol", f"{home}/agent_sandbox/_protocol"),
     }
 
 

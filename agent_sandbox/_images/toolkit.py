@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.base import (
     base_layer,
@@ -13,7 +14,6 @@ from agent_sandbox._images.base import (
 from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import PYTHON_NAME, STDLIB, Tree, shared_libraries
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.cache import cached, digest
 from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
 
 PRIVATE = "/.sandbox"

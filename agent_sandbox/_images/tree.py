@@ -18,7 +18,7 @@ STDLIB = f"/usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 SITE_PACKAGES = f"{STDLIB}/site-packages"
 # In the guest these are links into /usr, as on every current distribution.
 MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
-_MOST_LINKS, _DEEPEST = 40, 100
+_MAX_LINKS, _DEEPEST = 40, 100
 _LONGEST_READ = 16 * 1024 * 1024
 
 
@@ -42,7 +42,7 @@ class Tree:
                     links += 1
                     del parts[0 if target.startswith("/") else -1 :]
                     pending += target.split("/")[::-1]
-            if links > _MOST_LINKS or len(parts) > _DEEPEST:
+            if links > _MAX_LINKS or len(parts) > _DEEPEST:
                 raise ImageError(f"{str(guest_path)!r:.200} in the image is too deep, or a loop.")
         return self.root.joinpath(*parts)
 

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from agent_sandbox._cache.pruning import GIB, gibibytes
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.tree import Tree, remove
-from agent_sandbox._provision.pruning import GIB, gibibytes
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _BLOCK = 4096

@@ -20,7 +20,7 @@ Place = tuple[str | int, ...]
 
 _VERSION = 1
 _LARGEST = 256 * 1024
-_MOST_MISTAKES = 10
+_MAX_MISTAKES = 10
 _SECRET_KEYS = ("env", "value", "hosts", "header")
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
@@ -44,7 +44,7 @@ def read_policy(kind: type[Model], path: object) -> Model:
     except _Mistake as mistake:
         mistakes = [mistake]
     except ValidationError as error:
-        mistakes = list(_mistakes_in(error, kind.model_fields))[:_MOST_MISTAKES]
+        mistakes = list(_mistakes_in(error, kind.model_fields))[:_MAX_MISTAKES]
     lines = text.split("\n")
     raise InvalidArgumentError(
         "\n".join(

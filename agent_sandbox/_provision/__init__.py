@@ -1,1 +1,1 @@
-"""Gets programs onto this host and keeps what was built, without root."""
+"""Gets programs and packages onto this host, and runs them, without root."""

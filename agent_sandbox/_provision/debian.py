@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agent_sandbox._provision.cache import progress, section
+from agent_sandbox._cache.cache import progress, section
 from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
 
 # The host's hooks would clean or refresh the host's own state.

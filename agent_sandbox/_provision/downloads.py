@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_sandbox import _settings
-from agent_sandbox._provision.cache import progress
+from agent_sandbox._cache.cache import progress
 from agent_sandbox._provision.tools import ToolFailed
 
 _SILENCE_SECONDS = 15

@@ -15,7 +15,7 @@ from agent_sandbox._backends.base import MachineFailed, Resources
 from agent_sandbox._bridge import in_background
 from agent_sandbox._policy import MIB
 from agent_sandbox._ray.node import CHUNK_BYTES, Node
-from agent_sandbox._warden.client import Exit
+from agent_sandbox._supervisor.client import Exit
 
 _FILE_CHUNK_BYTES = 4 * MIB
 _CLOSE_SECONDS = 20
@@ -42,7 +42,7 @@ class Actor:
             memory=size.memory_mb * MIB,
             label_selector={"ray.io/node-id": f"!in({','.join(avoiding)})"} if avoiding else None,
             max_restarts=0,
-            # Or Ray kills the warden as the actor ends, just when it should clean up after it.
+            # Or Ray kills the supervisor as the actor ends, just when it should clean up after it.
             runtime_env={"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}},
             enable_task_events=False,  # the cluster would keep a record of each read and write
         ).remote()  # fmt: skip

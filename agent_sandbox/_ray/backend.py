@@ -9,7 +9,7 @@ from agent_sandbox._backends.features import Feature
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
-from agent_sandbox._warden.janitor import janitor
+from agent_sandbox._supervisor.janitor import janitor
 
 _STAYS_ON_ITS_NODE = 'only the channel of a guest on a node reaches us. Use backend="auto".'
 

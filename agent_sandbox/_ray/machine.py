@@ -7,15 +7,15 @@ from pathlib import Path, PurePosixPath
 
 from agent_sandbox._backends.base import Launcher, Machine, Resources
 from agent_sandbox._bridge import in_thread
-from agent_sandbox._channel.frames import Note
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
+from agent_sandbox._protocol.frames import Note
 from agent_sandbox._ray import cluster, parcels
 from agent_sandbox._ray.actor import Actor
 from agent_sandbox._ray.node import release
-from agent_sandbox._sandbox.selection import announce
-from agent_sandbox._warden.janitor import janitor
+from agent_sandbox._supervisor.janitor import janitor
+from agent_sandbox._templates.selection import warn_once
 
 
 @dataclass
@@ -36,7 +36,7 @@ class RayMachine(Machine):
         super().__init__(resources, janitor().new_folder())
         self._launcher = launcher
 
-    async def find_place(self) -> None:
+    async def place(self) -> None:
         refusals: dict[str, str] = {}
         while True:
             await in_thread(cluster.require_a_node, self.resources, refusals)
@@ -85,6 +85,6 @@ class RayMachine(Machine):
         isolation: Isolation = await self.process.call(
             "start", description, key, self.resources, least
         )
-        for message in await self.process.call("announcements"):
-            announce(f"On a Ray node: {message}")
+        for message in await self.process.call("past_warnings"):
+            warn_once(f"On a Ray node: {message}")
         return isolation

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Literal
 
 from agent_sandbox._backends.base import Machine, MachineFailed, Resources
-from agent_sandbox._bridge import abandon, arun, in_thread
-from agent_sandbox._channel.frames import Note
+from agent_sandbox._bridge import arun, in_thread, schedule
+from agent_sandbox._cache.cache import cached, digest, existing, writing_cache
+from agent_sandbox._cache.pruning import building
+from agent_sandbox._client.guest import ANSWER_SECONDS, Guest, deadline
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.runtime import fingerprint, program_files
 from agent_sandbox._policy import Isolation, Policy
-from agent_sandbox._provision.cache import cached, digest, existing, writing_cache
-from agent_sandbox._provision.pruning import building
+from agent_sandbox._protocol.frames import Note
 from agent_sandbox._ray import parcels
-from agent_sandbox._sandbox import selection
-from agent_sandbox._sandbox.guest import ANSWER_SECONDS, Guest, deadline
-from agent_sandbox._sandbox.templates import START_FAILURES, explained
-from agent_sandbox._warden.client import Exit, warden
+from agent_sandbox._supervisor.client import Exit, supervisor
+from agent_sandbox._templates import selection
+from agent_sandbox._templates.template import START_FAILURES, explained
 
 # Below 100 KiB, Ray puts a value in the message itself and not in its object store.
 CHUNK_BYTES = 96 * 1024
@@ -81,9 +81,9 @@ class Node:
         self._connection.setblocking(False)
         return isolation
 
-    async def announcements(self) -> list[str]:
+    async def past_warnings(self) -> list[str]:
         """Such as that it fell back to gVisor. Nobody reads a node's log."""
-        return selection.announcements()
+        return selection.past_warnings()
 
     async def attach_inputs(self) -> Note | Exception | None:
         try:
@@ -111,7 +111,7 @@ class Node:
         """
         if self._lease is not None:
             self._lease.cancel()
-        self._lease = self._loop.call_later(lease, abandon, self._give_up)
+        self._lease = self._loop.call_later(lease, schedule, self._give_up)
         try:
             return await asyncio.wait_for(self._events.get(), _POLL_SECONDS)
         except TimeoutError:
@@ -138,7 +138,7 @@ class Node:
         if parcel is not None:
             folder = await in_thread(_unpacked, parcel, await _incoming())
             image = parcels.with_files_from(folder, image)
-        template, guest = await selection.restore(selection.Shape.of("auto", image, policy))
+        template, guest = await selection.restore(selection.TemplateKey.of("auto", image, policy))
         try:
             # The caller's hello then finds a guest that waits for one, as after a restore.
             async with deadline(ANSWER_SECONDS):
@@ -155,7 +155,7 @@ class Node:
 
 
 async def _incoming() -> Path:
-    return warden().folder / "incoming.tar"
+    return supervisor().folder / "incoming.tar"
 
 
 def _unpacked(parcel: str, archive: Path) -> Path:

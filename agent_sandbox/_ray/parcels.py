@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import cast
 
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.origins import OciFile
 from agent_sandbox._images.rootfs import files_identity
-from agent_sandbox._provision.cache import cached, digest, stamps
 
 
 def pack(sources: Mapping[str, Path], archive: Path) -> None:
@@ -48,7 +48,7 @@ def image_parcel(image: Image) -> Path | None:
         if not origin.path.exists():
             raise ImageError(f"The image is to come from {origin.path}, which does not exist.")
         sources["origin"] = origin.path
-        identity.append(stamps([origin.path, origin.path / "index.json"]))
+        identity.append(file_fingerprints([origin.path, origin.path / "index.json"]))
     if not sources:
         return None
     key = digest("parcel", identity)

@@ -10,9 +10,9 @@ from agent_sandbox._rendering.cleaning import clean_line, label
 if TYPE_CHECKING:
     from agent_sandbox._result import Display, Result
 
-_MOST_CHARACTERS = 20_000
-_MOST_HTML_BYTES = 1024 * 1024
-_MOST_LISTED = 20
+_MAX_CHARACTERS = 20_000
+_MAX_HTML_BYTES = 1024 * 1024
+_MAX_LISTED = 20
 _DEEPEST = 32
 # A browser runs no script and fetches nothing for an SVG that is the source of an <img>.
 _PICTURES = {"image/png", "image/jpeg", "image/gif", "image/svg+xml"}
@@ -48,16 +48,16 @@ def mime_bundle(result: "Result") -> dict[str, str]:
 
 def _remarks(result: "Result") -> str:
     lines = [f"{file.host_path or file.path} ({file.size} bytes)" for file in result.files]
-    if len(lines) > _MOST_LISTED:
-        lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more files"]
+    if len(lines) > _MAX_LISTED:
+        lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more files"]
     if result.state_lost:
         lines.append("Variables did not survive this call.")
     return "\n".join(label(line, 500) for line in (*lines, *result.notes))
 
 
 def _plain(text: str) -> str:
-    if (excess := len(text) - _MOST_CHARACTERS) > 0:
-        half = _MOST_CHARACTERS // 2
+    if (excess := len(text) - _MAX_CHARACTERS) > 0:
+        half = _MAX_CHARACTERS // 2
         text = f"{text[:half]}\n[... {excess} characters are not shown ...]\n{text[-half:]}"
     return "\n".join(map(clean_line, text.split("\n"))).rstrip("\n")
 
@@ -69,7 +69,7 @@ def _block(text: str, style: str = "") -> str:
 def _markup(display: "Display") -> str:
     if display.mime in _PICTURES:
         return f'<img src="data:{display.mime};base64,{base64.b64encode(display.data).decode()}">'
-    if display.mime == "text/html" and len(display.data) <= _MOST_HTML_BYTES:
+    if display.mime == "text/html" and len(display.data) <= _MAX_HTML_BYTES:
         return _rebuilt(display.data.decode(errors="replace"))
     return ""
 

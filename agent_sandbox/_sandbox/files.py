@@ -8,15 +8,16 @@ import time
 from pathlib import Path
 
 from agent_sandbox._bridge import arun, run
+from agent_sandbox._client import transfers
+from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.listings import FileEntry
+from agent_sandbox._config import arguments
+from agent_sandbox._config.arguments import StrPath
+from agent_sandbox._config.inputs import host_tree, is_executable
 from agent_sandbox._errors import file_error, host_files
+from agent_sandbox._files.atomic import replacing
 from agent_sandbox._gate import GateRequest
-from agent_sandbox._sandbox import arguments, transfers
-from agent_sandbox._sandbox.arguments import StrPath
-from agent_sandbox._sandbox.drafts import replacing
-from agent_sandbox._sandbox.guest import Guest
 from agent_sandbox._sandbox.handle import Handle
-from agent_sandbox._sandbox.inputs import host_tree, is_executable
-from agent_sandbox._sandbox.listings import FileEntry
 from agent_sandbox._sandbox.session import Session
 
 _Entries = list[FileEntry]
@@ -85,14 +86,14 @@ async def _permitted(session: Session, kind: str, path: str) -> Guest:
 
 async def read_file(session: Session, path: str) -> bytes:
     guest, content = await session.guest(), io.BytesIO()
-    async with session.trail.operation("transfer", kind="read", path=path) as recorded:
+    async with session.audit_log.operation("transfer", kind="read", path=path) as recorded:
         recorded["bytes"] = await transfers.pull(guest, path, content, session.largest_transfer)
     return content.getvalue()
 
 
 async def write_file(session: Session, path: str, content: bytes) -> None:
     guest = await _permitted(session, "write", path)
-    async with session.trail.operation("transfer", kind="write", path=path) as recorded:
+    async with session.audit_log.operation("transfer", kind="write", path=path) as recorded:
         await transfers.push(guest, path, io.BytesIO(content))
         recorded["bytes"] = len(content)
 
@@ -107,20 +108,20 @@ async def _write(session: Session, given: object, data: object) -> None:
 
 async def _list(session: Session, given: object) -> _Entries:
     path, guest = _guest_path(given), await session.guest()
-    async with session.trail.operation("transfer", kind="list", path=path):
+    async with session.audit_log.operation("transfer", kind="list", path=path):
         return await transfers.list_folder(guest, path, recursive=False)
 
 
 async def _remove(session: Session, given: object) -> None:
     guest = await _permitted(session, "remove", path := _guest_path(given))
-    async with session.trail.operation("transfer", kind="remove", path=path):
+    async with session.audit_log.operation("transfer", kind="remove", path=path):
         await transfers.act(guest, "remove", path)
 
 
 async def _upload(session: Session, given_source: object, given: object) -> None:
     source, path = arguments.host_path("host_path", given_source), _guest_path(given)
     session.check_open()
-    uploading = session.trail.operation("transfer", kind="upload", path=path, host_path=source)
+    uploading = session.audit_log.operation("transfer", kind="upload", path=path, host_path=source)
     async with uploading as recorded:
         with host_files(f"upload {source}"):
             recorded["bytes"] = await _copy_in(session, source, path)
@@ -145,7 +146,9 @@ async def _copy_in(session: Session, source: Path, path: str) -> int:
 async def _download(session: Session, given: object, given_target: object) -> None:
     path, target = _guest_path(given), arguments.host_path("host_path", given_target)
     guest = await session.guest()
-    downloading = session.trail.operation("transfer", kind="download", path=path, host_path=target)
+    downloading = session.audit_log.operation(
+        "transfer", kind="download", path=path, host_path=target
+    )
     async with downloading as recorded:
         with host_files(f"download to {target}"):
             recorded["bytes"] = await _copy_out(session, guest, path, target)
@@ -184,7 +187,7 @@ def _check_count(entries: _Entries) -> None:
         while path and hash(path) not in paths:
             paths.add(hash(path))
             path = path.rpartition("/")[0]
-        if len(paths) > transfers.MOST_ENTRIES:
+        if len(paths) > transfers.MAX_ENTRIES:
             raise OSError(errno.E2BIG, "it has too many files and folders")
 
 

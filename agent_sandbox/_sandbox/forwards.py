@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 
 from agent_sandbox._bridge import in_background
-from agent_sandbox._channel.splice import splice
+from agent_sandbox._client.guest import ANSWER_SECONDS, GuestRefused, answer, deadline
+from agent_sandbox._config import arguments
 from agent_sandbox._errors import SandboxError
-from agent_sandbox._sandbox import arguments
-from agent_sandbox._sandbox.guest import ANSWER_SECONDS, GuestRefused, answer, deadline
+from agent_sandbox._protocol.splice import splice
 from agent_sandbox._sandbox.session import Session
 
 # Any local program may connect, and must not be able to use up the channel's streams.
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 
 
 class Forwards:
@@ -26,7 +26,7 @@ class Forwards:
         async with self._turn:
             await self._session.guest()
             if port not in self._host_ports:
-                opening = self._session.trail.operation("transfer", kind="forward", port=port)
+                opening = self._session.audit_log.operation("transfer", kind="forward", port=port)
                 async with opening as recorded:
                     self._host_ports[port] = await in_background(self._listen(port))
                     recorded["host_port"] = self._host_ports[port]
@@ -34,7 +34,7 @@ class Forwards:
 
     async def _listen(self, port: int) -> int:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if len(self._connections) >= MOST_CONNECTIONS:
+            if len(self._connections) >= MAX_CONNECTIONS:
                 writer.close()
                 return
             self._connections.add(task := in_background(self._carry(port, reader, writer)))
@@ -56,7 +56,7 @@ class Forwards:
         with suppress(GuestRefused, SandboxError):  # the client sees its connection close
             guest = await self._session.guest()
             async with (
-                self._session.trail.operation("transfer", kind="connection", port=port),
+                self._session.audit_log.operation("transfer", kind="connection", port=port),
                 guest.request("connect", port=port) as stream,
             ):
                 async with deadline(ANSWER_SECONDS):

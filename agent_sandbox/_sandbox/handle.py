@@ -2,7 +2,7 @@
 
 import weakref
 
-from agent_sandbox._bridge import abandon
+from agent_sandbox._bridge import schedule
 from agent_sandbox._sandbox.session import Session
 
 
@@ -11,9 +11,9 @@ class Handle:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        weakref.finalize(self, _close, session).atexit = False  # at exit the warden sees to it
+        weakref.finalize(self, _close, session).atexit = False  # at exit the supervisor sees to it
 
 
 def _close(session: Session) -> None:
     if not session.closed:
-        abandon(session.close)
+        schedule(session.close)

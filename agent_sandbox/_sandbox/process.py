@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from contextvars import Context
 
+from agent_sandbox._audit.audit_log import fields_of_failure
 from agent_sandbox._audit.events import request_fields
-from agent_sandbox._audit.trail import fields_of_failure
-from agent_sandbox._bridge import abandon, arun, first_of, in_background, run
-from agent_sandbox._channel.frames import Kind, ProtocolError
-from agent_sandbox._channel.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._bridge import arun, first_of, in_background, run, schedule
+from agent_sandbox._client.guest import ANSWER_SECONDS, Guest, GuestRefused, field
+from agent_sandbox._config import arguments
 from agent_sandbox._errors import SandboxClosedError, SandboxLostError, SandboxTimeoutError
-from agent_sandbox._sandbox import arguments
-from agent_sandbox._sandbox.guest import ANSWER_SECONDS, Guest, GuestRefused, field
+from agent_sandbox._protocol.frames import Kind, ProtocolError
+from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
+from agent_sandbox._sandbox.execution import command_request
 from agent_sandbox._sandbox.handle import Handle
-from agent_sandbox._sandbox.running import command_request
 
 _KILLED = 137
 
@@ -252,10 +252,10 @@ async def spawn(
     if terminal is not None:
         fields["terminal"] = terminal
     await session.require_permission(request)
-    guest, trail = await session.guest(), session.trail
-    operation = await trail.begin("call", **request_fields(request))
-    relay = _Relay(guest, session.settings.policy.max_output_bytes, fields)
-    relay.when_over(lambda result: trail.finish(operation, **result))
+    guest, audit_log = await session.guest(), session.audit_log
+    operation = await audit_log.begin("call", **request_fields(request))
+    relay = _Relay(guest, session.config.policy.max_output_bytes, fields)
+    relay.when_over(lambda result: audit_log.finish(operation, **result))
     return Process(handle, relay, await relay.stream())
 
 
@@ -274,5 +274,5 @@ async def aspawn(handle: Handle, command: object, cwd: object, env: object) -> P
     try:
         return await arun(start())
     except asyncio.CancelledError:
-        abandon(undo)
+        schedule(undo)
         raise

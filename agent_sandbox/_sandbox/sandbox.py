@@ -6,19 +6,19 @@ from typing import Self, Unpack
 from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import arun, run
+from agent_sandbox._client.capture import OnOutput
+from agent_sandbox._config.arguments import Command, SandboxConfig, StrPath
+from agent_sandbox._config.inputs import Inputs
 from agent_sandbox._gate import Gate
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._result import Result
-from agent_sandbox._sandbox import lifecycle, saves
-from agent_sandbox._sandbox.arguments import Command, Settings, StrPath
-from agent_sandbox._sandbox.capture import OnOutput
+from agent_sandbox._sandbox import cloning, saves
+from agent_sandbox._sandbox.execution import exec_command, run_code
 from agent_sandbox._sandbox.files import Files
 from agent_sandbox._sandbox.forwards import Forwards
 from agent_sandbox._sandbox.handle import Handle
-from agent_sandbox._sandbox.inputs import Inputs
 from agent_sandbox._sandbox.process import Process, aspawn, spawn
-from agent_sandbox._sandbox.running import exec_command, run_code
 from agent_sandbox._sandbox.session import Session
 
 
@@ -41,7 +41,7 @@ class Sandbox:
         gate: Gate | None = None,
         audit: Audit | None = None,
     ) -> None:
-        settings = Settings.of(
+        settings = SandboxConfig.of(
             policy,
             image=image,
             backend=backend,
@@ -121,14 +121,14 @@ class Sandbox:
 
     def pause(self) -> None:
         """Stop all of its processes, once the running calls have ended. Any call resumes it."""
-        run(lifecycle.pause(self._session))
+        run(cloning.pause(self._session))
 
     def resume(self) -> None:
-        run(lifecycle.resume(self._session))
+        run(cloning.resume(self._session))
 
     def fork(self) -> Self:
         """A live copy, with its variables, files and processes. It is yours to close."""
-        return run(self._holding(lifecycle.fork(self._session)))
+        return run(self._holding(cloning.fork(self._session)))
 
     def save(self, path: StrPath) -> None:
         """Write it to one file, from which any later process can `load` it. It goes on running."""
@@ -184,13 +184,13 @@ class Sandbox:
         return await arun(self._forwards.open(port))
 
     async def apause(self) -> None:
-        await arun(lifecycle.pause(self._session))
+        await arun(cloning.pause(self._session))
 
     async def aresume(self) -> None:
-        await arun(lifecycle.resume(self._session))
+        await arun(cloning.resume(self._session))
 
     async def afork(self) -> Self:
-        return await arun(self._holding(lifecycle.fork(self._session)))
+        return await arun(self._holding(cloning.fork(self._session)))
 
     async def asave(self, path: StrPath) -> None:
         await arun(saves.save(self._session, path))

@@ -11,11 +11,17 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor, policy_fields, request_fields
-from agent_sandbox._audit.trail import Trail
 from agent_sandbox._backends import backend_named
 from agent_sandbox._backends.base import Backend
-from agent_sandbox._bridge import call_back, in_background, in_thread, to_the_end
+from agent_sandbox._bridge import call_on_caller, in_background, in_thread, run_to_completion
+from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._checkpoints.snapshots import LatestSnapshot, Snapshot
+from agent_sandbox._client.guest import Guest, GuestRefused
+from agent_sandbox._config import inputs
+from agent_sandbox._config.arguments import SandboxConfig
+from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._errors import (
     BackendUnavailableError,
     DeniedError,
@@ -23,24 +29,19 @@ from agent_sandbox._errors import (
     SandboxError,
     file_error,
 )
+from agent_sandbox._files.exports import Exporter
+from agent_sandbox._files.outputs import Outputs
+from agent_sandbox._files.staging import StagedInputs
 from agent_sandbox._gate import Allow, GateRequest, decide, refusal_of
 from agent_sandbox._gateway.gateway import Gateway
 from agent_sandbox._policy import MIB, Isolation
-from agent_sandbox._provision.cache import writing_cache
-from agent_sandbox._sandbox import claims, inputs, selection
-from agent_sandbox._sandbox.arguments import Settings
-from agent_sandbox._sandbox.exports import Exporter
-from agent_sandbox._sandbox.guest import Guest, GuestRefused
-from agent_sandbox._sandbox.inputs import NamedInputs
-from agent_sandbox._sandbox.outputs import Outputs
-from agent_sandbox._sandbox.selection import Shape
-from agent_sandbox._sandbox.snapshots import LatestSnapshot, Snapshot
-from agent_sandbox._sandbox.staging import StagedInputs
-from agent_sandbox._sandbox.templates import START_FAILURES, Template, explained
+from agent_sandbox._templates import configure, selection
+from agent_sandbox._templates.selection import TemplateKey
+from agent_sandbox._templates.template import START_FAILURES, Template, explained
 
 logger = logging.getLogger("agent_sandbox")
 
-GuestSource = Callable[[Shape], Awaitable[tuple[Template, Guest]]]
+GuestSource = Callable[[TemplateKey], Awaitable[tuple[Template, Guest]]]
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -50,15 +51,15 @@ class Session:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: SandboxConfig,
         *,
         scope: tuple[str, ...] = (),
         source: GuestSource = selection.restore,
     ) -> None:
         self.id = os.urandom(8).hex()
-        self.settings, self.scope = settings, scope
+        self.config, self.scope = settings, scope
         actor = Actor(scope, (None,) * len(scope)) if scope else None
-        self.trail = Trail(self.id, settings.audit, actor)
+        self.audit_log = AuditLog(self.id, settings.audit, actor)
         self.backend: Backend | None = None
         self.isolation: Isolation | None = None
         self.exporter = Exporter()
@@ -66,11 +67,11 @@ class Session:
         self.code_turn = asyncio.Lock()
         self.resources = AsyncExitStack()
         """Whatever must be released when the sandbox closes."""
-        self.gateway = Gateway(settings.policy, self.trail)
+        self.gateway = Gateway(settings.policy, self.audit_log)
         self.resources.push_async_callback(self.gateway.close)
         self.loss_untold: str | None = None
         """Why the last guest is gone, until a result has said so."""
-        self.inputs = StagedInputs(self.trail, self._new_folder)
+        self.inputs = StagedInputs(self.audit_log, self._new_folder)
         self.resources.push_async_callback(self.inputs.close)
         self.origin: Snapshot | None = None
         """What the next guest is restored from, in place of a fresh one."""
@@ -103,7 +104,7 @@ class Session:
     @property
     def largest_transfer(self) -> int:
         """More than any file that the guest can really hold."""
-        return max(self.settings.policy.memory_mb * MIB, 1024 * MIB) + self.inputs.size
+        return max(self.config.policy.memory_mb * MIB, 1024 * MIB) + self.inputs.size
 
     def check_open(self) -> None:
         if self._owner != os.getpid():
@@ -119,7 +120,7 @@ class Session:
             guest.last_used = time.monotonic()
             return guest
         if self._starting is None or self._starting.done():
-            self.trail.note_caller()
+            self.audit_log.note_caller()
             self._starting = in_background(self._start())
         await asyncio.wait([starting := self._starting])  # one caller giving up spares the others
         self.check_open()
@@ -130,14 +131,16 @@ class Session:
 
     async def refusal(self, request: GateRequest) -> str | None:
         """Why the gate refuses an operation, or None."""
-        if (gate := self.settings.gate) is None:
+        if (gate := self.config.gate) is None:
             return None
-        decision = await decide(lambda asked: call_back(gate, asked), request)
-        self.trail.note_caller()
-        await self.trail.record_decision(request, decision)
+        decision = await decide(lambda asked: call_on_caller(gate, asked), request)
+        self.audit_log.note_caller()
+        await self.audit_log.record_decision(request, decision)
         if isinstance(decision, Allow):
             return None
-        await self.trail.record("denial", reason=refusal_of(decision), **request_fields(request))
+        await self.audit_log.record(
+            "denial", reason=refusal_of(decision), **request_fields(request)
+        )
         return refusal_of(decision)
 
     async def require_permission(self, request: GateRequest) -> None:
@@ -146,7 +149,7 @@ class Session:
 
     async def add_inputs(self, more: NamedInputs) -> None:
         """Add or replace inputs, keeping the guest's state if they fit a quarter of its memory."""
-        if not (more := inputs.visible(more, self.settings.policy.visible_inputs)):
+        if not (more := inputs.visible(more, self.config.policy.visible_inputs)):
             return
         if self._starting is None:
             self._unstaged |= more
@@ -157,13 +160,13 @@ class Session:
             with writing_cache():
                 await guest.machine.attach_inputs(staged)
         else:
-            await self.inputs.send(guest, more, self.settings.policy.memory_mb * MIB // 4)
+            await self.inputs.send(guest, more, self.config.policy.memory_mb * MIB // 4)
 
     async def snapshot(self) -> Snapshot:
         """The caller releases it. While no message passes, callers get the same one."""
         guest = await self.guest()
         async with guest.at_rest():
-            await to_the_end(self._latest.bring_up_to_date(guest, self.template))
+            await run_to_completion(self._latest.bring_up_to_date(guest, self.template))
             self.check_open()
             assert self._latest.snapshot is not None
             return self._latest.snapshot.share()
@@ -175,14 +178,14 @@ class Session:
         last_used = guest.last_used
         async with guest.at_rest():
             self._latest.forget()  # its background processes have gone on since that one
-            await to_the_end(self._latest.bring_up_to_date(guest, self.template))
+            await run_to_completion(self._latest.bring_up_to_date(guest, self.template))
             latest = self._latest.snapshot
             if guest.last_used != last_used or guest.lost or latest is None or self.closed:
                 return None
             snapshot = self.origin = latest.share()
             self._guest = None
             self._latest.forget()
-            self.trail.mention("suspend")
+            self.audit_log.emit("suspend")
             await guest.close()
         try:
             return await in_thread(snapshot.shrink)
@@ -195,7 +198,7 @@ class Session:
 
     def start_closing(self, reason: str | None = None) -> asyncio.Task[None]:
         if self._closing is None:
-            self.trail.note_caller(only_if_traced=True)
+            self.audit_log.note_caller(only_if_traced=True)
             if self._guest is None or not self._guest.lost:
                 self._why_closed = reason or "it was closed"
             self._closing = in_background(self._close())
@@ -208,20 +211,20 @@ class Session:
                 await asyncio.wait([self._starting])
             if (guest := self._guest) is not None:
                 await guest.close()
-                self._mention_end(guest)
+                self._emit_end(guest)
                 async with guest.at_rest():
                     self._latest.forget()
-            self.trail.mention_end(self._why_closed or "", lost=False)  # if it was suspended
+            self.audit_log.emit_end(self._why_closed or "", lost=False)  # if it was suspended
             if self.origin is not None:
                 self.origin.release()
-        await self.trail.settled()
+        await self.audit_log.flush()
 
     async def _start(self) -> Guest:
         if self.is_suspended and (guest := await self._come_back()):
             return guest
         if (lost := self._guest) is not None:
             await lost.close()
-            self._mention_end(lost)
+            self._emit_end(lost)
             if lost is not self._loss_told_of:
                 self.loss_untold = lost.why_lost
         if self._unstaged:
@@ -231,7 +234,7 @@ class Session:
         isolation = template.isolation_of(guest)
         await self._record_start(guest, template.backend, isolation)
         self.backend, self.isolation, self.provenance = template.backend, isolation, {}
-        self._expires_at = time.monotonic() + (self.settings.policy.max_lifetime or math.inf)
+        self._expires_at = time.monotonic() + (self.config.policy.max_lifetime or math.inf)
         return self._adopt(template, guest)
 
     async def _come_back(self) -> Guest | None:
@@ -248,14 +251,14 @@ class Session:
                 logger.warning("A suspended sandbox is lost: %s", error)
                 self.loss_untold = "it could not be brought back from the disk"
             else:
-                self.trail.mention("wake")
+                self.audit_log.emit("wake")
                 return guest
         else:
             self.loss_untold = self._outlived()
         if (origin := self.origin) is not None:
             self.origin = None
             origin.release()
-        self.trail.mention_end(self.loss_untold, lost=True)
+        self.audit_log.emit_end(self.loss_untold, lost=True)
         return None
 
     async def _new_guest(self, *, second_try: bool = False) -> tuple[Template, Guest]:
@@ -266,9 +269,9 @@ class Session:
         guest.channel.on_stream = self.gateway.accept
         try:
             if origin is None:
-                await claims.claim(guest, self.settings, self.gateway, self.inputs.folder)
+                await configure.claim(guest, self.config, self.gateway, self.inputs.folder)
             else:
-                await claims.wake(guest, self.settings, self.gateway)
+                await configure.wake(guest, self.config, self.gateway)
                 self.origin = None
                 origin.release()
         except START_FAILURES as error:
@@ -289,7 +292,7 @@ class Session:
         self.template, self._guest = template, guest
         guest.doze_when_idle()
         exited = guest.machine.process.exited
-        exited.add_done_callback(lambda _: self._mention_end(guest))
+        exited.add_done_callback(lambda _: self._emit_end(guest))
         if (left := self._expires_at - time.monotonic()) < math.inf:
             timer = asyncio.get_running_loop().call_later(
                 left, lambda: guest.channel.abort(self._outlived())
@@ -300,38 +303,38 @@ class Session:
     def _new_folder(self) -> Path:
         return backend_named(self._shape().backends[0]).new_folder()
 
-    def _shape(self) -> Shape:
+    def _shape(self) -> TemplateKey:
         """A replacement never has weaker isolation than the guest before it."""
-        backend = self.backend.name if self.backend else self.settings.backend
-        shape = Shape.of(backend, self.settings.image, self.settings.policy)
+        backend = self.backend.name if self.backend else self.config.backend
+        shape = TemplateKey.of(backend, self.config.image, self.config.policy)
         if self.backend is not None and self.backend.isolation is None:
             return replace(shape, min_isolation=self.isolation)
         return shape
 
     async def _record_start(self, guest: Guest, backend: Backend, isolation: Isolation) -> None:
         try:
-            await self.trail.record_start(
+            await self.audit_log.record_start(
                 backend=backend.name,
                 isolation=isolation,
-                packages=self.settings.image.packages,
-                policy=policy_fields(self.settings.policy),
-                env=sorted(self.settings.env),
+                packages=self.config.image.packages,
+                policy=policy_fields(self.config.policy),
+                env=sorted(self.config.env),
                 pid=self._owner,
                 **self.provenance,
             )
         except BaseException:
             await guest.close()
-            self.trail.mention_end(self._why_closed or "it did not start", lost=False)
+            self.audit_log.emit_end(self._why_closed or "it did not start", lost=False)
             raise
 
-    def _mention_end(self, guest: Guest) -> None:
-        if guest is not self._guest or not self.trail.has_a_guest:
+    def _emit_end(self, guest: Guest) -> None:
+        if guest is not self._guest or not self.audit_log.has_a_guest:
             return
         if guest.ran_out_of_memory:
-            self.trail.mention_limit("memory_mb", self.settings.policy.memory_mb)
-        self.trail.mention_end(self._why_closed or guest.why_lost, lost=not self._why_closed)
+            self.audit_log.emit_limit("memory_mb", self.config.policy.memory_mb)
+        self.audit_log.emit_end(self._why_closed or guest.why_lost, lost=not self._why_closed)
 
     def _outlived(self) -> str:
-        lifetime = self.settings.policy.max_lifetime or 0
-        self.trail.mention_limit("max_lifetime", lifetime)
+        lifetime = self.config.policy.max_lifetime or 0
+        self.audit_log.emit_limit("max_lifetime", lifetime)
         return f"it reached its max_lifetime of {lifetime:g} s"

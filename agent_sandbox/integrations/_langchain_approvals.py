@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from langgraph.errors import GraphInterrupt
 from langgraph.types import interrupt
 
+from agent_sandbox._agents.approvals import Ledger, verdict
 from agent_sandbox._gate import Ask, Decision, Deny
-from agent_sandbox._scoping.approvals import Ledger, verdict
 
 
 @dataclass

@@ -12,11 +12,11 @@ from langchain_core.runnables.config import RunnableConfig, var_child_runnable_c
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphInterrupt
 
-from agent_sandbox._scoping import runs
-from agent_sandbox._scoping.binding import Binding, Visit
-from agent_sandbox._scoping.recent import Recent
-from agent_sandbox._scoping.runs import APPLICATION, UNKNOWN, Caller, Run
-from agent_sandbox._scoping.scope import Turn, current_turn
+from agent_sandbox._agents import runs
+from agent_sandbox._agents.binding import Binding, Visit
+from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run
+from agent_sandbox._agents.scope import Turn, current_turn
+from agent_sandbox._pool.recent import Recent
 from agent_sandbox.integrations._langchain_approvals import Questions
 
 _NAMESPACE = "langgraph_checkpoint_ns"

@@ -13,11 +13,11 @@ from workflows import Context
 from workflows.events import Event, HumanResponseEvent, InputRequiredEvent
 from workflows.runtime.types.results import AddWaiter, StepWorkerStateContextVar
 
+from agent_sandbox._agents.approvals import Ledger, verdict
+from agent_sandbox._agents.replies import Reply
+from agent_sandbox._agents.runs import Run
+from agent_sandbox._agents.tool import Call
 from agent_sandbox._gate import Allow, Ask, Decision, Deny
-from agent_sandbox._scoping.approvals import Ledger, verdict
-from agent_sandbox._scoping.replies import Reply
-from agent_sandbox._scoping.runs import Run
-from agent_sandbox._scoping.tool import Call
 
 _FIRST_LOOK_SECONDS = 0.1
 _LONGEST_LOOK_SECONDS = 5

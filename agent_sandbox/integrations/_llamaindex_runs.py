@@ -14,8 +14,8 @@ from llama_index_instrumentation import get_dispatcher
 from workflows import Context, Workflow
 from workflows.errors import WorkflowRuntimeError
 
-from agent_sandbox._scoping import runs
-from agent_sandbox._scoping.runs import APPLICATION, UNKNOWN, Caller, Run
+from agent_sandbox._agents import runs
+from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run
 from agent_sandbox.integrations._llamaindex_approvals import Questions
 
 _TICKET = "agent_sandbox_ticket"

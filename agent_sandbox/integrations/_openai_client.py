@@ -16,16 +16,17 @@ from agents.sandbox.session import (
 from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 from agents.sandbox.types import ExecResult, User
 
+from agent_sandbox._agents import operations
+from agent_sandbox._agents.binding import Binding, SandboxOptions, Visit
+from agent_sandbox._agents.runs import Caller, Run
 from agent_sandbox._bridge import arun
+from agent_sandbox._client import transfers
 from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError
 from agent_sandbox._policy import Policy
-from agent_sandbox._sandbox import files, transfers
-from agent_sandbox._sandbox.running import exec_command
+from agent_sandbox._pool.leases import end_run
+from agent_sandbox._sandbox import files
+from agent_sandbox._sandbox.execution import exec_command
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox._scoping import operations
-from agent_sandbox._scoping.binding import Binding, SandboxOptions, Visit
-from agent_sandbox._scoping.leases import end_run
-from agent_sandbox._scoping.runs import Caller, Run
 
 _ROOT = "/workspace"
 _ARCHIVE = "/tmp/.workspace.tar"

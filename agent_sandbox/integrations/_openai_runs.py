@@ -13,9 +13,9 @@ from weakref import WeakSet
 from agents import RunContextWrapper, Span, get_current_span
 from agents import run_context as sdk
 
+from agent_sandbox._agents import runs
+from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run
 from agent_sandbox._gate import Decision
-from agent_sandbox._scoping import runs
-from agent_sandbox._scoping.runs import APPLICATION, UNKNOWN, Caller, Run
 
 _OF_A_RUN = {"task", "agent", "turn", "function", "handoff", "guardrail"}
 _TICKETS = "agent_sandbox_tickets"

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Self, TypeVar, Unpack, cast
 
+from agent_sandbox._agents import operations
+from agent_sandbox._agents.binding import Binding, SandboxOptions, Visit
+from agent_sandbox._agents.runs import APPLICATION
+from agent_sandbox._agents.scope import Turn, scope
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._policy import Policy
+from agent_sandbox._pool.leases import end_scope
 from agent_sandbox._result import Result
-from agent_sandbox._scoping import operations
-from agent_sandbox._scoping.binding import Binding, SandboxOptions, Visit
-from agent_sandbox._scoping.leases import end_scope
-from agent_sandbox._scoping.runs import APPLICATION
-from agent_sandbox._scoping.scope import Turn, scope
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("deepagents"):

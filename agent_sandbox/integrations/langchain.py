@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import PrivateAttr
 
+from agent_sandbox._agents.model_images import encoded
+from agent_sandbox._agents.replies import Reply
+from agent_sandbox._agents.tool import Call, CodeTool, made_from
 from agent_sandbox._gate import Allow
-from agent_sandbox._scoping.pictures import encoded
-from agent_sandbox._scoping.replies import Reply
-from agent_sandbox._scoping.tool import Call, CodeTool, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("langchain"):

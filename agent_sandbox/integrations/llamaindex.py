@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
+from agent_sandbox._agents.replies import Reply
+from agent_sandbox._agents.tool import CodeTool, TextOptions, made_from
 from agent_sandbox._policy import Policy
-from agent_sandbox._scoping.replies import Reply
-from agent_sandbox._scoping.tool import CodeTool, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("llamaindex"):

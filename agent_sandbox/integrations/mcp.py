@@ -4,12 +4,12 @@ import logging
 from importlib.metadata import version
 from typing import Any
 
+from agent_sandbox._agents import model_images
+from agent_sandbox._agents.replies import Reply, failure
+from agent_sandbox._agents.runs import APPLICATION
+from agent_sandbox._agents.scope import Turn, current_turn, scope
+from agent_sandbox._agents.tool import CodeTool, made_from
 from agent_sandbox._errors import SandboxError
-from agent_sandbox._scoping import pictures
-from agent_sandbox._scoping.replies import Reply, failure
-from agent_sandbox._scoping.runs import APPLICATION
-from agent_sandbox._scoping.scope import Turn, current_turn, scope
-from agent_sandbox._scoping.tool import CodeTool, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("mcp"):
@@ -45,7 +45,7 @@ def _server(core: CodeTool, connection: Turn | None) -> Server[Any]:
             raise MCPError(types.INVALID_PARAMS, f"The only tool here is {core.name}.")
         reply = await _reply(core, request.arguments or {}, connection)
         images = [
-            types.ImageContent(type="image", data=pictures.encoded(image), mime_type=image.mime)
+            types.ImageContent(type="image", data=model_images.encoded(image), mime_type=image.mime)
             for image in reply.images
         ]
         text = types.TextContent(type="text", text=reply.text)

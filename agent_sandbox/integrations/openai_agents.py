@@ -4,14 +4,14 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
+from agent_sandbox._agents import operations
+from agent_sandbox._agents.binding import Approved
+from agent_sandbox._agents.model_images import encoded
+from agent_sandbox._agents.replies import Reply
+from agent_sandbox._agents.tool import Call, CodeTool, TextOptions, made_from
 from agent_sandbox._bridge import arun
 from agent_sandbox._gate import Ask
 from agent_sandbox._policy import Policy
-from agent_sandbox._scoping import operations
-from agent_sandbox._scoping.binding import Approved
-from agent_sandbox._scoping.pictures import encoded
-from agent_sandbox._scoping.replies import Reply
-from agent_sandbox._scoping.tool import Call, CodeTool, TextOptions, made_from
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agent_sandbox import Image
 from agent_sandbox._backends import backend_named
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 _LOOP = "import os\nwhile line := os.read(0, 4096): os.write(1, b'%r\\n' % (eval(line),))"
 

@@ -12,7 +12,7 @@ from calls import trivial_call
 from measure import Figure, Row, expect, pss_mb
 
 from agent_sandbox import Image, Sandbox
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 _COUNT, _IDLE_SECONDS = 100, 10
 
@@ -56,7 +56,7 @@ def rows():
             family = procfs.family(os.getpid())
             owner_cpu, *others_cpu = _share_of_a_core(family)
             threads = len(procfs.threads(os.getpid()))
-            guests = procfs.children(family[1])  # the warden's
+            guests = procfs.children(family[1])  # the supervisor's
             expect(len(guests), _COUNT)
             memory = Figure.of(map(pss_mb, guests), "MB")
             crowded = [call() for _ in range(2000)]
@@ -73,7 +73,7 @@ def rows():
     )
     yield Row("100 idle: the owner's time", percent(owner_cpu), "bound", percent(2), 1)
     yield Row(
-        "100 idle: the warden's and guests' time",
+        "100 idle: the supervisor's and guests' time",
         percent(sum(others_cpu)),
         "one bare runsc",
         percent(bare_cpu),

@@ -15,8 +15,8 @@ from measure import Figure, Row, expect, pss_mb, timed
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
 from agent_sandbox._backends.firecracker import backend, confinement
-from agent_sandbox._sandbox import selection
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
+from agent_sandbox._templates import selection
 
 _ROUNDS, _BATCH, _CLONES = 3, 7, 20
 _FLOOR = Path(__file__).parents[2] / "scripts/firecracker-floor"
@@ -63,8 +63,8 @@ def _idle_clones():
     with ExitStack() as stack:
         for _ in range(_CLONES):
             expect(stack.enter_context(Sandbox(**_SMALL)).run_code("1 + 1").value, "2")
-        (warden,) = procfs.children(os.getpid())
-        expect(len(guests := procfs.children(warden)), _CLONES)
+        (supervisor,) = procfs.children(os.getpid())
+        expect(len(guests := procfs.children(supervisor)), _CLONES)
         return Figure.of(map(pss_mb, guests), "MB")
 
 

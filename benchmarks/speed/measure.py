@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 Trial = Callable[[], float]
 """Does something once, and returns the seconds that the part which counts took."""

@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from agent_sandbox import SandboxError
+from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor
-from agent_sandbox._audit.trail import Trail
 from agent_sandbox._cli.main import app
 
 # Every later release must read this file as it is.
@@ -95,10 +95,10 @@ def test_an_excerpt_is_shown_with_a_warning(audit):
 
 
 async def test_requests_and_unknown_events_are_shown_under_their_call(audit, log):
-    trail = Trail("abc", log.path)
-    async with trail.operation("call", code="fetch()"):
-        await trail.record("request", method="GET", host="a.example", path="/x", status=200)
-        await trail.record("novelty", size=3)
+    audit_log = AuditLog("abc", log.path)
+    async with audit_log.operation("call", code="fetch()"):
+        await audit_log.record("request", method="GET", host="a.example", path="/x", status=200)
+        await audit_log.record("novelty", size=3)
     top, call, request, novelty = audit([log.path.read_bytes()]).splitlines()
     assert top == "sandbox abc" and call.startswith("└─ ")
     assert request.startswith("   ├─ ") and request.endswith("request GET a.example /x status=200")
@@ -108,9 +108,9 @@ async def test_requests_and_unknown_events_are_shown_under_their_call(audit, log
 @pytest.mark.parametrize(("options", "encoding"), [([], "utf-8"), (["--full"], "ascii")])
 async def test_no_text_in_a_log_reaches_the_terminal_as_a_control_code(log, options, encoding):
     evil = "\x1b]0;t\x07\x9b2J\r\x08\x7f\u202e\u2066\u2028[blink]:smile:é"
-    trail = Trail(evil, log.path, Actor((evil,), (evil,)))
-    async with trail.operation("call", code=evil, path=evil, files=[{"path": evil}]) as result:
-        await trail.record(evil, **{evil: {evil: [evil]}})
+    audit_log = AuditLog(evil, log.path, Actor((evil,), (evil,)))
+    async with audit_log.operation("call", code=evil, path=evil, files=[{"path": evil}]) as result:
+        await audit_log.record(evil, **{evil: {evil: [evil]}})
         result["error"] = evil
     command = [Path(sys.executable).with_name("agent-sandbox"), "audit", log, *options]
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONIOENCODING": encoding}

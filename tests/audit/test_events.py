@@ -19,7 +19,7 @@ def pick(events, *names):
 
 def record_in_background(sandbox, kind, **fields):
     async def work():
-        await in_background(sandbox._session.trail.record(kind, **fields))
+        await in_background(sandbox._session.audit_log.record(kind, **fields))
 
     run(work())
 

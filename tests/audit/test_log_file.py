@@ -10,18 +10,18 @@ import pytest
 
 from agent_sandbox import FileError
 from agent_sandbox._audit import logfile
+from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.reading import read
-from agent_sandbox._audit.trail import Trail
 
 WRITER = """
 import asyncio, os, sys, threading
 from pathlib import Path
-from agent_sandbox._audit.trail import Trail
+from agent_sandbox._audit.audit_log import AuditLog
 
 async def write(path, count):
-    trail = Trail(os.urandom(8).hex(), Path(path))
+    audit_log = AuditLog(os.urandom(8).hex(), Path(path))
     for number in range(count):
-        await trail.record("call", code="#" * 9000, number=number)
+        await audit_log.record("call", code="#" * 9000, number=number)
 """
 
 
@@ -31,7 +31,7 @@ def flaws(log):
 
 @pytest.fixture
 def write(log):
-    return lambda **fields: Trail("a", log.path).record("call", **fields)
+    return lambda **fields: AuditLog("a", log.path).record("call", **fields)
 
 
 async def test_the_chain_is_as_the_manual_says(log, write):

@@ -38,7 +38,7 @@ def test_a_call_s_span_covers_it_and_holds_its_result_and_requests(audited, trac
     sandbox = audited(log)
 
     async def request():
-        await in_background(sandbox._session.trail.record("request", host="a.example"))
+        await in_background(sandbox._session.audit_log.record("request", host="a.example"))
 
     result = sandbox.run_code(
         "print(flush=True)\nwhile True: pass", timeout=2, on_output=lambda _: run(request())

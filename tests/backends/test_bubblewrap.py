@@ -63,7 +63,7 @@ with multiprocessing.Pool(4) as workers: print(workers.map(time.sleep, [1] * 4))
 
 def test_a_root_whose_processes_nothing_would_count_is_refused(sandbox, monkeypatch):
     monkeypatch.setattr("agent_sandbox._backends.host.is_real_root", lambda: False)
-    monkeypatch.setattr("agent_sandbox._sandbox.selection._templates", {})
+    monkeypatch.setattr("agent_sandbox._templates.selection._templates", {})
     with open("/proc/self/uid_map") as ids:
         is_the_hosts_root = os.getuid() == 0 and ids.read().split()[:2] == ["0", "0"]
     if is_the_hosts_root:

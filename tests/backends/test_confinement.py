@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Image, Policy, Sandbox
-from agent_sandbox._warden import procfs
-from agent_sandbox._warden.limits import Limits
+from agent_sandbox._supervisor import procfs
+from agent_sandbox._supervisor.limits import Limits
 from tests.images.samples import TAKEN_OVER
 
 SPIN = "while :; do :; done"
@@ -18,7 +18,7 @@ SPIN = "while :; do :; done"
 def without_root(monkeypatch):
     """Takes the way of an ordinary user, whoever runs the tests."""
     monkeypatch.setattr("agent_sandbox._backends.host.is_real_root", lambda: False)
-    monkeypatch.setattr("agent_sandbox._sandbox.selection._templates", {})
+    monkeypatch.setattr("agent_sandbox._templates.selection._templates", {})
 
 
 @pytest.fixture

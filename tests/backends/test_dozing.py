@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
 
@@ -85,7 +85,7 @@ def test_a_thread_or_process_that_sleeps_wakes_on_its_own(code):
                 assert connection.recv(9) == b"GET /late"
 
 
-def test_a_frozen_guest_ends_even_if_owner_and_warden_are_both_killed(frozen, eventually):
+def test_a_frozen_guest_ends_even_if_owner_and_supervisor_are_both_killed(frozen, eventually):
     program = """
 import time
 from agent_sandbox import Image, Policy, Sandbox

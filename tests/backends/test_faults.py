@@ -10,7 +10,7 @@ from agent_sandbox import Image, Policy, Sandbox, _settings
 TRY = """
 import os, sys
 from agent_sandbox import *
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 try:
     with Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1]) as sandbox:
         print(sandbox.isolation, sandbox.run_code("6 * 7").value)

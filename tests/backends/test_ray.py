@@ -8,7 +8,7 @@ import pytest
 
 from agent_sandbox import BackendUnavailableError, Image
 from agent_sandbox._backends.gvisor.binary import find_runsc
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 pytestmark = [pytest.mark.only_on("ray"), pytest.mark.quick]
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent_sandbox import BackendUnavailableError
-from agent_sandbox._sandbox import snapshots
+from agent_sandbox._checkpoints import snapshots
 
 TICKER = (
     "n=0; while :; do n=$((n+1)); echo $n >ticks.new; mv ticks.new ticks; echo $n; sleep 0.05; done"

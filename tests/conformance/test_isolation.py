@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import BackendUnavailableError
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 pytestmark = pytest.mark.quick
 

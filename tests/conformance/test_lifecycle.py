@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Sandbox, SandboxClosedError, SandboxLostError
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 OWNER = """
 import os, sys, time
@@ -189,8 +189,8 @@ def test_a_sandbox_that_died_while_idle_says_so_in_the_next_result(
 
 
 def test_a_guest_that_stops_answering_is_ended_by_the_host(sandbox, running_guests, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._sandbox.calls._GRACE_SECONDS", 0.2)
-    monkeypatch.setattr("agent_sandbox._sandbox.transfers.ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("agent_sandbox._client.calls._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("agent_sandbox._client.transfers.ANSWER_SECONDS", 0.2)
     before = set(running_guests())
 
     def freeze():
@@ -241,7 +241,7 @@ time.sleep(600)
 @pytest.mark.parametrize(
     "first", ['exec("true")', pytest.param("pause()", marks=pytest.mark.needs("pause"))]
 )
-def test_guests_end_even_if_owner_and_warden_are_both_killed(start_owner, eventually, first):
+def test_guests_end_even_if_owner_and_supervisor_are_both_killed(start_owner, eventually, first):
     code = f'sandbox.{first}; print("up", sandbox._session._guest.machine.folder.parent, sep="\\n")'
     owner = start_owner(f"{code}; time.sleep(600)")
     folder, family = Path(owner.stdout.readline().strip()), procfs.family(owner.pid)

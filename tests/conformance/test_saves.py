@@ -24,8 +24,8 @@ from agent_sandbox import (
     SandboxLostError,
     Secret,
 )
-from agent_sandbox._sandbox.arguments import Settings
-from agent_sandbox._sandbox.saves import archive, keys, terms, trees
+from agent_sandbox._checkpoints import archive, compatibility, keys, trees
+from agent_sandbox._config.arguments import SandboxConfig
 
 pytestmark = pytest.mark.needs("snapshots")
 on_gvisor = pytest.mark.only_on("gvisor")
@@ -92,7 +92,7 @@ def test_a_loaded_sandbox_goes_on_as_it_was_but_is_granted_nothing(saved, backen
             "The sandbox blocked api.example.com",
             "The sandbox blocked the package a",
         ]
-        assert loaded._session.settings.policy.timeout == 77
+        assert loaded._session.config.policy.timeout == 77
     assert os.listdir(saved.parent / "out") == ["o"]
     assert saved.stat().st_mode & 0o777 == 0o600
 
@@ -123,7 +123,7 @@ def test_someone_elses_save_gives_only_its_files(saved, backend, tmp_path, monke
         result = loaded.exec(FILES)
         assert (result.text, result.files) == (FILES_SAY, [])
         assert loaded.run_code("x").error.name == "NameError"
-        assert loaded._session.settings.policy.timeout == 60
+        assert loaded._session.config.policy.timeout == 60
 
 
 @pytest.mark.parametrize(
@@ -147,10 +147,12 @@ def test_memory_is_refused_where_the_host_the_vmm_or_the_release_differs(
 ):
     from agent_sandbox._backends import backend_named
 
-    here = terms.conditions_of(backend_named(backend))
+    here = compatibility.conditions_of(backend_named(backend))
     assert len(here) == 4
     for name in here:
-        monkeypatch.setattr(terms, "conditions_of", lambda _, name=name: here | {name: "other"})
+        monkeypatch.setattr(
+            compatibility, "conditions_of", lambda _, name=name: here | {name: "other"}
+        )
         with pytest.raises(InvalidArgumentError, match=f"{name} is not the one.*files_only=True"):
             Sandbox.load(saved, backend=backend)
 
@@ -179,7 +181,7 @@ def test_a_forged_manifest_grants_no_host_file_network_or_higher_limit(saved, ba
         forged, Policy(visible_inputs=[]), backend=backend, files_only=True
     ) as loaded:
         assert loaded.exec("ls /inputs; cat /opt/stolen").stdout == ""
-        policy = loaded._session.settings.policy
+        policy = loaded._session.config.policy
         assert (policy.network, policy.max_output_bytes) == ((), Policy().max_output_bytes)
 
 
@@ -196,7 +198,9 @@ def test_a_strangers_save_fetches_no_package_that_was_not_allowed(
         manifest["image"] |= {"packages": named, "preload": ["evil"]}
 
     with closing(archive.Save(with_manifest(saved, tmp_path / "forged", forge))) as save:
-        image = terms.settings_for(save, Settings.of(Policy(allow_install=allowed)), None).image
+        image = compatibility.settings_for(
+            save, SandboxConfig.of(Policy(allow_install=allowed)), None
+        ).image
     assert image == Image(packages)
     assert "evil, pandas[all]" in caplog.text
 
@@ -206,7 +210,7 @@ def test_a_load_warns_as_the_start_did_where_allow_programs_holds_in_part(
     make_sandbox, tmp_path, monkeypatch
 ):
     announced = []
-    monkeypatch.setattr("agent_sandbox._sandbox.claims.announce", announced.append)
+    monkeypatch.setattr("agent_sandbox._templates.configure.warn_once", announced.append)
     make_sandbox(allow_programs=["ls"]).save(tmp_path)
     at_the_start, announced[:] = list(announced), []
     Sandbox.load(tmp_path, backend="gvisor").close()
@@ -256,7 +260,7 @@ def test_a_process_that_is_killed_while_saving_leaves_no_part_of_it(backend, tmp
     program = f"""
 import os
 from agent_sandbox import *
-from agent_sandbox._sandbox.saves import keys
+from agent_sandbox._checkpoints import keys
 keys.signature = lambda _: os.kill(os.getpid(), 9)
 Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="gvisor").save({str(tmp_path)!r})
 """

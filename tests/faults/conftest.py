@@ -8,9 +8,9 @@ from leaks import Leaks, adopting_orphans
 
 from agent_sandbox import Sandbox, _settings
 from agent_sandbox._bridge import run
-from agent_sandbox._provision.cache import Record
-from agent_sandbox._provision.seals import Seal
-from agent_sandbox._warden.client import warden
+from agent_sandbox._cache.cache import Record
+from agent_sandbox._cache.integrity import Seal
+from agent_sandbox._supervisor.client import supervisor
 
 OWNER = """
 import os, signal, sys
@@ -21,7 +21,7 @@ small = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": s
 
 @pytest.fixture(scope="session")
 def template(small):
-    """Built in the usual cache, whose warden is then running."""
+    """Built in the usual cache, whose supervisor is then running."""
     with Sandbox(**small) as sandbox:
         return sandbox._session.template
 
@@ -31,7 +31,7 @@ def leaks(template):
     """Watches this process's own sandboxes. The test fails if it leaves anything."""
 
     async def owners_folder():
-        return warden().folder
+        return supervisor().folder
 
     with adopting_orphans():
         yield (leaks := Leaks(run(owners_folder())))

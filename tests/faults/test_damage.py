@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from agent_sandbox._provision.cache import DamageFound, cached, check
-from agent_sandbox._provision.pruning import building
+from agent_sandbox._cache.cache import DamageFound, cached, check
+from agent_sandbox._cache.pruning import building
 
 ANSWER = """
 with Sandbox(**small) as sandbox:
@@ -119,7 +119,7 @@ def test_a_sandbox_starts_whatever_is_damaged(own_cache, run_owner):
 @pytest.mark.parametrize("damage", [truncate, rot])
 def test_a_damaged_runsc_is_fetched_again(template, home, tmp_path, monkeypatch, damage):
     from agent_sandbox._backends.gvisor import binary
-    from agent_sandbox._sandbox.templates import build_template
+    from agent_sandbox._templates.template import build_template
 
     class Done(Exception):
         pass

@@ -54,7 +54,7 @@ with Sandbox(**small) as sandbox:
     sandbox.run_code("x = 42; open('a', 'wb').write(b'a' * (2 << 20))")
     with only(1 << 20):
         assert is_refused(sandbox.fork) and is_refused(sandbox.save, save) and not save.exists()
-        from agent_sandbox._sandbox import snapshots
+        from agent_sandbox._checkpoints import snapshots
         snapshots._check_room = lambda *_: None  # as if it filled up just after that
         assert is_refused(sandbox.fork)
     result = sandbox.run_code("x")

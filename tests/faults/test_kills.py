@@ -10,7 +10,7 @@ import pytest
 from leaks import command
 
 from agent_sandbox import Result, Sandbox, SandboxError, SandboxLostError
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 from .steps import steps, strike
 
@@ -123,12 +123,12 @@ def test_gvisor_never_runs_on_without_one_of_its_parts(new_guests, small, eventu
 
 
 @pytest.mark.parametrize("paused", [on_gvisor(False), True], ids=["running", "paused"])
-def test_after_its_warden_is_killed_a_sandbox_starts_again_with_its_inputs(
+def test_after_its_supervisor_is_killed_a_sandbox_starts_again_with_its_inputs(
     own_cache, run_owner, paused
 ):
     code = f"""
 import time
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 with Sandbox(**small, inputs={{"a": b"kept"}}) as sandbox:
     if {paused}:
         sandbox.pause()
@@ -143,7 +143,7 @@ with Sandbox(**small, inputs={{"a": b"kept"}}) as sandbox:
 
 KILL_AT = """
 import pkgutil
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 def kill_at(place, victims, nth=1):
     holder, _, name = place.rpartition(".")
@@ -207,12 +207,12 @@ for place in ({BOOT!r}, {SNAPSHOT!r}):
 @pytest.mark.parametrize(
     ("operation", "place", "nth"),
     [
-        on_gvisor("Sandbox(**small).run_code('1')", "_channel.channel.HostChannel.connect", 1),
-        on_gvisor("sandbox.exec('yes')", "_sandbox.capture.Capture.add", 3),
-        on_gvisor("sandbox.exec('cp large /outputs')", "_channel.stream.Stream.receive", 7),
-        on_gvisor("sandbox.files.download('large', 'a')", "_channel.stream.Stream.receive", 6),
-        ("sandbox.fork()", "_sandbox.snapshots.Snapshot.restore", 1),
-        on_gvisor("sandbox.save('a')", "_sandbox.saves.trees.pack", 2),
+        on_gvisor("Sandbox(**small).run_code('1')", "_protocol.channel.HostChannel.connect", 1),
+        on_gvisor("sandbox.exec('yes')", "_client.capture.Capture.add", 3),
+        on_gvisor("sandbox.exec('cp large /outputs')", "_protocol.stream.Stream.receive", 7),
+        on_gvisor("sandbox.files.download('large', 'a')", "_protocol.stream.Stream.receive", 6),
+        ("sandbox.fork()", "_checkpoints.snapshots.Snapshot.restore", 1),
+        on_gvisor("sandbox.save('a')", "_checkpoints.trees.pack", 2),
         on_gvisor("sandbox.pause(); sandbox.close()", "_backends.base.Machine._close", 1),
     ],
     ids=["restore", "call", "outputs", "transfer", "fork", "save", "close"],

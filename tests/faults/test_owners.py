@@ -46,15 +46,15 @@ def test_a_worker_forked_in_the_middle_of_a_build_shares_it_and_outlives_its_par
 ):
     code = """
 import threading
-from agent_sandbox._sandbox import templates
-booting, forked, real = threading.Event(), threading.Event(), templates.progress
-templates.progress = lambda _: (booting.set(), forked.wait())
+from agent_sandbox._templates import template
+booting, forked, real = threading.Event(), threading.Event(), template.progress
+template.progress = lambda _: (booting.set(), forked.wait())
 (starter := threading.Thread(target=lambda: Sandbox(**small).run_code("1"))).start()
 booting.wait()
 parents_end, held = os.pipe()
 if os.fork() == 0:
     os.close(held)
-    templates.progress = print
+    template.progress = print
     with Sandbox(**small) as sandbox:
         sandbox.run_code("x = 42")
         os.read(parents_end, 1)
@@ -69,8 +69,8 @@ else:
 @pytest.mark.only_on("gvisor")
 def test_owners_on_one_cache_boot_once_and_survive_each_other(own_cache, start_owner, run_owner):
     code = """
-from agent_sandbox._sandbox import templates
-templates.progress = lambda _: print("booted", end=" ")
+from agent_sandbox._templates import template
+template.progress = lambda _: print("booted", end=" ")
 with Sandbox(**small, inputs={"a": b"own"}) as sandbox:
     print("up")
     input()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_sandbox import InvalidArgumentError
-from agent_sandbox._provision.cache import section
+from agent_sandbox._cache.cache import section
 from agent_sandbox._rendering import vocabulary
 
 

@@ -12,8 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_sandbox import Policy, Result
-from agent_sandbox._channel.channel import HostChannel
-from agent_sandbox._channel.frames import (
+from agent_sandbox._client.calls import Call
+from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.listings import Listing
+from agent_sandbox._protocol.channel import HostChannel
+from agent_sandbox._protocol.frames import (
     MAX_PAYLOAD,
     VERSION,
     Kind,
@@ -22,10 +25,7 @@ from agent_sandbox._channel.frames import (
     encode,
     encode_note,
 )
-from agent_sandbox._channel.stream import CREDIT, WINDOW, ChannelBroken, StreamClosed
-from agent_sandbox._sandbox.calls import Call
-from agent_sandbox._sandbox.guest import Guest
-from agent_sandbox._sandbox.listings import Listing
+from agent_sandbox._protocol.stream import CREDIT, WINDOW, ChannelBroken, StreamClosed
 from tests.fuzz.strategies import any_text, cut_up, damaged, json_values, mostly, spelled
 
 FLAGS = ("timed_out", "died", "state_lost", "killed_for_memory", "memory_ran_out")

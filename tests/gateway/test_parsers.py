@@ -7,7 +7,7 @@ from contextlib import suppress
 import h11
 import pytest
 
-from agent_sandbox._bridge import to_the_end
+from agent_sandbox._bridge import run_to_completion
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.messages import Peer
 from agent_sandbox._gateway.openings import Opening, opening_of
@@ -97,7 +97,7 @@ def test_http_is_told_from_other_protocols(data, kind):
 
 async def test_a_guest_that_hangs_up_does_not_free_its_place_before_the_work_ends():
     over = asyncio.Event()
-    task = asyncio.create_task(to_the_end(over.wait()))
+    task = asyncio.create_task(run_to_completion(over.wait()))
     for _ in range(5):
         await asyncio.sleep(0)
         task.cancel()

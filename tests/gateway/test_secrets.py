@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret
 from agent_sandbox._gateway.masking import Mask, spellings
-from agent_sandbox._scoping.narrowing import narrowed
+from agent_sandbox._pool.narrowing import narrowed
 
 VALUE = f"key/{os.urandom(12).hex()}+="
 HIDDEN = "*" * len(VALUE)
@@ -212,7 +212,7 @@ def test_env_refuses_a_secrets_own_value_or_name():
 def test_env_takes_what_only_sounds_like_one():
     harmless = ["MAX_TOKENS", "TOKENIZERS_PARALLELISM", "SORT_KEY", "SECRETARY", "PASSWORD_FILE"]
     env = dict.fromkeys(harmless, "http://localhost:80/a@b") | {"HF_TOKEN": ""}
-    assert Sandbox(env=env)._session.settings.env == env
+    assert Sandbox(env=env)._session.config.env == env
 
 
 @given(st.lists(st.sampled_from([b"abab", b"ab", b"ababc", b"\n", b"x", b"a"])), st.data())

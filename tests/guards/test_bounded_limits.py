@@ -3,8 +3,8 @@
 import pytest
 
 from agent_sandbox import Policy, Sandbox
-from agent_sandbox._sandbox import calls
-from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._client import calls
+from agent_sandbox._client.guest import Guest
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("snapshots")]
 

@@ -13,7 +13,7 @@ from agent_sandbox._backends.firecracker.confinement import Jail, Namespaces
 from agent_sandbox._backends.firecracker.machine import FirecrackerMachine
 from agent_sandbox._backends.gvisor import backend as gvisor
 from agent_sandbox._bridge import run
-from agent_sandbox._warden.client import Warden
+from agent_sandbox._supervisor.client import Supervisor
 
 SIZE = Resources(cpus=2, memory_mb=300, disk_mb=16, max_processes=20)
 
@@ -41,7 +41,7 @@ def what_it_would_start(new_machine, then=lambda machine: None):
 
 @pytest.mark.parametrize("as_root", [True, False])
 def test_gvisor_is_given_no_network_and_no_host_folder_but_its_own(monkeypatch, as_root):
-    monkeypatch.setattr(Warden, "spawn", lambda _, *a, **__: refuse(*a))
+    monkeypatch.setattr(Supervisor, "spawn", lambda _, *a, **__: refuse(*a))
     runsc = SimpleNamespace(path=Path("/runsc"))
     rootfs = SimpleNamespace(tree=Path("/image"), preload=(), key="")
     launcher = gvisor.GVisorLauncher(runsc, rootfs, as_root)

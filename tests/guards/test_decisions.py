@@ -3,10 +3,10 @@
 import pytest
 
 from agent_sandbox import Policy
-from agent_sandbox._channel.frames import MAX_PAYLOAD, Kind, ProtocolError
-from agent_sandbox._channel.stream import WINDOW, Stream
+from agent_sandbox._client.listings import Listing
 from agent_sandbox._gateway.access import Access, Blocked
-from agent_sandbox._sandbox.listings import Listing
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind, ProtocolError
+from agent_sandbox._protocol.stream import WINDOW, Stream
 
 
 @pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "a//b", ".", "", "a\0"])

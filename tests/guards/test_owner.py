@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from agent_sandbox._warden import procfs
+from agent_sandbox._supervisor import procfs
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("firecracker", "gvisor")]
 

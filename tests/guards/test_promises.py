@@ -1,4 +1,4 @@
-"""docs/security.md, scripts/guards.toml and the code agree. scripts/break-guards runs the edits."""
+"""docs/security.md, scripts/guards/ and the code agree. scripts/break-guards runs the edits."""
 
 import ast
 import re
@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-GUARDS = tomllib.loads((ROOT / "scripts/guards.toml").read_text())
+GUARDS = tomllib.loads("\n".join(file.read_text() for file in ROOT.glob("scripts/guards/*.toml")))
 _TABLES = (ROOT / "docs/security.md").read_text().partition("## Promises and their tests")[2]
 PROMISES = {
     promise: {f"{file}::{name}" for name, file in re.findall(r"\[`(\w+)`\]\(\.\./(.+?)\)", tests)}
@@ -38,4 +38,4 @@ def test_each_edit_applies_in_one_place_and_leaves_valid_python():
             stale.append(name)
         else:
             ast.parse(source.replace(guard["old"], guard["new"]), name)
-    assert stale == [], "bring these up to date in scripts/guards.toml, and run them"
+    assert stale == [], "bring these up to date in scripts/guards/, and run them"

@@ -11,11 +11,11 @@ from contextlib import suppress
 import pytest
 
 from agent_sandbox import ImageError, InvalidArgumentError
+from agent_sandbox._checkpoints import archive, trees
+from agent_sandbox._config import inputs
 from agent_sandbox._images import packages
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.unpacking import Unpacker
-from agent_sandbox._sandbox import inputs
-from agent_sandbox._sandbox.saves import archive, trees
 from tests.images.samples import file, folder, layer, symlink
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from agent_sandbox import Sandbox
 from agent_sandbox._bridge import core_loop
-from agent_sandbox._sandbox.guest import Guest
+from agent_sandbox._client.guest import Guest
 from tests.hostile.image import HOSTILE
 
-MOST_GROWTH_MB = 200
+MAX_GROWTH_MB = 200
 
 
 def megabytes(name):
@@ -56,7 +56,7 @@ def unharmed_host(neighbour, caplog, record_property):
     loop.set_exception_handler(None)
     assert strays == []
     assert [r.message for r in caplog.get_records("call") if r.levelno >= logging.ERROR] == []
-    assert growth < MOST_GROWTH_MB
+    assert growth < MAX_GROWTH_MB
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def impatient(monkeypatch):
 
         patiently = Guest.ask
         if "." in what:
-            monkeypatch.setattr(f"agent_sandbox._sandbox.{what}", 1)
+            monkeypatch.setattr(f"agent_sandbox.{what}", 1)
         else:
             monkeypatch.setattr(Guest, "ask", ask)
 

@@ -17,9 +17,9 @@ sys.path.insert(0, "/usr/local/lib/sandbox")
 
 from agent_sandbox._guest.server import Server
 
-from agent_sandbox._channel import frames
-from agent_sandbox._channel.channel import GuestChannel
-from agent_sandbox._channel.frames import Kind
+from agent_sandbox._protocol import frames
+from agent_sandbox._protocol.channel import GuestChannel
+from agent_sandbox._protocol.frames import Kind
 
 FLAGS = ("timed_out", "died", "state_lost", "killed_for_memory", "memory_ran_out")
 traps = {}

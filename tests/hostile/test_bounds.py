@@ -20,16 +20,16 @@ from agent_sandbox import (
     Sandbox,
     scope,
 )
-from agent_sandbox._channel.channel import HostChannel
-from agent_sandbox._channel.frames import VERSION, Kind, encode, encode_note
+from agent_sandbox._checkpoints import trees
+from agent_sandbox._client import guest
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.index.pages import Distribution
 from agent_sandbox._gateway.index.service import Index
 from agent_sandbox._gateway.messages import serve
 from agent_sandbox._gateway.openings import read_opening
 from agent_sandbox._gateway.reports import Attempt, Reports
-from agent_sandbox._sandbox import guest
-from agent_sandbox._sandbox.saves import trees
+from agent_sandbox._protocol.channel import HostChannel
+from agent_sandbox._protocol.frames import VERSION, Kind, encode, encode_note
 from tests.fuzz.wires import NO_LOG, Script
 from tests.images.samples import file, layer
 
@@ -51,7 +51,7 @@ def test_code_or_a_command_past_32_mib_is_refused(shared):
 
 @pytest.mark.slow
 def test_one_operation_too_many_is_refused_and_a_process_can_still_be_killed(shared, monkeypatch):
-    monkeypatch.setattr(guest, "MOST_REQUESTS", 2)
+    monkeypatch.setattr(guest, "MAX_REQUESTS", 2)
     processes = [shared.spawn(["sleep", "600"]) for _ in range(2)]
     for operation in (shared.run_code, shared.spawn, shared.files.read):
         with pytest.raises(InvalidArgumentError, match=r"has 2 calls.* under way"):
@@ -67,7 +67,7 @@ async def test_a_burst_of_operations_does_not_cost_the_sandbox(shared):
     reads = [shared.files.aread("/etc/hostname") for _ in range(9000)]
     outcomes = await asyncio.gather(*reads, return_exceptions=True)
     assert {type(outcome) for outcome in outcomes} <= {bytes, InvalidArgumentError}
-    assert outcomes[: guest.MOST_REQUESTS] == [b"sandbox\n"] * guest.MOST_REQUESTS
+    assert outcomes[: guest.MAX_REQUESTS] == [b"sandbox\n"] * guest.MAX_REQUESTS
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_outputs_past_ten_thousand_are_left_and_the_model_is_told(shared):
 
 @pytest.mark.slow
 def test_a_folder_with_too_many_entries_is_refused(shared, monkeypatch, tmp_path):
-    monkeypatch.setattr("agent_sandbox._sandbox.transfers.MOST_ENTRIES", 3)
+    monkeypatch.setattr("agent_sandbox._client.transfers.MAX_ENTRIES", 3)
     shared.exec("mkdir many; touch many/{a,b,c}")
     assert shared.files.list("many") == ["a", "b", "c"]
     shared.files.write("many/d", "")
@@ -100,7 +100,7 @@ def test_a_display_past_8_mib_is_left_out_in_words(shared):
 
 @pytest.mark.slow
 def test_a_connection_too_many_through_a_forward_is_closed(shared, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._sandbox.forwards.MOST_CONNECTIONS", 2)
+    monkeypatch.setattr("agent_sandbox._sandbox.forwards.MAX_CONNECTIONS", 2)
     greeter = "import socket\ns = socket.create_server(('127.0.0.1', 8000)); print(flush=True); held = []\nwhile True: held.append(s.accept()[0]); held[-1].send(b'hi')"
     (server := shared.spawn(["python", "-c", greeter])).stdout.readline()
     address = ("127.0.0.1", shared.forward(8000))
@@ -140,7 +140,7 @@ async def test_a_package_larger_than_the_guests_memory_is_cut_off():
 
 
 def test_a_save_with_too_many_members_is_not_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "_MOST_MEMBERS", 3)
+    monkeypatch.setattr(trees, "_MAX_MEMBERS", 3)
     with pytest.raises(ValueError):
         trees.unpack(io.BytesIO(layer(*map(file, "abcdefg"))), tmp_path, links=False)
     assert len(list(tmp_path.iterdir())) <= 4
@@ -191,7 +191,7 @@ async def test_past_a_burst_a_guests_audit_events_wait_their_turn(monkeypatch):
 
 
 async def test_a_guest_that_provokes_answers_and_reads_none_is_cut_off(monkeypatch):
-    monkeypatch.setattr("agent_sandbox._channel.channel._MAX_QUEUED_BYTES", 1000)
+    monkeypatch.setattr("agent_sandbox._protocol.channel._MAX_QUEUED_BYTES", 1000)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         host, streams = HostChannel("one"), []
@@ -210,6 +210,6 @@ def test_a_save_whose_manifest_is_too_large_is_refused(tmp_path, monkeypatch):
         save.writestr("manifest.json", '{"format": "agent-microvm save", "version": 99}')
     with pytest.raises(InvalidArgumentError, match="version 99"):
         Sandbox.load(path)
-    monkeypatch.setattr("agent_sandbox._sandbox.saves.archive._LARGEST_MANIFEST", 10)
+    monkeypatch.setattr("agent_sandbox._checkpoints.archive._MAX_MANIFEST_BYTES", 10)
     with pytest.raises(InvalidArgumentError, match="not a saved sandbox"):
         Sandbox.load(path)

@@ -99,7 +99,7 @@ def test_the_next_call_gets_a_fresh_guest_and_the_hostile_one_is_gone(hostile, r
     {name: (ENDLESS[name],) for name in ("two streams by turns", "a note in empty parts")},
 )
 def test_a_call_that_never_ends_is_ended_by_the_host(hostile, impatient, script):
-    impatient("calls._GRACE_SECONDS")
+    impatient("_client.calls._GRACE_SECONDS")
     sandbox = hostile({"run_code": script})
     result = sandbox.run_code("1", timeout=0.5)
     assert (result.status, result.state_lost) == ("timeout", True)
@@ -129,7 +129,7 @@ def test_a_neighbour_answers_meanwhile(hostile, neighbour, script):
 
 
 def test_a_guest_that_reads_nothing_cannot_hold_up_a_large_call(hostile, impatient):
-    impatient("calls._GRACE_SECONDS")
+    impatient("_client.calls._GRACE_SECONDS")
     sandbox = hostile({"run_code": "end(); await sleep(0); hang()"})
     assert sandbox.run_code("1").ok
     result = sandbox.exec("cat", stdin=bytes(20 * 2**20), timeout=0.5)
@@ -180,7 +180,7 @@ end(); await stream.send(b"late")"""
 def test_deep_json_cannot_overflow_the_stack_of_an_application_that_allows_deep_recursion():
     code = """
 import sys
-from agent_sandbox._channel.frames import ProtocolError, decode_note
+from agent_sandbox._protocol.frames import ProtocolError, decode_note
 sys.setrecursionlimit(10**6)
 try: decode_note(b"[" * 256 * 1024)
 except ProtocolError as error: print(error)"""

@@ -69,15 +69,15 @@ def test_a_file_operation_that_is_answered_badly_loses_the_sandbox(
     },
 )  # fmt: skip
 def test_a_transfer_that_gets_nowhere_loses_the_sandbox(hostile, impatient, operation, script):
-    impatient("transfers.ANSWER_SECONDS")
+    impatient("_client.transfers.ANSWER_SECONDS")
     with pytest.raises(SandboxLostError, match="stopped answering"):
         OPERATIONS[operation](hostile({operation: script}).files, None)
 
 
 @pytest.mark.only_on("gvisor")
 def test_a_fast_start_earns_no_time_to_be_silent_in(hostile, impatient, monkeypatch):
-    impatient("transfers.ANSWER_SECONDS")
-    monkeypatch.setattr("agent_sandbox._sandbox.transfers._SLOWEST_BYTES_PER_SECOND", 1)
+    impatient("_client.transfers.ANSWER_SECONDS")
+    monkeypatch.setattr("agent_sandbox._client.transfers._SLOWEST_BYTES_PER_SECOND", 1)
     sandbox = hostile({"read": "note(size=0); await stream.send(bytes(10**5)); await sleep(3600)"})
     with pytest.raises(SandboxLostError, match="stopped answering"):
         sandbox.files.read("a")
@@ -85,7 +85,7 @@ def test_a_fast_start_earns_no_time_to_be_silent_in(hostile, impatient, monkeypa
 
 @pytest.mark.only_on("gvisor")
 def test_a_folder_whose_files_each_come_just_in_time_is_given_up(hostile, impatient, folder):
-    impatient("files._SECONDS_FOR_A_FOLDER")
+    impatient("_sandbox.files._SECONDS_FOR_A_FOLDER")
     listing = "note(files=[[str(n), 1, False] for n in range(1000)]); note()"
     sandbox = hostile({"list": listing, "read": f"await sleep(0.4); {A_BYTE}"})
     with pytest.raises(FileError, match="took more than"):
@@ -159,7 +159,7 @@ def test_a_guest_that_is_lost_over_its_outputs_says_so_in_that_result(hostile, f
 
 @pytest.mark.only_on("gvisor")
 def test_copying_outputs_has_an_end(hostile, impatient, folder):
-    impatient("outputs._SECONDS_FOR_ALL")
+    impatient("_files.outputs._SECONDS_FOR_ALL")
     listing = "note(files=[[f'{n}/a', 1, False] for n in range(1000)]); end()"
     result = hostile({"run_code": listing, "read": "await sleep(3600)"}).run_code("1")
     assert ("took too long" in result.notes[0], result.state_lost) == (True, False)

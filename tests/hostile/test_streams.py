@@ -71,7 +71,7 @@ end()"""
 
 @pytest.mark.only_on("gvisor")
 def test_a_guest_that_never_lets_a_stream_go_is_lost(hostile, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._channel.channel.MAX_STREAMS", 20)
+    monkeypatch.setattr("agent_sandbox._protocol.channel.MAX_STREAMS", 20)
     sandbox = hostile({"remove": "stream.close = lambda: None; note()"})
     with pytest.raises(SandboxLostError, match="left open"):
         for _ in range(21):
@@ -102,7 +102,7 @@ def test_a_process_that_misbehaves_ends_with_its_guest(hostile, script, reason):
 )
 def test_a_process_that_is_killed_ends_whatever_the_guest_says(hostile, impatient, script):
     impatient("kill")
-    impatient("process.ANSWER_SECONDS")
+    impatient("_sandbox.process.ANSWER_SECONDS")
     process = hostile({"spawn": "await sleep(3600)", "kill": script}).spawn("true")
     process.kill()
     assert process.wait(30) == KILLED
@@ -121,7 +121,7 @@ def test_a_forward_that_misbehaves_ends_with_its_guest(
     hostile, impatient, eventually, script, reason
 ):
     if script == "hang()":
-        impatient("forwards.ANSWER_SECONDS")
+        impatient("_sandbox.forwards.ANSWER_SECONDS")
     sandbox = hostile({"connect": script})
     with socket.create_connection(("127.0.0.1", sandbox.forward(80)), 300) as client:
         assert reason in eventually(lambda: sandbox._session._guest.channel.broken, 30)

@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from agent_sandbox import Image, InvalidArgumentError
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._images.manifest import from_manifest, to_manifest
-from agent_sandbox._scoping.tool import CodeTool
 
 IMAGES = [
     Image(),

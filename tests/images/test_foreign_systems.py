@@ -6,12 +6,12 @@ import tarfile
 import pytest
 
 from agent_sandbox import Allow, Image, ImageError, Policy, Pool, Sandbox
+from agent_sandbox._agents.runs import Caller, Run
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._images.tree import PYTHON_NAME
-from agent_sandbox._scoping.runs import Caller, Run
-from agent_sandbox._scoping.tool import CodeTool
 
 from .samples import TOOLCHAIN, Layout, busybox_image, file, layer, symlink
 

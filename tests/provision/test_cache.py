@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from agent_sandbox import InvalidArgumentError
-from agent_sandbox._provision.cache import cached
+from agent_sandbox._cache.cache import cached
 
 BUILDER = """
 import sys
-from agent_sandbox._provision.cache import cached
+from agent_sandbox._cache.cache import cached
 
 def build(entry):
     (entry / "first").write_text("1")

@@ -17,14 +17,14 @@ from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFail
 from agent_sandbox._backends.bubblewrap import seccomp
 from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
 from agent_sandbox._backends.programs import find_program
-from agent_sandbox._bridge import in_thread, to_the_end
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
 from agent_sandbox._provision.tools import ToolFailed, run_tool
-from agent_sandbox._warden.client import Ward, warden
+from agent_sandbox._supervisor.client import Ward, supervisor
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -36,7 +36,7 @@ class BubblewrapMachine(Machine):
     process: Ward
 
     def __init__(self, launcher: "BubblewrapLauncher", resources: Resources) -> None:
-        super().__init__(resources, warden().new_folder())
+        super().__init__(resources, supervisor().new_folder())
         self._launcher = launcher
 
     async def start(self, snapshot: Path | None) -> socket.socket:
@@ -45,7 +45,7 @@ class BubblewrapMachine(Machine):
         ours, theirs = socket.socketpair()
         self._cleanup.enter_context(ours)
         with theirs:
-            self.process = warden().spawn(
+            self.process = supervisor().spawn(
                 self._launcher.command(self.resources),
                 self.folder,
                 stdin=theirs,
@@ -59,7 +59,7 @@ class BubblewrapMachine(Machine):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
-        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
+        await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
 
 @dataclass

@@ -47,7 +47,7 @@ _ABSENT = {
     "io_uring_setup": (425, 425),
     "io_uring_enter": (426, 426),
     "io_uring_register": (427, 427),
-    # Memory that belongs to no process and to no folder, which the warden would not see.
+    # Memory that belongs to no process and to no folder, which the supervisor would not see.
     "memfd_create": (319, 279),
     "memfd_secret": (447, 447),
     "shmget": (29, 194),

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from agent_sandbox._provision.tools import ToolFailed, run_tool
-from agent_sandbox._warden.client import Exit
-from agent_sandbox._warden.janitor import DETACHED, janitor
+from agent_sandbox._supervisor.client import Exit
+from agent_sandbox._supervisor.janitor import DETACHED, janitor
 
 _READ_BYTES = 256 * 1024
 _LOG_BYTES = 8192

@@ -18,13 +18,13 @@ from agent_sandbox._backends.container.engine import (
 )
 from agent_sandbox._backends.container.images import BASE_VARIABLE, EngineImage, engine_image
 from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
-from agent_sandbox._bridge import in_thread, to_the_end
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.runtime import INIT, etc_files
 from agent_sandbox._policy import MIB, Isolation
 from agent_sandbox._provision.tools import ToolFailed
-from agent_sandbox._warden.janitor import janitor
+from agent_sandbox._supervisor.janitor import janitor
 
 # An engine cannot put several folders on one tmpfs, so each gets some sixteenths of disk_mb.
 DISK_SHARES = {"/workspace": 8, "/outputs": 4, "/tmp": 3, "/dev/shm": 1}
@@ -67,7 +67,7 @@ class ContainerMachine(Machine):
         return ours
 
     async def attach_inputs(self, folder: Path) -> None:
-        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
+        await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
     def _limits(self) -> list[str]:
         size = self.resources

@@ -11,11 +11,11 @@ from pathlib import Path
 from agent_sandbox import _settings
 from agent_sandbox._backends.container.engine import Engine
 from agent_sandbox._backends.container.on_base import build_on_base, identity_on_base
+from agent_sandbox._cache.cache import digest, progress, section, writing_cache
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.origins import OciReference
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
-from agent_sandbox._provision.cache import digest, progress, section, writing_cache
 from agent_sandbox._provision.tools import ToolFailed
 
 logger = logging.getLogger("agent_sandbox")

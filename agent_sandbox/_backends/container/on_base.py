@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agent_sandbox._backends.container.engine import CONFINED, Engine
+from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._errors import ImageError, host_files
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.packages import install
@@ -19,7 +20,6 @@ from agent_sandbox._images.runtime import (
     program_files,
     runtime_folder,
 )
-from agent_sandbox._provision.cache import writing_cache
 from agent_sandbox._provision.tools import ToolFailed
 
 _HOME, _PYTHON = "/usr/local/lib/sandbox", "/usr/local/bin/python"

@@ -10,11 +10,11 @@ from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.binary import find_binaries
 from agent_sandbox._backends.firecracker.confinement import best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
+from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import BackendUnavailableError, ImageError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._policy import Isolation
-from agent_sandbox._provision.cache import cached, digest, progress
 from agent_sandbox._provision.tools import ToolFailed
 
 _PLACEHOLDER_BYTES = 4096

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.programs import find_program
-from agent_sandbox._provision.cache import cached, digest, stamps
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
@@ -60,7 +60,9 @@ def _adopt(firecracker: Path) -> Binaries:
             shutil.copyfile(source, entry / name)
         _finish(entry, str(firecracker))
 
-    return _read(cached("programs", digest("firecracker", stamps(sources.values())), copy))
+    return _read(
+        cached("programs", digest("firecracker", file_fingerprints(sources.values())), copy)
+    )
 
 
 def _upstreams() -> Binaries:

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from agent_sandbox._cache.cache import cached, digest
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.cache import cached, digest
 from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
 
 _BLOCK = 4096

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.programs import find_program
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.cache import cached, digest, stamps
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
@@ -64,7 +64,7 @@ def _adopt(kernel: Path) -> Kernel:
         shutil.copyfile(kernel, entry / "vmlinux")
         _finish(entry, str(kernel))
 
-    return Kernel(cached("kernels", digest(stamps([kernel])), copy))
+    return Kernel(cached("kernels", digest(file_fingerprints([kernel])), copy))
 
 
 def _upstreams() -> Kernel:

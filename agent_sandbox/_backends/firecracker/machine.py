@@ -14,11 +14,11 @@ from agent_sandbox._backends.base import Machine, MachineFailed, Resources
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.confinement import API_SOCKET
-from agent_sandbox._bridge import in_thread, to_the_end
-from agent_sandbox._channel.frames import Note
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
+from agent_sandbox._protocol.frames import Note
 from agent_sandbox._provision.tools import ToolFailed
-from agent_sandbox._warden.client import Ward, warden
+from agent_sandbox._supervisor.client import Ward, supervisor
 
 if TYPE_CHECKING:
     from agent_sandbox._backends.firecracker.backend import FirecrackerLauncher
@@ -36,7 +36,7 @@ class FirecrackerMachine(Machine):
     process: Ward
 
     def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
-        super().__init__(resources, warden().new_folder())
+        super().__init__(resources, supervisor().new_folder())
         self._launcher = launcher
         self._inputs = self.folder / "volume"  # outside the jail, where the VMM cannot swap it
         self._connection = self._cleanup.enter_context(ExitStack())
@@ -60,7 +60,7 @@ class FirecrackerMachine(Machine):
         for name, path in (self._launcher.drives | (saved or self._launcher.kernel.files)).items():
             os.link(path, self._root / name)
 
-        self.process = warden().spawn(
+        self.process = supervisor().spawn(
             self._jail.command(), self._root, without_network=self._jail.needs_empty_network
         )
         self._api = Api(f"{short_root}/{API_SOCKET}")
@@ -70,7 +70,7 @@ class FirecrackerMachine(Machine):
 
     async def attach_inputs(self, folder: Path) -> Note:
         try:
-            size = await to_the_end(in_thread(drives.pack, folder, self._inputs))
+            size = await run_to_completion(in_thread(drives.pack, folder, self._inputs))
         except ToolFailed as error:
             raise MachineFailed(str(error)) from None
         os.link(self._inputs, self._root / "inputs")
@@ -84,7 +84,7 @@ class FirecrackerMachine(Machine):
         await self._api.call("PUT", "/snapshot/create", **paths)
         await in_thread(self._take_snapshot_files, into)
 
-    async def carry_on(self) -> socket.socket:
+    async def continue_after_snapshot(self) -> socket.socket:
         for name in _SNAPSHOT_FILES:
             (self._root / f"next-{name}").unlink(missing_ok=True)
         with suppress(BlockingIOError):

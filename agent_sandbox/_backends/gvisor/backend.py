@@ -8,15 +8,15 @@ from pathlib import Path
 from agent_sandbox._backends import host, inputs_folder
 from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
-from agent_sandbox._bridge import in_thread, to_the_end
-from agent_sandbox._channel.connection import SEND_BYTES
+from agent_sandbox._bridge import in_thread, run_to_completion
+from agent_sandbox._cache.cache import digest, file_fingerprints
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
-from agent_sandbox._provision.cache import digest, stamps
-from agent_sandbox._warden.client import Ward, warden
+from agent_sandbox._protocol.connection import SEND_BYTES
+from agent_sandbox._supervisor.client import Ward, supervisor
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
 _FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
@@ -42,7 +42,7 @@ class GVisorMachine(Machine):
     needs_limits_held = is_dear_when_idle = True
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
-        super().__init__(resources, warden().new_folder())
+        super().__init__(resources, supervisor().new_folder())
         self._launcher = launcher
 
     async def start(self, snapshot: Path | None) -> socket.socket:
@@ -56,11 +56,11 @@ class GVisorMachine(Machine):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BYTES)
         self._connection = self._cleanup.enter_context(ours)
         with theirs:
-            self.process = warden().spawn(
+            self.process = supervisor().spawn(
                 self._launcher.command(*action, _CONTAINER),
                 self.folder,
                 stdin=theirs,
-                dies_with_warden=True,  # frozen, it would never see that its channel has closed
+                dies_with_supervisor=True,  # frozen, it would never see that its channel has closed
                 # The number of CPUs that a guest sees is the number that it could use at boot.
                 visible_cpus=None if snapshot else self.resources.cpus,
             )
@@ -72,7 +72,7 @@ class GVisorMachine(Machine):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
-        await to_the_end(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
+        await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
     async def snapshot(self, into: Path) -> None:
         if any((inputs := self.folder / "inputs").iterdir()):
@@ -81,7 +81,7 @@ class GVisorMachine(Machine):
             "checkpoint", f"--image-path={into}", "--compression=none", "--leave-running"
         )
 
-    async def carry_on(self) -> socket.socket:
+    async def continue_after_snapshot(self) -> socket.socket:
         return self._connection
 
     async def pause(self) -> None:
@@ -94,7 +94,7 @@ class GVisorMachine(Machine):
         self.process.set_frozen(frozen)
 
     async def _runsc(self, *arguments: str) -> None:
-        command = warden().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
+        command = supervisor().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
         try:
             ended = await self.while_alive(command.wait())
         finally:
@@ -134,7 +134,12 @@ class GVisorLauncher(Launcher):
 
     def __post_init__(self) -> None:
         self.root, self.preload = self.rootfs.tree, self.rootfs.preload
-        self.fingerprint = (self.rootfs.key, stamps([self.runsc.path]), self.as_root, host.cpu())
+        self.fingerprint = (
+            self.rootfs.key,
+            file_fingerprints([self.runsc.path]),
+            self.as_root,
+            host.cpu(),
+        )
 
     def machine(self, resources: Resources) -> Machine:
         return GVisorMachine(self, resources)

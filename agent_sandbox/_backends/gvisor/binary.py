@@ -9,8 +9,8 @@ from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.programs import find_program
+from agent_sandbox._cache.cache import cached, digest, existing
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.cache import cached, digest, existing
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 

@@ -19,9 +19,9 @@ _WHEEL_METADATA = re.compile(r"[^/]+\.dist-info/METADATA")
 _SOURCE_METADATA = re.compile(
     r"[^/]+/(PKG-INFO|pyproject\.toml|(src/)?[^/]+\.egg-info/requires\.txt)"
 )
-_LARGEST_METADATA = 2 * 1024 * 1024
-_MOST_MEMORY = 256 * 1024 * 1024
-_MOST_REQUIREMENTS, _LONGEST_REQUIREMENT = 2000, 500
+_MAX_METADATA_BYTES = 2 * 1024 * 1024
+_MAX_MEMORY = 256 * 1024 * 1024
+_MAX_REQUIREMENTS, _LONGEST_REQUIREMENT = 2000, 500
 
 
 def _members(filename: str) -> Iterator[tuple[str, bytes]]:
@@ -29,13 +29,13 @@ def _members(filename: str) -> Iterator[tuple[str, bytes]]:
     if not filename.endswith(".tar.gz"):
         with zipfile.ZipFile(sys.stdin.buffer) as files:
             for path in filter(wanted.fullmatch, files.namelist()):
-                yield path, files.open(path).read(_LARGEST_METADATA)
+                yield path, files.open(path).read(_MAX_METADATA_BYTES)
         return
     with tarfile.open(fileobj=sys.stdin.buffer, mode="r|gz") as archive:
         for member in archive:
             if member.isreg() and wanted.fullmatch(member.name):
                 file = archive.extractfile(member)
-                yield member.name, file.read(_LARGEST_METADATA) if file else b""
+                yield member.name, file.read(_MAX_METADATA_BYTES) if file else b""
 
 
 def _requirements(path: str, text: str) -> Iterator[object]:
@@ -60,14 +60,14 @@ def main() -> None:
     with suppress(ImportError, ValueError):
         import resource
 
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     found = (
         str(line)
         for path, content in _members(sys.argv[1])
         for line in _requirements(path, content.decode(errors="replace"))
     )
     short = (line for line in found if len(line) <= _LONGEST_REQUIREMENT)
-    print(json.dumps(list(islice(short, _MOST_REQUIREMENTS))))
+    print(json.dumps(list(islice(short, _MAX_REQUIREMENTS))))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import h11
 
-from agent_sandbox._bridge import in_thread, to_the_end
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._gateway.access import Blocked, Unreachable
 from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
 from agent_sandbox._gateway.index.pages import Distribution, write_page
@@ -83,7 +83,7 @@ class Index:
 
     async def _started_sources(self) -> "Sources":
         async with self._starting:
-            return self._sources or await to_the_end(self._start_sources())
+            return self._sources or await run_to_completion(self._start_sources())
 
     async def _start_sources(self) -> "Sources":
         self._sources = await in_thread(_new_sources)
@@ -107,7 +107,7 @@ class Index:
             copy.seek(0)
             if not self._allowance.is_total:
                 reading = in_thread(requirements_in, file.filename, copy)
-                self._allowance.learn(name, await to_the_end(reading))
+                self._allowance.learn(name, await run_to_completion(reading))
         await guest.send(h11.EndOfMessage())
         return size
 

@@ -16,15 +16,15 @@ from pathlib import Path
 
 import httpx
 
-from agent_sandbox._bridge import in_thread, to_the_end
-from agent_sandbox._channel.frames import MAX_PAYLOAD
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._gateway import trust
 from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.index.pages import Distribution, belongs_to, read_page
-from agent_sandbox._provision.pip_settings import pip_settings
+from agent_sandbox._protocol.frames import MAX_PAYLOAD
+from agent_sandbox._provision.pip_config import pip_settings
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.5"
-_LARGEST_PAGE = 64 * 1024 * 1024
+_MAX_PAGE_BYTES = 64 * 1024 * 1024
 _SECONDS = 60
 
 # httpx logs each URL, and an index's may hold a token. This is set in the gateway's own tasks.
@@ -82,7 +82,7 @@ class Sources:
     async def _page(self, name: str, url: str) -> list[Distribution]:
         try:
             if url.startswith("file:"):
-                return await to_the_end(in_thread(_local_page, name, url))
+                return await run_to_completion(in_thread(_local_page, name, url))
             async with self._get(url, {"Accept": _ACCEPT}) as response:
                 if response.status_code in (404, 410):
                     return []
@@ -90,11 +90,11 @@ class Sources:
                 content = bytearray()
                 async for data in response.aiter_bytes():
                     content += data
-                    if len(content) > _LARGEST_PAGE:
-                        raise Unreachable(f"its index page is over {_LARGEST_PAGE} bytes")
+                    if len(content) > _MAX_PAGE_BYTES:
+                        raise Unreachable(f"its index page is over {_MAX_PAGE_BYTES} bytes")
             kind = response.headers.get("content-type", "")
             reading = in_thread(read_page, name, str(response.url), kind, bytes(content))
-            files = await to_the_end(reading)
+            files = await run_to_completion(reading)
         except (ValueError, OSError):
             raise Unreachable("the host's package index sent a page that cannot be read") from None
         return [file for file in files if file.url.startswith(("http://", "https://"))]

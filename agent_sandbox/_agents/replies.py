@@ -1,0 +1,62 @@
+"""What a model reads and sees of a call."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agent_sandbox._agents import model_images
+from agent_sandbox._config.arguments import of_type
+from agent_sandbox._rendering.counting import MIN_BUDGET, Model, check_budget, check_model
+from agent_sandbox._result import Display, ErrorInfo, Result
+
+# Rendering up to this many characters takes less time than handing it to a thread does.
+_QUICK_TO_RENDER = 2000
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What goes back to the model. `failed` is for a call that was not carried out at all."""
+
+    text: str
+    result: Result
+    images: Sequence[Display] = ()
+    failed: bool = False
+
+
+def failure(name: str, text: str, path: tuple[str, ...] = ()) -> Reply:
+    error = ErrorInfo(name=name, message=text)
+    return Reply(text, Result(status="error", error=error, exit_code=None, scope=path), failed=True)
+
+
+class Presenter:
+    """Turns a Result into a Reply, on the caller's side of the bridge."""
+
+    def __init__(self, max_tokens: int, model: Model, images: bool) -> None:
+        check_budget(max_tokens)
+        check_model(model)
+        self._max_tokens, self._model = max_tokens, model
+        self._images = of_type("images", images, bool)
+        self._has_vocabulary = False
+
+    def present(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
+        """`parts` is how many replies share the budget."""
+        made = sum(display.mime.startswith("image/") for display in result.displays)
+        shown = model_images.showable(result.displays) if images and self._images else []
+        told = result
+        if hidden := made - len(shown):
+            note = (
+                f"{hidden} of {made} images cannot be shown to you. A call shows up to "
+                f"{model_images.MAX_IMAGES}, as PNG or JPEG of up to "
+                f"{model_images.MAX_BYTES >> 20} MiB."
+                if images and self._images
+                else "Images are not shown to you. Print what you need to know."
+            )
+            told = result.model_copy(update={"notes": [*result.notes, note]})
+        text = told.render(max(self._max_tokens // parts, MIN_BUDGET), model=self._model)
+        self._has_vocabulary = not callable(self._model)
+        return Reply(text, result, shown, result.status == "denied" or not result.sandbox_id)
+
+    async def apresent(self, result: Result, *, images: bool = True, parts: int = 1) -> Reply:
+        if self._has_vocabulary and len(result.text) < _QUICK_TO_RENDER and not result.displays:
+            return self.present(result, images=images, parts=parts)
+        return await asyncio.to_thread(self.present, result, images=images, parts=parts)

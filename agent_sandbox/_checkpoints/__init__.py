@@ -1,0 +1,1 @@
+"""A sandbox's state on disk: snapshots, and the format of saves."""

@@ -1,0 +1,145 @@
+"""Holds a call's output in bounded memory, and passes it to the application as it comes."""
+
+import asyncio
+import codecs
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from agent_sandbox._bridge import call_on_caller
+from agent_sandbox._result import OutputChunk
+
+StreamName = Literal["stdout", "stderr"]
+OnOutput = Callable[[OutputChunk], object]
+
+# A run is output that one stream wrote without the other between. Each costs more than its bytes.
+_MAX_RUNS = 100_000
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_Runs = deque[tuple[StreamName, bytearray]]
+
+
+@dataclass(frozen=True)
+class Captured:
+    stdout: str
+    stderr: str
+    in_order: str
+    dropped_bytes: int
+
+
+_NOTHING = Captured("", "", "", 0)
+
+
+class Capture:
+    """Keeps the head and the tail, half of the limit each."""
+
+    def __init__(self, limit: int) -> None:
+        self._head: _Runs = deque()
+        self._tail: _Runs = deque()
+        self._head_room, self._tail_room = limit // 2, limit - limit // 2
+        self._dropped = 0
+
+    def add(self, stream: StreamName, data: bytes) -> None:
+        if self._head_room > 0:
+            first, data = data[: self._head_room], data[self._head_room :]
+            _append(self._head, stream, first)
+            self._head_room = self._head_room - len(first) if len(self._head) < _MAX_RUNS else 0
+        _append(self._tail, stream, data)
+        self._tail_room -= len(data)
+        while self._tail_room < 0 or len(self._tail) > _MAX_RUNS:
+            oldest = self._tail[0][1]
+            excess = min(len(oldest), -self._tail_room) if self._tail_room < 0 else len(oldest)
+            del oldest[:excess]
+            self._tail_room += excess
+            self._dropped += excess
+            if not oldest:
+                self._tail.popleft()
+
+    def finish(self) -> Captured:
+        if not (self._head or self._tail or self._dropped):
+            return _NOTHING
+        decoders = new_decoders()
+        pieces = _decode(self._head, decoders)
+        gap_at = len(pieces)
+        if self._dropped:
+            self._drop_split_characters(decoders)
+        pieces += _decode(self._tail, decoders)
+        pieces += [
+            (stream, decoder.decode(b"", final=True)) for stream, decoder in decoders.items()
+        ]
+        streams = {name: "".join(text for s, text in pieces if s == name) for name in decoders}
+        if self._dropped:
+            pieces.insert(gap_at, ("stdout", f"\n[... {self._dropped} bytes dropped ...]\n"))
+        elif not streams["stderr"]:
+            return Captured(streams["stdout"], "", streams["stdout"], 0)
+        in_order = "".join(text for _, text in pieces)
+        return Captured(streams["stdout"], streams["stderr"], in_order, self._dropped)
+
+    def _drop_split_characters(self, decoders: dict[StreamName, codecs.IncrementalDecoder]) -> None:
+        for stream, decoder in decoders.items():
+            self._dropped += len(decoder.getstate()[0])
+            decoder.reset()
+            if first := next((data for s, data in self._tail if s == stream), None):
+                partial = len(first[:3]) - len(first[:3].lstrip(_CONTINUATION_BYTES))
+                del first[:partial]
+                self._dropped += partial
+
+
+class LiveOutput:
+    """Feeds `on_output`. A slow callback gets larger chunks, and never holds the guest up."""
+
+    def __init__(self, on_output: OnOutput, limit: int) -> None:
+        self._on_output, self._limit = on_output, limit
+        self._waiting: _Runs = deque()
+        self._waiting_bytes = 0
+        self._decoders = new_decoders()
+        self._arrived = asyncio.Event()
+        self._ended = False
+
+    def add(self, stream: StreamName, data: bytes) -> None:
+        if self._waiting_bytes < self._limit and len(self._waiting) < _MAX_RUNS:
+            _append(self._waiting, stream, data)
+            self._waiting_bytes += len(data)
+            self._arrived.set()
+
+    def end(self) -> None:
+        self._ended = True
+        self._arrived.set()
+
+    async def deliver(self) -> None:
+        while self._waiting or not self._ended:
+            if not self._waiting:
+                self._arrived.clear()
+                await self._arrived.wait()
+                continue
+            stream, data = self._waiting.popleft()
+            self._waiting_bytes -= len(data)
+            await self._pass_on(stream, self._decoders[stream].decode(data))
+        for stream, decoder in self._decoders.items():
+            await self._pass_on(stream, decoder.decode(b"", final=True))
+
+    async def _pass_on(self, stream: StreamName, text: str) -> None:
+        if text:
+            await call_on_caller(self._on_output, OutputChunk._of(stream, text))
+
+
+def new_decoders() -> dict[StreamName, codecs.IncrementalDecoder]:
+    new = codecs.getincrementaldecoder("utf-8")
+    return {"stdout": new("replace"), "stderr": new("replace")}
+
+
+def _append(runs: _Runs, stream: StreamName, data: bytes) -> None:
+    if runs and runs[-1][0] == stream:
+        runs[-1][1].extend(data)
+    elif data:
+        runs.append((stream, bytearray(data)))
+
+
+def _decode(
+    runs: _Runs, decoders: dict[StreamName, codecs.IncrementalDecoder]
+) -> list[tuple[StreamName, str]]:
+    pieces = []
+    while runs:  # consumed as it goes, so that bytes and text are not both held in full
+        stream, data = runs.popleft()
+        pieces.append((stream, decoders[stream].decode(data)))
+    return pieces

@@ -1,0 +1,1 @@
+"""The options of a sandbox, and the checks of what an application passes."""

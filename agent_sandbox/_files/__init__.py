@@ -1,0 +1,1 @@
+"""A sandbox's files on the host: staged inputs and delivered outputs."""

@@ -1,0 +1,70 @@
+"""How the policies of nested scopes, and then a tool's, combine: they only narrow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from agent_sandbox._config.inputs import NamedInputs, visible
+from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, network, packages, secrets, set_fields
+
+
+def _lower(outer: float | None, inner: float | None) -> float | None:
+    return min((limit for limit in (outer, inner) if limit is not None), default=None)
+
+
+def _in_both(outer: Any, inner: Any) -> Any:
+    """None stands for everything."""
+    if outer is None or inner is None:
+        return inner if outer is None else outer
+    return tuple(name for name in inner if name in outer)
+
+
+def _stronger(outer: Any, inner: Any) -> Any:
+    return max(outer, inner, key=lambda isolation: ISOLATION_STRENGTH.get(isolation, -1))
+
+
+# For each field of Policy, what holds where both the outer and the inner policy set it.
+RULES: dict[str, Callable[[Any, Any], Any]] = {
+    "timeout": min,
+    "cpus": min,
+    "memory_mb": min,
+    "disk_mb": min,
+    "max_processes": min,
+    "max_output_bytes": min,
+    "max_outputs_mb": min,
+    "max_lifetime": _lower,
+    "min_isolation": _stronger,
+    "network": network.intersection,
+    "private_hosts": _in_both,
+    "bandwidth_kbps": _lower,
+    "secrets": secrets.intersection,
+    "allow_install": packages.intersection,
+    "allow_programs": _in_both,
+    # No list of globs says "matches both of these", so Limits keeps and applies every list.
+    "visible_inputs": lambda outer, inner: inner,
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The effective policy, and each list of patterns that a visible input must match."""
+
+    policy: Policy
+    input_filters: frozenset[tuple[str, ...]] = frozenset()
+
+    def visible(self, inputs: NamedInputs) -> NamedInputs:
+        for patterns in self.input_filters:
+            inputs = visible(inputs, patterns)
+        return inputs
+
+
+@lru_cache(maxsize=256)
+def narrowed(outer: Limits | None, inner: Policy) -> Limits:
+    fields = set_fields(outer.policy) if outer else {}
+    for name, value in set_fields(inner).items():
+        fields[name] = RULES[name](fields[name], value) if name in fields else value
+    if "memory_mb" in fields and fields.get("disk_mb", 0) >= fields["memory_mb"]:
+        fields["disk_mb"] = fields["memory_mb"] // 2  # the disk is held in the narrowed memory
+    filters = outer.input_filters if outer else frozenset()
+    return Limits(Policy(**fields), filters | {inner.visible_inputs})

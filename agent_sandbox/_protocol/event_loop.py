@@ -1,0 +1,24 @@
+"""An event loop that makes fewer system calls, which are dear under gVisor, and on
+the host each hand the interpreter's lock to another thread.
+"""
+
+import asyncio
+import selectors
+
+_MAX_SKIPPED = 16
+
+
+class _Selector(selectors.DefaultSelector):
+    _skipped = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        # asyncio polls between any two callbacks; a few may as well run back to back.
+        if timeout == 0 and self._skipped < _MAX_SKIPPED:
+            self._skipped += 1
+            return []
+        self._skipped = 0
+        return super().select(timeout)
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.SelectorEventLoop(_Selector())

@@ -1,0 +1,1 @@
+"""Chooses a backend, boots each image once, and keeps guests warm."""
