@@ -1,16 +1,22 @@
-"""The checkpoint that an application may put before each operation that a model can cause."""
+"""The check that an application may put before each operation that a model can cause."""
 
-import inspect
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-
-logger = logging.getLogger("agent_sandbox")
 
 
 @dataclass(frozen=True)
 class GateRequest:
-    """An operation that is about to happen."""
+    """An operation that is about to happen.
+
+    Attributes:
+        kind: "code", "exec", "spawn", "write" or "remove".
+        code: The code, or the command as bash would read it.
+        language: The language of `code`.
+        path: The file's absolute path in the guest, or the folder that a command runs in.
+        stdin: What a command will read.
+        env: The environment variables that a command is given besides the sandbox's.
+        scope: The scopes' keys and the agents' names, from the outermost to the caller.
+    """
 
     kind: str
     code: str | None = None
@@ -23,44 +29,38 @@ class GateRequest:
 
 @dataclass(frozen=True)
 class Allow:
-    """Let the operation happen."""
+    """A gate's decision to let the operation happen."""
 
 
 @dataclass(frozen=True)
 class Deny:
-    """Refuse the operation. The model reads the reason."""
+    """A gate's decision to refuse the operation.
+
+    Attributes:
+        reason: What the model is told.
+    """
 
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class Ask:
-    """Pause for a person's approval. With nobody to ask, this is a denial."""
+    """A gate's decision to pause for a person's approval. With nobody to ask, it is a denial.
+
+    Attributes:
+        reason: What the person is told.
+    """
 
     reason: str = ""
 
 
+class Approved(Allow):
+    """A person's yes to an `Ask`."""
+
+
+class Rejected(Deny):
+    """A person's no to an `Ask`."""
+
+
 Decision = Allow | Deny | Ask
 Gate = Callable[[GateRequest], Decision | Awaitable[Decision]]
-
-
-async def decide(gate: Gate, request: GateRequest) -> Decision:
-    """Ask the gate. One that raises, or answers anything but a decision, denies."""
-    try:
-        decision: object = gate(request)
-        if inspect.isawaitable(decision):
-            decision = await decision
-    except Exception as error:
-        logger.exception("The gate raised, so the operation is denied.")
-        return Deny(f"the gate raised {type(error).__name__}")
-    if isinstance(decision, Decision):
-        return decision
-    return Deny(f"the gate returned {type(decision).__name__}, not Allow(), Deny() or Ask()")
-
-
-def refusal_of(decision: Deny | Ask) -> str:
-    """What a model reads of a decision that stopped its operation."""
-    why = (
-        "Denied" if isinstance(decision, Deny) else "It needs approval, and there is nobody to ask"
-    )
-    return f"{why}: {decision.reason}" if decision.reason else f"{why}."

@@ -4,16 +4,10 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
-from agent_sandbox._audit.sinks import Audit, Sink
-from agent_sandbox._backends import NAMES
-from agent_sandbox._config.inputs import Inputs, NamedInputs, named_inputs
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._gate import Gate
-from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
 from agent_sandbox._policy.secrets import looks_like_credential
 
@@ -24,63 +18,6 @@ Command = str | Sequence[StrPath]
 # Lone surrogates, but for those by which Python stands for bytes that are not UTF-8.
 _HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _VARIABLE_NAME = re.compile(r"[^=\0]+")
-
-
-@dataclass(frozen=True)
-class SandboxConfig:
-    """A sandbox's arguments, checked."""
-
-    policy: Policy
-    image: Image
-    backend: str
-    inputs: NamedInputs
-    outputs: Path | None
-    env: dict[str, str]
-    gate: Gate | None
-    audit: Sink | None
-
-    @classmethod
-    def of(
-        cls,
-        policy: Policy | None = None,
-        *,
-        image: Image | None = None,
-        backend: str = "auto",
-        inputs: Inputs | None = None,
-        outputs: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
-        gate: Gate | None = None,
-        audit: Audit | None = None,
-    ) -> Self:
-        if backend not in ("auto", *NAMES):
-            choices = ", ".join(map(repr, ("auto", *NAMES)))
-            raise InvalidArgumentError(f"There is no backend {backend!r}. Choose from {choices}.")
-        folder = None if outputs is None else host_path("outputs", outputs)
-        if folder is not None and folder.exists() and not folder.is_dir():
-            raise InvalidArgumentError(f"outputs must be a folder, and {folder} is a file.")
-        policy = Policy() if policy is None else of_type("policy", policy, Policy)
-        return cls(
-            policy,
-            Image() if image is None else of_type("image", image, Image),
-            backend,
-            named_inputs(inputs),
-            folder,
-            environment(env, policy),
-            callback("gate", gate),
-            _sink(audit),
-        )
-
-
-def _sink(audit: Audit | None) -> Sink | None:
-    if audit is None or callable(audit):
-        return audit
-    if not isinstance(audit, str | os.PathLike):
-        raise InvalidArgumentError(
-            f"audit must be a path, or a function that takes an event, not {type(audit).__name__}."
-        )
-    if os.path.isdir(path := host_path("audit", audit)):
-        raise InvalidArgumentError(f"audit must be a file, and {path} is a folder.")
-    return path
 
 
 def of_type(name: str, value: object, kind: type[T]) -> T:

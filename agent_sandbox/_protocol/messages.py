@@ -1,0 +1,336 @@
+"""Every message between the host and the guest program, with its bounds.
+
+The first message on a stream is a request. The guest program may answer any request with
+`Failure` instead of its reply. All that a guest sends is hostile, so those fields have bounds.
+"""
+
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar, get_args
+
+from .codec import Bound, Message, between, matching, max_length
+
+MIB = 1024 * 1024
+MAX_MESSAGE_BYTES_TO_HOST = 256 * 1024
+MAX_MESSAGE_BYTES_TO_GUEST = 32 * MIB
+MAX_BLOB_BYTES = 16 * MIB
+MAX_PATH_LENGTH = 4096
+MAX_NAME_LENGTH = 255
+MAX_OUTPUT_FILES = 10_000
+"""A call reports one more than this if there are more, so that the host can tell."""
+
+
+def _stays_inside_its_folder(path: str) -> bool:
+    try:
+        path.encode(errors="surrogateescape")
+    except UnicodeError:
+        return False
+    if len(path) > MAX_PATH_LENGTH or "\0" in path:
+        return False
+    names = set(path.split("/"))
+    return max(map(len, names)) <= MAX_NAME_LENGTH and names.isdisjoint({"", ".", ".."})
+
+
+RelativePath = Annotated[
+    str, Bound(_stays_inside_its_folder, "a file name that no folder can hold")
+]
+TranscriptPath = Annotated[
+    str, matching(r"/run/sandbox/output/[0-9]{1,12}\.txt", "an output file in the wrong place")
+]
+Size = Annotated[int, between(0, 2**63 - 1, "a size that no file can have")]
+ExitCode = Annotated[int, between(0, 255, "an exit code that no process has")]
+Errno = Annotated[int, between(0, 255, "an error number that no system has")]
+Port = Annotated[int, between(1, 65535, "a port that no host has")]
+FileInfo = tuple[RelativePath, Size, bool]
+"""A path, a size, and whether it is a folder."""
+
+
+class Hello(Message):
+    """Starts the channel, or resumes it after a snapshot. Both ends send one."""
+
+    version: int
+    channel_id: Annotated[str, max_length(64, "a channel id that is too long")]
+
+
+class ToGuest(Message):
+    """What the host may send on a stream."""
+
+
+class ToHost(Message):
+    """What a guest may send on a stream."""
+
+
+Reply = TypeVar("Reply", bound=ToHost)
+
+
+class Request(ToGuest, Generic[Reply]):
+    """Opens a stream of the host's. The type argument is the message that completes it."""
+
+    _reply_type: ClassVar[type[ToHost]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for base in vars(cls).get("__orig_bases__", ()):
+            (cls._reply_type,) = get_args(base)
+
+    @property
+    def reply_type(self) -> type[Reply]:
+        return self._reply_type  # type: ignore[return-value]
+
+
+class Done(ToHost):
+    """The request succeeded, and there is nothing more to say."""
+
+
+class Failure(ToHost):
+    errno: Errno
+    problem: str
+
+
+# Starting a guest, and making it one particular sandbox.
+
+
+class Ping(Request[Done]):
+    """Answered as soon as the guest program runs."""
+
+
+class Preloaded(ToHost):
+    problem: str | None = None
+
+
+class Preload(Request[Preloaded]):
+    """Import these modules, and get ready to be the snapshot that sandboxes start from."""
+
+    modules: list[str]
+    disk_mb: int
+
+
+class WarmUp(Request[Done]):
+    """Run the code that `Configure` will need, so that its pages are in memory by then."""
+
+
+class Volume(Message):
+    """A block device that holds the inputs."""
+
+    device: str
+    size: int
+
+
+class NetworkSettings(Message):
+    listen: list[tuple[str, Port, str]]
+    """Each address and port to listen on from the start, and the host that it stands for."""
+    certificates: str
+
+
+class GuestSettings(Message):
+    """What is set again each time a guest is restored."""
+
+    env: dict[str, str]
+    network: NetworkSettings | None
+    time: float
+    entropy: str
+    """Random bytes, in hexadecimal."""
+
+
+class Configured(ToHost):
+    noexec_is_partial: bool
+
+
+class Configure(Request[Configured]):
+    """Apply a sandbox's settings to a guest in which no code has run."""
+
+    settings: GuestSettings
+    inputs: Volume | None
+    allow_programs: list[str] | None
+    disk_mb: int
+    max_processes: int | None
+    """None where the host enforces the limit."""
+    transcript_bytes: int
+
+
+class Reconfigure(Request[Configured]):
+    """Go on after a fork, a load or a suspension. Mounts and limits stay as they are."""
+
+    settings: GuestSettings
+
+
+# Housekeeping, which the application did not ask for.
+
+
+class IdleStatus(ToHost):
+    is_idle: bool
+
+
+class CheckIdle(Request[IdleStatus]):
+    """Ask whether every process in the guest is waiting for the host."""
+
+
+class RelieveMemory(Request[Done]):
+    """Kill the largest of the code's processes."""
+
+
+# Calls. Output comes as DATA and STDERR frames, between any number of `CallText`, `CallDisplay`
+# and `FileBatch` messages. Standard input goes as DATA frames.
+
+TextField = Literal["value", "name", "message", "traceback"]
+
+
+class CallText(ToHost):
+    """The BLOB frames before this are the call's value, or a part of its exception."""
+
+    field: TextField
+
+
+class CallDisplay(ToHost):
+    """The BLOB frames before this are a rich output, such as a plot."""
+
+    mime: str
+
+
+class FileBatch(ToHost):
+    """Part of a listing. In a call, it names what has changed under /outputs."""
+
+    files: list[FileInfo]
+
+
+class CallEnded(ToHost):
+    exit_code: ExitCode | None = None
+    timed_out: bool = False
+    died: bool = False
+    """The interpreter ended, and not by design."""
+    state_lost: bool = False
+    killed_for_memory: bool = False
+    memory_ran_out: bool = False
+    """Some process was killed for memory, though perhaps not the call's own."""
+    output_path: TranscriptPath | None = None
+
+
+class RunCode(Request[CallEnded]):
+    language: str
+    code: str
+    timeout: float
+
+
+class Command(Message):
+    args: str | list[str]
+    """A script for bash, or a program and its arguments."""
+    cwd: str | None
+    env: dict[str, str]
+
+
+class Exec(Request[CallEnded]):
+    command: Command
+    timeout: float
+
+
+# Background processes and forwarded ports, whose streams stay open for as long as they last.
+
+
+class TerminalSize(ToGuest):
+    """Sent on a process's stream, it resizes that process's terminal."""
+
+    rows: int
+    columns: int
+
+
+class ProcessExited(ToHost):
+    exit_code: ExitCode
+
+
+class Spawn(Request[ProcessExited]):
+    command: Command
+    terminal: TerminalSize | None = None
+
+
+class Kill(Request[Done]):
+    stream: int
+    """The stream of the process's `Spawn`."""
+
+
+class Connect(Request[Done]):
+    """After the reply, the stream carries a connection to this port of the guest."""
+
+    port: Port
+
+
+# Files. Content goes as DATA frames. From the host, an empty frame ends it.
+
+
+class FileSize(ToHost):
+    """Comes before content from the guest. It is 0 where the size is not known yet."""
+
+    size: Size
+
+
+class ReadFile(Request[Done]):
+    path: str
+
+
+class WriteFile(Request[Done]):
+    path: str
+    executable: bool = False
+
+
+class ListFolder(Request[Done]):
+    """Answered by `FileBatch` messages, with at most one entry more than `max_entries`."""
+
+    path: str
+    recursive: bool
+    max_entries: int
+
+
+class MakeFolder(Request[Done]):
+    path: str
+
+
+class Remove(Request[Done]):
+    path: str
+
+
+class PackFiles(Request[Done]):
+    """Send the writable folders as a tar stream."""
+
+
+class UnpackFiles(Request[Done]):
+    """Unpack such a stream, as the code's own user."""
+
+
+class AddInputFile(Request[Done]):
+    """Receive an input, which stays hidden until `PublishInputs`."""
+
+    path: str
+    executable: bool
+
+
+class AddInputFolder(Request[Done]):
+    path: str
+
+
+class PublishInputs(Request[Done]):
+    """Show the received inputs under /inputs, beside the earlier ones."""
+
+
+# The gateway, whose streams the guest opens. It closes a stream to refuse it.
+
+
+class GatewayRequest(ToHost):
+    """Opens a stream of the guest's."""
+
+
+class ResolveHost(GatewayRequest):
+    """Answered by `AllowedPorts`."""
+
+    host: str
+
+
+class AllowedPorts(ToGuest):
+    ports: list[Port]
+
+
+class OpenConnection(GatewayRequest):
+    """The stream then carries a connection to that host."""
+
+    host: str
+    port: Port
+
+
+class OpenPackageIndex(GatewayRequest):
+    """The stream then carries pip's requests."""
