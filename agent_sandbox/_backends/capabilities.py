@@ -49,6 +49,12 @@ class Capabilities:
     reasons: Mapping[Capability, str] = field(default_factory=dict)
     """Why a capability is missing, and the remedy."""
 
+    @classmethod
+    def of(
+        cls, *supported: Capability, reasons: Mapping[Capability, str] | None = None
+    ) -> "Capabilities":
+        return cls(frozenset(supported), reasons or {})
+
     def __contains__(self, capability: Capability) -> bool:
         return capability in self.supported
 
@@ -62,6 +68,17 @@ class Capabilities:
                 raise BackendUnavailableError(
                     f"{backend_title} cannot {_NEEDED_TO[capability]}: {reason}"
                 )
+
+
+# Why a backend whose guest is an ordinary user's process cannot do these.
+UNPRIVILEGED_REASONS: Mapping[Capability, str] = {
+    Capability.SNAPSHOTS: 'it has no snapshots. Use backend="auto".',
+    Capability.PAUSE: 'it cannot stop a guest and go on later. Use backend="auto".',
+    Capability.MOUNTS: "its guest has no privileges, so nothing can hide a program. Use "
+    'backend="auto", or leave allow_programs unset.',
+    Capability.ADDRESSES: "its guest has no privileges, and can stand in only for names and for "
+    '127.x addresses. Give the host by its name, or use backend="auto".',
+}
 
 
 def needed_by(policy: Policy) -> tuple[Capability, ...]:

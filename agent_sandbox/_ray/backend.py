@@ -1,15 +1,12 @@
 """The backend itself. Ray is slow to import, so that waits until a worker thread needs it."""
 
-from collections.abc import Mapping
 from importlib.util import find_spec
-from pathlib import Path
 
 from agent_sandbox._backends.base import Backend, Launcher
-from agent_sandbox._backends.features import Feature
+from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
-from agent_sandbox._supervisor.janitor import janitor
 
 _STAYS_ON_ITS_NODE = 'only the channel of a guest on a node reaches us. Use backend="auto".'
 
@@ -18,7 +15,13 @@ class Ray(Backend):
     name = "ray"
     title = "Ray"
     isolation = None
-    lacks: Mapping[Feature, str] = {"snapshots": _STAYS_ON_ITS_NODE, "pause": _STAYS_ON_ITS_NODE}
+    capabilities = Capabilities.of(
+        *LIMITS,
+        Capability.MOUNTS,
+        Capability.ADDRESSES,
+        Capability.SHARED_DISK,
+        reasons={Capability.SNAPSHOTS: _STAYS_ON_ITS_NODE, Capability.PAUSE: _STAYS_ON_ITS_NODE},
+    )
 
     def check_host(self) -> None:
         if find_spec("ray") is None:
@@ -32,14 +35,11 @@ class Ray(Backend):
 
         return f"a cluster whose nodes number {len(cluster.nodes())}"
 
-    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+    def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         from agent_sandbox._ray.machine import RayLauncher
         from agent_sandbox._ray.parcels import image_parcel
 
-        return RayLauncher(image, image_parcel(image), least)
-
-    def new_folder(self) -> Path:
-        return janitor().new_folder()
+        return RayLauncher(image, image_parcel(image), min_isolation)
 
 
 BACKEND = Ray()

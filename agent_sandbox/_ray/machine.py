@@ -10,12 +10,12 @@ from agent_sandbox._bridge import in_thread
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
-from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
+from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._ray import cluster, parcels
 from agent_sandbox._ray.actor import Actor
 from agent_sandbox._ray.node import release
-from agent_sandbox._supervisor.janitor import janitor
-from agent_sandbox._templates.selection import warn_once
+from agent_sandbox._warnings import warn_once
 
 
 @dataclass
@@ -33,7 +33,7 @@ class RayMachine(Machine):
     process: Actor
 
     def __init__(self, launcher: RayLauncher, resources: Resources) -> None:
-        super().__init__(resources, janitor().new_folder())
+        super().__init__(resources)
         self._launcher = launcher
 
     async def place(self) -> None:
@@ -54,16 +54,16 @@ class RayMachine(Machine):
             self.process.kill()
             await asyncio.shield(self.process.exited)
 
-    async def start(self, snapshot: Path | None) -> socket.socket:
+    async def start(self, snapshot: Path | None) -> ByteStream:
         ours, theirs = socket.socketpair()
         self.process.carry(theirs)
-        return self._cleanup.enter_context(ours)
+        return SocketStream(self._cleanup.enter_context(ours))
 
-    async def attach_inputs(self, folder: Path) -> Note | None:
+    async def attach_inputs(self, folder: Path) -> Volume | None:
         await in_thread(parcels.pack, {"inputs": folder}, archive := self.folder / "inputs.tar")
         await self.process.send_file(archive)
         archive.unlink()
-        volume: Note | None = await self.process.call("attach_inputs")
+        volume: Volume | None = await self.process.call("attach_inputs")
         return volume
 
     async def _placed(self) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,16 +12,19 @@ from agent_sandbox._backends.base import Machine, MachineFailed, Resources
 from agent_sandbox._bridge import arun, in_thread, schedule
 from agent_sandbox._cache.cache import cached, digest, existing, writing_cache
 from agent_sandbox._cache.pruning import building
-from agent_sandbox._client.guest import ANSWER_SECONDS, Guest, deadline
+from agent_sandbox._client.deadlines import ANSWER_SECONDS, deadline
+from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.runtime import fingerprint, program_files
 from agent_sandbox._policy import Isolation, Policy
-from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.byte_stream import SocketStream
+from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._ray import parcels
 from agent_sandbox._supervisor.client import Exit, supervisor
 from agent_sandbox._templates import selection
-from agent_sandbox._templates.template import START_FAILURES, explained
+from agent_sandbox._templates.template import START_FAILURES, explain_start_failure
+from agent_sandbox._warnings import past_warnings
 
 # Below 100 KiB, Ray puts a value in the message itself and not in its object store.
 CHUNK_BYTES = 96 * 1024
@@ -77,15 +81,17 @@ class Node:
             self._guest, isolation = await arun(self._start(image, parcel, policy))
         except SandboxError as error:
             return error
-        self._connection = self._guest.connection.dup()
+        stream = self._guest.byte_stream
+        assert isinstance(stream, SocketStream) and isinstance(stream.socket, socket.socket)
+        self._connection = stream.socket.dup()
         self._connection.setblocking(False)
         return isolation
 
     async def past_warnings(self) -> list[str]:
         """Such as that it fell back to gVisor. Nobody reads a node's log."""
-        return selection.past_warnings()
+        return past_warnings()
 
-    async def attach_inputs(self) -> Note | Exception | None:
+    async def attach_inputs(self) -> Volume | Exception | None:
         try:
             return await arun(_attach_inputs(self._machine))
         except (SandboxError, MachineFailed) as error:
@@ -144,7 +150,9 @@ class Node:
             async with deadline(ANSWER_SECONDS):
                 await guest.channel.quiesce()
         except START_FAILURES as error:
-            raise await explained(error, guest.machine, "a guest did not start") from None
+            raise await explain_start_failure(
+                error, guest.machine, "a guest did not start"
+            ) from None
         process = guest.machine.process
         process.on_memory_pressure = lambda: self._tell("memory pressure")
         process.exited.add_done_callback(lambda exited: self._tell(exited.result()))
@@ -166,7 +174,7 @@ def _unpacked(parcel: str, archive: Path) -> Path:
     return entry
 
 
-async def _attach_inputs(machine: Machine) -> Note | None:
+async def _attach_inputs(machine: Machine) -> Volume | None:
     with writing_cache():
         await in_thread(parcels.unpack, await _incoming(), machine.folder / "staged")
         return await machine.attach_inputs(machine.folder / "staged/inputs")

@@ -187,6 +187,11 @@ def supervisor() -> Supervisor:
     return _supervisors[home]
 
 
+def new_private_folder() -> Path:
+    """A folder that goes when this process does, if not before. Call it on the core loop."""
+    return supervisor().new_folder()
+
+
 def _loader_settings() -> dict[str, str]:
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 

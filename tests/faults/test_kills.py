@@ -162,7 +162,7 @@ ANSWER = """
 with Sandbox(**small) as sandbox:
     print(sandbox.run_code("6 * 7").value)
 """
-BOOT = "_backends.gvisor.backend.GVisorMachine.hold_limits"
+BOOT = "_backends.gvisor.backend.GVisorMachine.enforce_limits"
 SNAPSHOT = "_backends.gvisor.backend.GVisorMachine.while_alive"
 
 

@@ -7,15 +7,26 @@ import platform
 import re
 import socket
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from agent_sandbox._backends import host, inputs_folder
-from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.base import (
+    Backend,
+    Launcher,
+    Machine,
+    MachineFailed,
+    Resources,
+    SupervisedLimits,
+)
 from agent_sandbox._backends.bubblewrap import seccomp
-from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
+from agent_sandbox._backends.capabilities import (
+    LIMITS,
+    UNPRIVILEGED_REASONS,
+    Capabilities,
+    Capability,
+)
 from agent_sandbox._backends.programs import find_program
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._errors import BackendUnavailableError
@@ -23,6 +34,7 @@ from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
+from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 from agent_sandbox._supervisor.client import Ward, supervisor
 
@@ -32,14 +44,14 @@ _VARIABLE = "AGENT_SANDBOX_BWRAP"
 _LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
 
 
-class BubblewrapMachine(Machine):
+class BubblewrapMachine(Machine, SupervisedLimits):
     process: Ward
 
     def __init__(self, launcher: "BubblewrapLauncher", resources: Resources) -> None:
-        super().__init__(resources, supervisor().new_folder())
+        super().__init__(resources)
         self._launcher = launcher
 
-    async def start(self, snapshot: Path | None) -> socket.socket:
+    async def start(self, snapshot: Path | None) -> ByteStream:
         inputs_folder.make(self.folder)
         (self.folder / "seccomp").write_bytes(seccomp.program(platform.machine()))
         ours, theirs = socket.socketpair()
@@ -51,9 +63,9 @@ class BubblewrapMachine(Machine):
                 stdin=theirs,
                 visible_cpus=self.resources.cpus,
             )
-        return ours
+        return SocketStream(ours)
 
-    async def hold_limits(self) -> None:
+    async def enforce_limits(self) -> None:
         limits = {"folders": ["/workspace", "/run"], "memory_mb": self.resources.memory_mb}
         if not await self.process.limit("processes", **limits):
             raise MachineFailed("it exited")
@@ -99,7 +111,7 @@ class Bubblewrap(Backend):
     name = "bubblewrap"
     title = "Bubblewrap"
     isolation = "shared-kernel"
-    lacks = WITHOUT_PRIVILEGES
+    capabilities = Capabilities.of(*LIMITS, Capability.SHARED_DISK, reasons=UNPRIVILEGED_REASONS)
     variables = (_VARIABLE,)
 
     def check_host(self) -> None:
@@ -107,17 +119,17 @@ class Bubblewrap(Backend):
         if problem := host.user_namespace_problem():
             raise BackendUnavailableError(problem)
 
-    def lacks_here(self) -> Mapping[Feature, str]:
+    def capabilities_here(self) -> Capabilities:
         if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14):
-            return self.lacks
+            return self.capabilities
         why = "before Linux 5.14, it counts all of a user's processes. Use a newer kernel."
-        return {**self.lacks, "max_processes": why}
+        return self.capabilities.without({Capability.PROCESS_LIMIT: why})
 
     def provision(self) -> str:
         path, version = _find_bwrap()
         return f"bubblewrap {version} at {path}"
 
-    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+    def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         bwrap, _ = _find_bwrap()
         return BubblewrapLauncher(bwrap, build_rootfs(image), host.is_real_root(), _has_landlock())
 

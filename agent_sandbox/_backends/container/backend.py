@@ -2,12 +2,18 @@
 
 import os
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._backends import features, inputs_folder
+from agent_sandbox._backends import inputs_folder
 from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.capabilities import (
+    LIMITS,
+    UNPRIVILEGED_REASONS,
+    Capabilities,
+    Capability,
+    require_isolation,
+)
 from agent_sandbox._backends.container.attached import Attached
 from agent_sandbox._backends.container.engine import (
     CONFINED,
@@ -17,14 +23,13 @@ from agent_sandbox._backends.container.engine import (
     find_engine,
 )
 from agent_sandbox._backends.container.images import BASE_VARIABLE, EngineImage, engine_image
-from agent_sandbox._backends.features import WITHOUT_PRIVILEGES, Feature
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.runtime import INIT, etc_files
 from agent_sandbox._policy import MIB, Isolation
+from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._provision.tools import ToolFailed
-from agent_sandbox._supervisor.janitor import janitor
 
 # An engine cannot put several folders on one tmpfs, so each gets some sixteenths of disk_mb.
 DISK_SHARES = {"/workspace": 8, "/outputs": 4, "/tmp": 3, "/dev/shm": 1}
@@ -42,13 +47,13 @@ done
 
 class ContainerMachine(Machine):
     def __init__(self, launcher: "ContainerLauncher", resources: Resources) -> None:
-        super().__init__(resources, janitor().new_folder())
+        super().__init__(resources)
         self._launcher = launcher
         self.isolation = launcher.isolation
         # Under another kernel a cgroup would count that kernel's threads, and the guest counts.
-        self.counts_processes = launcher.isolation == "shared-kernel"
+        self._engine_counts_processes = launcher.isolation == "shared-kernel"
 
-    async def start(self, snapshot: Path | None) -> socket.socket:
+    async def start(self, snapshot: Path | None) -> ByteStream:
         engine, name = self._launcher.engine, f"agent-sandbox-{os.urandom(8).hex()}"
         argv = [
             *(*engine.command, "run", *CONFINED, *engine.run_options, f"--name={name}"),
@@ -64,10 +69,13 @@ class ContainerMachine(Machine):
         except OSError as error:
             theirs.close()
             raise MachineFailed(str(error)) from None
-        return ours
+        return SocketStream(ours)
 
     async def attach_inputs(self, folder: Path) -> None:
         await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
+
+    def guest_process_limit(self, max_processes: int) -> int | None:
+        return None if self._engine_counts_processes else max_processes
 
     def _limits(self) -> list[str]:
         size = self.resources
@@ -75,7 +83,7 @@ class ContainerMachine(Machine):
             *_memory_options(size.memory_mb),
             f"--cpus={min(size.cpus, self._launcher.engine.cpus)}",
             # One more, for the guest program.
-            f"--pids-limit={size.max_processes + 1 if self.counts_processes else -1}",
+            f"--pids-limit={size.max_processes + 1 if self._engine_counts_processes else -1}",
         ]
 
     def _mounts(self) -> list[str]:
@@ -115,35 +123,36 @@ class Container(Backend):
     name = "container"
     title = "A container"
     isolation = None
-    lacks: Mapping[Feature, str] = {
-        **WITHOUT_PRIVILEGES,
-        "shared_disk": "an engine gives each folder a tmpfs of its own.",
-    }
+    capabilities = Capabilities.of(
+        *LIMITS,
+        reasons={
+            **UNPRIVILEGED_REASONS,
+            Capability.SHARED_DISK: "an engine gives each folder a tmpfs of its own.",
+        },
+    )
     variables = (ENGINE_VARIABLE, RUNTIME_VARIABLE, BASE_VARIABLE)
 
     def check_host(self) -> None:
         find_engine()
 
-    def lacks_here(self) -> Mapping[Feature, str]:
+    def capabilities_here(self) -> Capabilities:
         engine = find_engine()
         why = (
             f"{engine.title} has no cgroup controller for it, and would ignore it. Run the engine "
             "as root, or use cgroups v2 and delegate `cpu memory pids` to this user."
         )
-        return {**self.lacks, **{limit: why for limit, held in engine.holds.items() if not held}}
+        ignored = [limit for limit, is_enforced in engine.enforces.items() if not is_enforced]
+        return self.capabilities.without(dict.fromkeys(ignored, why))
 
     def provision(self) -> str:
         engine = find_engine()
         return f"{engine.title} with {engine.runtime}"
 
-    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+    def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         engine = find_engine()
-        features.require_isolation(_promised_by(engine.runtime), least)  # before a long build
+        require_isolation(_promised_by(engine.runtime), min_isolation)  # before a long build
         built = engine_image(engine, image)
         return ContainerLauncher(engine, built, _try_out(engine, built))
-
-    def new_folder(self) -> Path:
-        return janitor().new_folder()
 
 
 def _memory_options(memory_mb: int) -> list[str]:
@@ -168,7 +177,7 @@ def _try_out(engine: Engine, image: EngineImage) -> Isolation:
     kernel, *figures = said.split() or [""]
     if not any(int(figure) <= _TRIAL_MB * MIB for figure in figures if figure.isdecimal()):
         why = f"{engine.runtime} ignored it in a trial. Let that runtime use cgroups."
-        features.require(["memory_mb"], {"memory_mb": why})
+        Container.capabilities.without({Capability.MEMORY_LIMIT: why}).require(LIMITS)
     return "shared-kernel" if kernel == engine.kernel else _promised_by(engine.runtime)
 
 

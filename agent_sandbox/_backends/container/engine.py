@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agent_sandbox._backends.features import Feature
+from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._backends.programs import find_program
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._provision.tools import ToolFailed, run_tool
@@ -35,7 +35,7 @@ class Engine:
     runtime: str
     kernel: str
     cpus: int
-    holds: Mapping[Feature, bool]
+    enforces: Mapping[Capability, bool]
     """It takes a limit that it cannot hold with no more than a warning."""
 
     def call(self, *arguments: str | Path, timeout: float = 1800) -> str:
@@ -90,10 +90,10 @@ def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
         runtime=runtime or info["DefaultRuntime"],
         kernel=info["KernelVersion"],
         cpus=info["NCPU"],
-        holds={
-            "memory_mb": info["MemoryLimit"],
-            "cpus": info["CpuCfsQuota"],
-            "max_processes": info["PidsLimit"],
+        enforces={
+            Capability.MEMORY_LIMIT: info["MemoryLimit"],
+            Capability.CPU_LIMIT: info["CpuCfsQuota"],
+            Capability.PROCESS_LIMIT: info["PidsLimit"],
         },
     )
 
@@ -124,10 +124,10 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
         runtime=runtime or default,
         kernel=host["kernel"],
         cpus=host["cpus"],
-        holds={
-            "memory_mb": "memory" in controllers,
-            "cpus": "cpu" in controllers,
-            "max_processes": "pids" in controllers,
+        enforces={
+            Capability.MEMORY_LIMIT: "memory" in controllers,
+            Capability.CPU_LIMIT: "cpu" in controllers,
+            Capability.PROCESS_LIMIT: "pids" in controllers,
         },
     )
 

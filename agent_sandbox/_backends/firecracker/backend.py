@@ -5,7 +5,8 @@ import platform
 from pathlib import Path
 
 from agent_sandbox._backends import host
-from agent_sandbox._backends.base import Backend, Launcher, Machine, Resources
+from agent_sandbox._backends.base import Launcher, Machine, Resources, SnapshotBackend
+from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.binary import find_binaries
 from agent_sandbox._backends.firecracker.confinement import best_confinement
@@ -51,10 +52,18 @@ def _pack_drives(rootfs: RootFS, entry: Path) -> None:
     (entry / "identity").write_text(os.urandom(8).hex())
 
 
-class Firecracker(Backend):
+class Firecracker(SnapshotBackend):
     name = "firecracker"
     title = "Firecracker"
     isolation = "microvm"
+    capabilities = Capabilities.of(
+        *LIMITS,
+        Capability.SNAPSHOTS,
+        Capability.PAUSE,
+        Capability.MOUNTS,
+        Capability.ADDRESSES,
+        Capability.SHARED_DISK,
+    )
     variables = ("AGENT_SANDBOX_FIRECRACKER", "AGENT_SANDBOX_KERNEL")
 
     def check_host(self) -> None:
@@ -83,7 +92,7 @@ class Firecracker(Backend):
         drives.mke2fs()
         return f"Firecracker {binaries.version} with {kernel.origin}"
 
-    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+    def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         rootfs = build_rootfs(image)
         entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
         return FirecrackerLauncher(entry, rootfs.preload)

@@ -10,13 +10,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agent_sandbox._backends.base import Machine, MachineFailed, Resources
+from agent_sandbox._backends.base import Machine, MachineFailed, Pausable, Resources, Snapshottable
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.confinement import API_SOCKET
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
-from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
+from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._provision.tools import ToolFailed
 from agent_sandbox._supervisor.client import Ward, supervisor
 
@@ -32,16 +33,16 @@ BOOT_ARGUMENTS = (
 )
 
 
-class FirecrackerMachine(Machine):
+class FirecrackerMachine(Machine, Snapshottable, Pausable):
     process: Ward
 
     def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
-        super().__init__(resources, supervisor().new_folder())
+        super().__init__(resources)
         self._launcher = launcher
         self._inputs = self.folder / "volume"  # outside the jail, where the VMM cannot swap it
         self._connection = self._cleanup.enter_context(ExitStack())
 
-    async def start(self, snapshot: Path | None) -> socket.socket:
+    async def start(self, snapshot: Path | None) -> ByteStream:
         self._jail = self._launcher.confinement(self._launcher.binaries, self.folder)
         self._root = self._jail.root
         # Reached through a descriptor, because a socket's path may not be longer than 107 bytes.
@@ -68,14 +69,14 @@ class FirecrackerMachine(Machine):
         await (self._restore() if snapshot else self._boot())
         return await self._accept_guest()
 
-    async def attach_inputs(self, folder: Path) -> Note:
+    async def attach_inputs(self, folder: Path) -> Volume:
         try:
             size = await run_to_completion(in_thread(drives.pack, folder, self._inputs))
         except ToolFailed as error:
             raise MachineFailed(str(error)) from None
         os.link(self._inputs, self._root / "inputs")
         await self._api.call("PATCH", "/drives/inputs", drive_id="inputs", path_on_host="inputs")
-        return {"device": "/dev/vdb", "size": size}
+        return Volume(device="/dev/vdb", size=size)
 
     async def snapshot(self, into: Path) -> None:
         await self._api.call("PATCH", "/vm", state="Paused")
@@ -84,7 +85,7 @@ class FirecrackerMachine(Machine):
         await self._api.call("PUT", "/snapshot/create", **paths)
         await in_thread(self._take_snapshot_files, into)
 
-    async def continue_after_snapshot(self) -> socket.socket:
+    async def continue_after_snapshot(self) -> ByteStream:
         for name in _SNAPSHOT_FILES:
             (self._root / f"next-{name}").unlink(missing_ok=True)
         with suppress(BlockingIOError):
@@ -100,11 +101,11 @@ class FirecrackerMachine(Machine):
     async def resume(self) -> None:
         await self.process.signal(signal.SIGCONT)
 
-    async def _accept_guest(self) -> socket.socket:
+    async def _accept_guest(self) -> ByteStream:
         """A snapshot resets the connection, and the guest dials again."""
         guest, _ = await self.while_alive(asyncio.get_running_loop().sock_accept(self._listener))
         self._connection.close()
-        return self._connection.enter_context(guest)
+        return SocketStream(self._connection.enter_context(guest))
 
     def _take_snapshot_files(self, into: Path) -> None:
         """Every clone maps these. They are checked once they are out of the VMM's reach."""

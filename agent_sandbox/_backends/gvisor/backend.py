@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_sandbox._backends import host, inputs_folder
-from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
+from agent_sandbox._backends.base import (
+    Freezable,
+    Launcher,
+    Machine,
+    MachineFailed,
+    Pausable,
+    Resources,
+    SnapshotBackend,
+    Snapshottable,
+    SupervisedLimits,
+)
+from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import digest, file_fingerprints
@@ -15,7 +26,7 @@ from agent_sandbox._images.image import Image
 from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
-from agent_sandbox._protocol.connection import SEND_BYTES
+from agent_sandbox._protocol.byte_stream import SEND_BYTES, ByteStream, SocketStream
 from agent_sandbox._supervisor.client import Ward, supervisor
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
@@ -37,15 +48,14 @@ _WITHOUT_ROOT = (
 )
 
 
-class GVisorMachine(Machine):
+class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits):
     process: Ward
-    needs_limits_held = is_dear_when_idle = True
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
-        super().__init__(resources, supervisor().new_folder())
+        super().__init__(resources)
         self._launcher = launcher
 
-    async def start(self, snapshot: Path | None) -> socket.socket:
+    async def start(self, snapshot: Path | None) -> ByteStream:
         inputs_folder.make(self.folder)
         if snapshot and (snapshot / "inputs").exists():
             await self.attach_inputs(snapshot / "inputs")
@@ -54,7 +64,7 @@ class GVisorMachine(Machine):
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):  # the usual size holds less than a frame, and wake-ups are dear
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BYTES)
-        self._connection = self._cleanup.enter_context(ours)
+        self._stream = SocketStream(self._cleanup.enter_context(ours))
         with theirs:
             self.process = supervisor().spawn(
                 self._launcher.command(*action, _CONTAINER),
@@ -64,9 +74,9 @@ class GVisorMachine(Machine):
                 # The number of CPUs that a guest sees is the number that it could use at boot.
                 visible_cpus=None if snapshot else self.resources.cpus,
             )
-        return ours
+        return self._stream
 
-    async def hold_limits(self) -> None:
+    async def enforce_limits(self) -> None:
         limits = {"memory_mb": self.resources.memory_mb, "cpus": self.resources.cpus}
         if not await self.process.limit("kernel", memory_file="runsc-memory", **limits):
             raise MachineFailed("it exited")
@@ -81,8 +91,8 @@ class GVisorMachine(Machine):
             "checkpoint", f"--image-path={into}", "--compression=none", "--leave-running"
         )
 
-    async def continue_after_snapshot(self) -> socket.socket:
-        return self._connection
+    async def continue_after_snapshot(self) -> ByteStream:
+        return self._stream
 
     async def pause(self) -> None:
         await self._runsc("pause")
@@ -150,10 +160,18 @@ class GVisorLauncher(Launcher):
         return [*_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
 
 
-class GVisor(Backend):
+class GVisor(SnapshotBackend):
     name = "gvisor"
     title = "gVisor"
     isolation = "userspace-kernel"
+    capabilities = Capabilities.of(
+        *LIMITS,
+        Capability.SNAPSHOTS,
+        Capability.PAUSE,
+        Capability.MOUNTS,
+        Capability.ADDRESSES,
+        Capability.SHARED_DISK,
+    )
     variables = ("AGENT_SANDBOX_RUNSC",)
 
     def check_host(self) -> None:
@@ -165,7 +183,7 @@ class GVisor(Backend):
         runsc = find_runsc()
         return f"runsc {runsc.version} at {runsc.path}"
 
-    def prepare(self, image: Image, least: Isolation | None = None) -> Launcher:
+    def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         return GVisorLauncher(find_runsc(), build_rootfs(image), host.is_real_root())
 
     def snapshot_conditions(self) -> dict[str, str]:
