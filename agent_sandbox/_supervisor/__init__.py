@@ -1,6 +1,10 @@
-"""One small process for each owner, which starts the VMMs, holds their limits and reaps them.
+"""One small process for each host process, which cleans up after it however it ends.
 
-It is apart from the owner so that it still acts when the owner is busy, stopped or killed. The
-janitor is its portable counterpart. `client` and `janitor` are the owner's side; the rest runs in
-those processes, and uses the standard library alone.
+The supervisor kills the supervised processes, runs the clean-up commands, and removes the host
+process's private folder. It also enforces the limits that no kernel does. As a process of its own,
+it still acts when the host process is busy, stopped or killed.
+
+`client`, `handle` and `private_folder` run in the host process, and `messages` in both. The rest
+runs in the supervisor, and imports only the standard library and the codec. Supervising a process
+needs Linux. Everything else works on any system.
 """

@@ -1,139 +1,139 @@
-"""The owner's side of the supervisor."""
+"""The host process's side of the supervisor."""
 
-import asyncio
 import atexit
-import json
 import os
-import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from agent_sandbox import _settings
-from agent_sandbox._bridge import after_fork, first_of
-from agent_sandbox._cache.cache import section, writing_cache
+from agent_sandbox._bridge import after_fork
+from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._protocol.codec import encode_message
 from agent_sandbox._provision.tools import SYSTEM_PATH
+from agent_sandbox._supervisor.handle import SupervisedProcess
+from agent_sandbox._supervisor.messages import (
+    AddCleanupCommand,
+    Exit,
+    HostMessage,
+    RemoveCleanupCommand,
+    StartProcess,
+    StopSupervisor,
+    WatchControlSocket,
+)
+from agent_sandbox._supervisor.private_folder import create_private_folder
 
-_MESSAGE_BYTES = 65536
-# Started as a package of its own, so that it imports nothing else of this library.
-_START = (
-    f"import sys; sys.path.append({str(Path(__file__).parent.parent)!r}); "
-    "from _supervisor.main import main; main()"
+__all__ = [
+    "DETACHED",
+    "Exit",
+    "SupervisedProcess",
+    "Supervisor",
+    "host_is_exiting",
+    "new_private_folder",
+    "supervisor",
+]
+
+_CREATE_NEW_PROCESS_GROUP = 0x200
+# With these arguments of Popen, Ctrl-C at the terminal reaches the host process alone.
+DETACHED: dict[str, Any] = (
+    {"creationflags": _CREATE_NEW_PROCESS_GROUP} if os.name == "nt" else {"start_new_session": True}
+)
+_STOP_SECONDS = 10
+_STOP_SECONDS_WITH_COMMANDS = 30
+# An empty module stands in for the package, whose `__init__` would import the whole library.
+_BOOTSTRAP = (
+    "import sys, types; "
+    "package = sys.modules['agent_sandbox'] = types.ModuleType('agent_sandbox'); "
+    f"package.__path__ = [{str(Path(__file__).parents[1])!r}]; "
+    "from agent_sandbox._supervisor.main import main; main()"
 )
 
 
-@dataclass(frozen=True)
-class Exit:
-    exit_code: int | None = None
-    log: str = "the process that watches over it was killed"
-    out_of_memory: bool = False
+class _Connection:
+    """One supervisor process, and the pipe and the control socket that lead to it."""
 
+    def __init__(self, folder: Path) -> None:
+        self._control: socket.socket | None = None
+        self._control_is_watched = False
+        stdout = subprocess.DEVNULL
+        environment = None
+        with ExitStack() as stack:
+            if sys.platform == "linux":
+                self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                stdout = stack.enter_context(theirs).fileno()
+                environment = _minimal_environment()
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(folder)],
+                bufsize=0,
+                cwd=folder.anchor,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                **DETACHED,
+            )
+        assert self._process.stdin is not None
+        self._pipe = self._process.stdin
 
-class Ward:
-    """A process that the supervisor runs. It and its descendants never outlive this process."""
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
-    def __init__(self, events: socket.socket) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._events = events
-        self._pid: int | None = None
-        self._obeyed: asyncio.Future[None] = self._loop.create_future()
-        self.exited: asyncio.Future[Exit] = self._loop.create_future()
-        self.on_memory_pressure: Callable[[], object] = lambda: None
-        events.setblocking(False)
-        self._loop.add_reader(events.fileno(), self._read)
+    def send(self, message: HostMessage) -> None:
+        unsent = encode_message(message) + b"\n"
+        with suppress(OSError):  # If it has died, its replacement is told everything.
+            while unsent:
+                written = self._pipe.write(unsent)
+                unsent = unsent[written:]
 
-    async def limit(self, kind: Literal["kernel", "processes"], **limits: object) -> bool:
-        """Have the limits held from now on. False if the process has ended instead.
+    def start_process(self, request: StartProcess, fds: list[int]) -> None:
+        assert self._control is not None, "only Linux can supervise a process"
+        if not self._control_is_watched:
+            self._control_is_watched = True
+            self.send(WatchControlSocket(host_pid=os.getpid()))
+        with suppress(ConnectionError):  # A dead supervisor shows as the exit of the process.
+            socket.send_fds(self._control, [encode_message(request)], fds)
 
-        The guest is a kernel in user space, or processes of the host's; see `limits.KINDS`.
-        """
-        await self._order(kind=kind, limits=limits)
-        return not self.exited.done()
+    def stop(self, timeout: float) -> None:
+        self.send(StopSupervisor())
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        self.close()
 
-    async def signal(self, number: int) -> None:
-        await self._order(signal=number)
-
-    def set_frozen(self, frozen: bool) -> None:
-        """Stop or continue the kernel whose limits are held."""
-        with suppress(OSError):
-            self._events.send(json.dumps({"frozen": frozen}).encode())
-
-    async def _order(self, **order: object) -> None:
-        """One at a time."""
-        self._obeyed = self._loop.create_future()
-        with suppress(OSError):
-            self._events.send(json.dumps(order).encode())
-        await first_of(self._obeyed, self.exited)
-
-    def kill(self) -> None:
-        with suppress(OSError):
-            self._events.shutdown(socket.SHUT_WR)
-
-    async def wait(self) -> Exit:
-        return await asyncio.shield(self.exited)
-
-    def _read(self) -> None:
-        try:
-            event = json.loads(self._events.recv(_MESSAGE_BYTES) or b"{}")
-        except (BlockingIOError, ConnectionResetError):
-            return  # after a reset, what was sent before it is still there to read
-        if "relieve" in event:
-            self.on_memory_pressure()
-        elif "obeyed" in event:
-            self._obeyed.set_result(None)
-        elif "started" in event:
-            self._pid = event["started"]
-        else:
-            if not event and self._pid is not None:
-                _end_orphan(self._pid)
-            self._loop.remove_reader(self._events.fileno())
-            self._events.close()
-            self.exited.set_result(Exit(**event))
-
-
-def _end_orphan(root: int) -> None:
-    """Its supervisor is dead. A paused guest would never see that its channel has closed."""
-    from agent_sandbox._supervisor import procfs
-
-    for pid in procfs.family(root):
-        with suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+    def close(self) -> None:
+        if self._process.returncode is None:
+            self._process.returncode = 0  # Or Popen would warn that it is still running.
+        self._pipe.close()
+        if self._control is not None:
+            self._control.close()
 
 
 class Supervisor:
+    """The private folder, the clean-up commands, and the process that sees to both."""
+
     def __init__(self) -> None:
-        self.folder, self._folder_lock = _claim_run_folder()
-        self._start()
+        # Clean-up commands are also removed from threads other than the core loop's.
+        self._lock = threading.Lock()
+        self._is_stopped = False
+        self._cleanup_commands: dict[str, AddCleanupCommand] = {}
+        self._private_folder = create_private_folder()
+        self._connection = self._connect()
 
-    def revive(self) -> None:
-        """The folder stays, as it holds sandboxes' inputs and those that are suspended."""
-        if self._process.poll() is not None:
-            self._control.close()
-            self._start()
+    @property
+    def folder(self) -> Path:
+        return self._private_folder.path
 
-    def _start(self) -> None:
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START, str(os.getpid()), str(self.folder)],
-                cwd="/",
-                env={"PATH": SYSTEM_PATH, **_loader_settings()},
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C at the terminal is for the owner to handle
-            )
-
-    def new_folder(self) -> Path:
-        """A private folder that goes when the owner does, if not before."""
-        with writing_cache():
-            return Path(tempfile.mkdtemp(prefix="", dir=self.folder))
+    def repair(self) -> None:
+        """Replace the folder if it was deleted, and the process if it was killed."""
+        with self._lock:
+            if not self.folder.is_dir():
+                self._move_to_new_folder()
+            self._restart_if_dead()
 
     def spawn(
         self,
@@ -144,105 +144,126 @@ class Supervisor:
         visible_cpus: int | None = None,
         without_network: bool = False,
         dies_with_supervisor: bool = False,
-    ) -> Ward:
-        """`without_network` puts it in an empty network namespace, which needs root."""
-        request = {
-            "argv": list(map(str, argv)),
-            "cwd": str(cwd),
-            "visible_cpus": visible_cpus,
-            "without_network": without_network,
-            "dies_with_supervisor": dies_with_supervisor,
-        }
+    ) -> SupervisedProcess:
+        """Start a process, on Linux. `without_network` gives it an empty network, as root."""
+        request = StartProcess(
+            argv=list(map(str, argv)),
+            cwd=str(cwd),
+            visible_cpus=visible_cpus,
+            without_network=without_network,
+            dies_with_supervisor=dies_with_supervisor,
+        )
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, suppress(ConnectionError):  # a dead supervisor shows as the ward's exit
-            fds = [theirs.fileno(), *([stdin.fileno()] if stdin else [])]
-            socket.send_fds(self._control, [json.dumps(request).encode()], fds)
-        return Ward(ours)
+        with theirs, self._lock:
+            fds = [theirs.fileno()]
+            if stdin is not None:
+                fds.append(stdin.fileno())
+            self._connection.start_process(request, fds)
+        return SupervisedProcess(ours)
+
+    def add_cleanup_command(self, name: str, argv: Sequence[str]) -> None:
+        """Have a command run, in the present environment, when this process ends."""
+        command = AddCleanupCommand(name=name, argv=list(argv), env=dict(os.environ))
+        with self._lock:
+            self._cleanup_commands[name] = command
+            self._send(command)
+
+    def remove_cleanup_command(self, name: str) -> None:
+        with self._lock:
+            self._cleanup_commands.pop(name, None)
+            self._send(RemoveCleanupCommand(name=name))
 
     def stop(self) -> None:
-        with suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=10)
-        self.disown()
+        """Have it clean up now, and wait for that."""
+        with self._lock:
+            self._is_stopped = True
+        timeout = _STOP_SECONDS_WITH_COMMANDS if self._cleanup_commands else _STOP_SECONDS
+        self._connection.stop(timeout)
+        self._private_folder.close_lock()
 
     def disown(self) -> None:
-        self._process.returncode = self._process.returncode or 0
-        self._control.close()
-        os.close(self._folder_lock)
+        """In a forked child, close the copies of the parent's descriptors."""
+        self._is_stopped = True
+        self._connection.close()
+        self._private_folder.close_lock()
+
+    def _connect(self) -> _Connection:
+        connection = _Connection(self.folder)
+        for command in self._cleanup_commands.values():
+            connection.send(command)
+        return connection
+
+    def _send(self, message: HostMessage) -> None:
+        if not self._is_stopped:
+            self._restart_if_dead()
+            self._connection.send(message)
+
+    def _restart_if_dead(self) -> None:
+        """The folder stays, as it holds the inputs of sandboxes, and those that are suspended."""
+        if not self._connection.is_alive:
+            dead = self._connection
+            self._connection = self._connect()
+            dead.close()
+
+    def _move_to_new_folder(self) -> None:
+        """The supervised processes end, since their files are gone. Containers run on."""
+        old_folder = self._private_folder
+        old_connection = self._connection
+        self._private_folder = create_private_folder()
+        self._connection = self._connect()
+        for name in self._cleanup_commands:
+            old_connection.send(RemoveCleanupCommand(name=name))
+        old_connection.stop(_STOP_SECONDS)
+        old_folder.close_lock()
 
 
 _supervisors: dict[Path, Supervisor] = {}
-_exiting = False
+_is_exiting = False
 
 
 def supervisor() -> Supervisor:
-    """The supervisor of the current cache. Call it on the core loop."""
+    """Return the supervisor for the current cache. Call it on the core loop."""
     home = _settings.home()
-    if home in _supervisors and not _supervisors[home].folder.is_dir():
-        _supervisors.pop(home).stop()
-    if home not in _supervisors:
-        _supervisors[home] = Supervisor()
-    _supervisors[home].revive()
-    return _supervisors[home]
+    current = _supervisors.get(home)
+    if current is None:
+        current = _supervisors[home] = Supervisor()
+    current.repair()
+    return current
 
 
 def new_private_folder() -> Path:
-    """A folder that goes when this process does, if not before. Call it on the core loop."""
-    return supervisor().new_folder()
-
-
-def _loader_settings() -> dict[str, str]:
-    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-
-
-def _claim_run_folder() -> tuple[Path, int]:
-    """Make this owner's folder and hold its lock; remove those whose locks nobody holds."""
-    import fcntl
-
-    runs = section("run")
+    """Make a folder that is removed when this process ends. Call it on the core loop."""
+    parent = supervisor().folder
     with writing_cache():
-        turn = os.open(runs, os.O_RDONLY)
-        try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            for other in runs.iterdir():
-                with suppress(OSError):
-                    os.close(_lock(other))
-                    shutil.rmtree(other)
-            folder = Path(tempfile.mkdtemp(prefix="", dir=runs))
-            return folder, _lock(folder)
-        finally:
-            os.close(turn)
-
-
-def _lock(folder: Path) -> int:
-    import fcntl
-
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+        return Path(tempfile.mkdtemp(prefix="", dir=parent))
 
 
 def host_is_exiting() -> bool:
     """The core's thread runs on for a moment after the supervisors have ended every guest."""
-    return _exiting
+    return _is_exiting
+
+
+def _minimal_environment() -> dict[str, str]:
+    """Every supervised process inherits this, so it holds none of the application's secrets."""
+    environment = {"PATH": SYSTEM_PATH}
+    if "LD_LIBRARY_PATH" in os.environ:
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    return environment
 
 
 @atexit.register
 def _stop_all() -> None:
-    global _exiting
-    _exiting = True
+    global _is_exiting
+    _is_exiting = True
     while _supervisors:
-        _supervisors.popitem()[1].stop()
+        _, each = _supervisors.popitem()
+        each.stop()
 
 
 def _disown_all() -> None:
     while _supervisors:
-        _supervisors.popitem()[1].disown()
+        _, each = _supervisors.popitem()
+        each.disown()
 
 
 after_fork(_disown_all)

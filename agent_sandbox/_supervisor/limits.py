@@ -1,4 +1,7 @@
-"""Holds a guest's memory and CPU from outside, where no kernel does."""
+"""Enforces a guest's memory and CPU limits from outside, where no kernel does.
+
+A slow tick finds out whether a guest is busy. A fast tick reads the memory of one that is.
+"""
 
 import os
 import random
@@ -7,46 +10,48 @@ import time
 from contextlib import suppress
 from typing import Literal
 
-from . import procfs
+from agent_sandbox._supervisor import procfs
 
-SLOW_TICK = 0.1
-FAST_TICK = 0.01
+SLOW_TICK_SECONDS = 0.1
+FAST_TICK_SECONDS = 0.01
 _MIB = 1024 * 1024
-_LEAST_OVERSHOOT = 256 * _MIB
-_RELIEF_SECONDS = 0.3
-_LONGEST_EXCESS_SECONDS = 5.0
+_MIN_OVERSHOOT_BYTES = 256 * _MIB
+# Freed pages take a moment to be returned, so a guest is not warned again at once.
+_SECONDS_BETWEEN_WARNINGS = 0.3
+_MAX_EXCESS_SECONDS = 5.0
 _CPU_BURST_SECONDS = 0.25
 _CPU_SLACK = 0.25
 
-Verdict = Literal["fine", "relieve", "kill"]
+MemoryAction = Literal["none", "warn", "kill"]
 
 
 class MemoryLimit:
-    """Over the limit, the guest is asked to end a process; far over, or for long, it is ended."""
+    """A guest over the limit is warned to end a process. Far over, or for long, it is killed."""
 
     def __init__(self, limit_mb: int) -> None:
-        self._limit = limit_mb * _MIB
-        self._ceiling = self._limit + max(_LEAST_OVERSHOOT, self._limit // 4)
+        self.limit_bytes = limit_mb * _MIB
+        self._kill_bytes = self.limit_bytes + max(_MIN_OVERSHOOT_BYTES, self.limit_bytes // 4)
         self._over_since: float | None = None
-        self._last_asked = 0.0
+        self._last_warning = 0.0
 
     @property
     def is_exceeded(self) -> bool:
         return self._over_since is not None
 
-    def check(self, now: float, used: int, overhead: int = 0) -> Verdict:
-        if used + overhead > self._ceiling:
+    def check(self, now: float, used: int, overhead: int = 0) -> MemoryAction:
+        if used + overhead > self._kill_bytes:
             return "kill"
-        if used <= self._limit:
+        if used <= self.limit_bytes:
             self._over_since = None
-            return "fine"
-        self._over_since = self._over_since or now
-        if now - self._over_since > _LONGEST_EXCESS_SECONDS:
+            return "none"
+        if self._over_since is None:
+            self._over_since = now
+        if now - self._over_since > _MAX_EXCESS_SECONDS:
             return "kill"
-        if now - self._last_asked < _RELIEF_SECONDS:  # freed pages take a moment to be returned
-            return "fine"
-        self._last_asked = now
-        return "relieve"
+        if now - self._last_warning < _SECONDS_BETWEEN_WARNINGS:
+            return "none"
+        self._last_warning = now
+        return "warn"
 
 
 class CpuLimit:
@@ -56,123 +61,149 @@ class CpuLimit:
     always pinned would queue for one CPU while others stood idle.
     """
 
-    def __init__(self, root: int, kernel: int, cpus: int, now: float) -> None:
-        self._root, self._kernel, self._cpus = root, kernel, cpus
-        self._allowed = sorted(os.sched_getaffinity(0))
-        self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(root)}
-        self._checked = now
+    def __init__(self, root_pid: int, kernel_pid: int, cpus: int, now: float) -> None:
+        self._root_pid = root_pid
+        self._kernel_pid = kernel_pid
+        self._cpus = cpus
+        self._allowed_cpus = sorted(os.sched_getaffinity(0))
+        self._cpu_seconds = _cpu_seconds_by_pid(root_pid)
+        self._last_check = now
         self._credit = _CPU_BURST_SECONDS
         self._pinned_to: list[int] | None = None
 
-    def check(self, now: float) -> None:
-        if self._cpus >= len(self._allowed):
-            return
-        before = self._used
-        self._used = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(self._root)}
-        spent_by = {pid: max(0.0, used - before.get(pid, 0.0)) for pid, used in self._used.items()}
-        # The kernel spins while it waits for the code, so the two are not added up.
-        spent = max(spent_by.pop(self._kernel, 0.0), sum(spent_by.values()))
-        earned = (self._cpus + (-_CPU_SLACK if self.pinned else _CPU_SLACK)) * min(
-            now - self._checked, 2 * SLOW_TICK
-        )
-        self._credit = max(
-            -_CPU_BURST_SECONDS, min(_CPU_BURST_SECONDS, self._credit + earned - spent)
-        )
-        self._checked = now
-        if self._credit < 0 and self._pinned_to is None:
-            self._pinned_to = random.sample(self._allowed, self._cpus)
-        elif self._credit >= _CPU_BURST_SECONDS and self._pinned_to is not None:
-            self._pinned_to = None
-            self._set_affinity(self._allowed)
-        if self._pinned_to is not None:
-            self._set_affinity(self._pinned_to)  # again each time, for threads that are new
-
     @property
-    def pinned(self) -> bool:
+    def is_pinned(self) -> bool:
         return self._pinned_to is not None
 
+    def check(self, now: float) -> None:
+        if self._cpus >= len(self._allowed_cpus):
+            return
+        self._update_credit(now)
+        if self._credit < 0 and self._pinned_to is None:
+            self._pinned_to = random.sample(self._allowed_cpus, self._cpus)
+        elif self._credit >= _CPU_BURST_SECONDS and self._pinned_to is not None:
+            self._pinned_to = None
+            self._set_affinity(self._allowed_cpus)
+        if self._pinned_to is not None:
+            self._set_affinity(self._pinned_to)  # This is repeated for the sake of new threads.
+
+    def _update_credit(self, now: float) -> None:
+        before = self._cpu_seconds
+        self._cpu_seconds = _cpu_seconds_by_pid(self._root_pid)
+        spent_by_pid = {
+            pid: max(0.0, seconds - before.get(pid, 0.0))
+            for pid, seconds in self._cpu_seconds.items()
+        }
+        spent_by_kernel = spent_by_pid.pop(self._kernel_pid, 0.0)
+        # The kernel spins while it waits for the code, so the two are not added up.
+        spent = max(spent_by_kernel, sum(spent_by_pid.values()))
+        slack = -_CPU_SLACK if self.is_pinned else _CPU_SLACK
+        elapsed = min(now - self._last_check, 2 * SLOW_TICK_SECONDS)
+        credit = self._credit + (self._cpus + slack) * elapsed - spent
+        self._credit = max(-_CPU_BURST_SECONDS, min(_CPU_BURST_SECONDS, credit))
+        self._last_check = now
+
     def _set_affinity(self, cpus: list[int]) -> None:
-        for pid in self._used:
+        for pid in self._cpu_seconds:
             for thread in procfs.threads(pid):
                 with suppress(OSError):
                     os.sched_setaffinity(thread, cpus)
 
 
-class Limits:
-    """For a kernel in user space, whose guest's memory is one file."""
+class KernelLimits:
+    """The limits of a guest with a kernel in user space, which keeps its memory in one file."""
 
-    def __init__(self, root: int, memory_file: str, memory_mb: int, cpus: int, now: float) -> None:
-        for self._kernel in procfs.children(root):
-            if (file := procfs.open_memory_file(self._kernel, memory_file)) is not None:
-                break
-        else:
-            raise OSError(f"no process of the guest holds a file named {memory_file}")
-        self._file, self._memory = file, MemoryLimit(memory_mb)
-        self.vital = [pid for pid in procfs.children(root) if pid != self._kernel]
-        """Its file server."""
-        self._cpu = CpuLimit(root, self._kernel, cpus, now)
-        self._kernel_cpu = 0.0
-        self.busy = True
+    def __init__(
+        self, root_pid: int, memory_file: str, memory_mb: int, cpus: int, now: float
+    ) -> None:
+        self._kernel_pid, self._memory_fd = _find_kernel(root_pid, memory_file)
+        self.essential_pids = [pid for pid in procfs.children(root_pid) if pid != self._kernel_pid]
+        """The kernel's file server, without which the guest is broken."""
+        self.is_busy = True
+        self._memory = MemoryLimit(memory_mb)
+        self._cpu = CpuLimit(root_pid, self._kernel_pid, cpus, now)
+        self._kernel_cpu_seconds = 0.0
 
     def slow_tick(self, now: float) -> None:
-        # The kernel keeps time for as long as any of the guest's code runs.
-        before, self._kernel_cpu = self._kernel_cpu, procfs.cpu_seconds(self._kernel)
-        was_busy, self.busy = self.busy, self._kernel_cpu != before or self._memory.is_exceeded
-        if self.busy or was_busy or self._cpu.pinned:
+        # The kernel's timer takes CPU time for as long as any of the guest's code runs.
+        before = self._kernel_cpu_seconds
+        self._kernel_cpu_seconds = procfs.cpu_seconds(self._kernel_pid)
+        was_busy = self.is_busy
+        self.is_busy = self._kernel_cpu_seconds != before or self._memory.is_exceeded
+        if self.is_busy or was_busy or self._cpu.is_pinned:
             self._cpu.check(now)
 
-    def fast_tick(self, now: float) -> Verdict:
-        if not self.busy:
-            return "fine"
-        used = os.fstat(self._file).st_blocks * 512
+    def fast_tick(self, now: float) -> MemoryAction:
+        if not self.is_busy:
+            return "none"
+        used = os.fstat(self._memory_fd).st_blocks * 512
         # The kernel's own heap grows with the guest's files, pipes and sockets.
-        return self._memory.check(now, used, procfs.private_bytes(self._kernel))
+        return self._memory.check(now, used, procfs.private_bytes(self._kernel_pid))
 
     def set_frozen(self, frozen: bool) -> None:
-        self.busy = True
+        self.is_busy = True
         with suppress(OSError):
-            os.kill(self._kernel, signal.SIGSTOP if frozen else signal.SIGCONT)
+            os.kill(self._kernel_pid, signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def close(self) -> None:
-        os.close(self._file)
+        os.close(self._memory_fd)
 
 
 class ProcessLimits:
-    """For a guest of the host's own processes: their memory, and the files in its tmpfs folders."""
+    """The memory limit of a guest on the host's kernel. The files in its tmpfs folders count."""
 
-    def __init__(self, root: int, folders: list[str], memory_mb: int, now: float) -> None:
-        if len(children := procfs.children(root)) != 1:
+    def __init__(self, root_pid: int, folders: list[str], memory_mb: int, now: float) -> None:
+        children = procfs.children(root_pid)
+        if len(children) != 1:
             raise OSError("the guest has no first process")
-        self._init, self._limit = children[0], memory_mb * _MIB
-        self._folders = [os.open(f"/proc/{self._init}/root{path}", os.O_PATH) for path in folders]
+        self.is_busy = True
+        self._init_pid = children[0]
+        guest_root = f"/proc/{self._init_pid}/root"
+        self._folder_fds = [os.open(guest_root + folder, os.O_PATH) for folder in folders]
         self._memory = MemoryLimit(memory_mb)
-        self.vital: list[int] = []
-        self._cpu: dict[int, float] = {}
-        self._next_look, self._over = now, False
-        self.busy = True
+        self._cpu_seconds: dict[int, float] = {}
+        self._next_check = now
+        self._is_over = False
 
     def slow_tick(self, now: float) -> None:
-        before = self._cpu
-        self._cpu = {pid: procfs.cpu_seconds(pid) for pid in procfs.family(self._init)}
-        self.busy = self._over or self._cpu != before
+        before = self._cpu_seconds
+        self._cpu_seconds = _cpu_seconds_by_pid(self._init_pid)
+        self.is_busy = self._is_over or self._cpu_seconds != before
 
-    def fast_tick(self, now: float) -> Verdict:
-        if not self.busy or now < self._next_look:
-            return "fine"
-        started, family = time.process_time(), procfs.family(self._init)
-        disks = map(os.fstatvfs, self._folders)
-        files = sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
-        # The quick figure counts a page once for each forked process that shares it.
-        if (used := files + sum(map(procfs.unbacked_bytes, family))) > self._limit:
-            used = files + sum(map(procfs.share_of_unbacked_bytes, family))
-        self._over = used > self._limit
-        # A guest of many processes must not take all of the time that the others need.
-        self._next_look = now + min(SLOW_TICK, 4 * (time.process_time() - started))
+    def fast_tick(self, now: float) -> MemoryAction:
+        if not self.is_busy or now < self._next_check:
+            return "none"
+        started = time.process_time()
+        used = self._used_bytes()
+        self._is_over = used > self._memory.limit_bytes
+        # Measuring a guest of many processes must not take the time that other guests need.
+        cost = time.process_time() - started
+        self._next_check = now + min(SLOW_TICK_SECONDS, 4 * cost)
         return self._memory.check(now, used)
 
     def close(self) -> None:
-        for folder in self._folders:
-            os.close(folder)
+        for fd in self._folder_fds:
+            os.close(fd)
+
+    def _used_bytes(self) -> int:
+        pids = procfs.family(self._init_pid)
+        disks = map(os.fstatvfs, self._folder_fds)
+        file_bytes = sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
+        # The quick figure counts a page once for each forked process that shares it.
+        upper_bound = file_bytes + sum(map(procfs.unbacked_bytes, pids))
+        if upper_bound <= self._memory.limit_bytes:
+            return upper_bound
+        return file_bytes + sum(map(procfs.share_of_unbacked_bytes, pids))
 
 
-KINDS: dict[str, type[Limits | ProcessLimits]] = {"kernel": Limits, "processes": ProcessLimits}
+def _find_kernel(root_pid: int, memory_file: str) -> tuple[int, int]:
+    """Return the id of the child that has the memory file open, and a descriptor of that file."""
+    for pid in procfs.children(root_pid):
+        fd = procfs.open_memory_file(pid, memory_file)
+        if fd is not None:
+            return pid, fd
+    raise OSError(f"no process of the guest holds a file named {memory_file}")
+
+
+def _cpu_seconds_by_pid(root_pid: int) -> dict[int, float]:
+    return {pid: procfs.cpu_seconds(pid) for pid in procfs.family(root_pid)}

@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def threads(pid: int) -> list[int]:
@@ -32,7 +32,7 @@ def family(pid: int) -> list[int]:
 
 def cpu_seconds(pid: int) -> float:
     try:
-        return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid(3) computes
+        return time.clock_gettime(~pid << 3 | 2)  # This is clock_getcpuclockid(3)'s result.
     except OSError:
         return 0.0
 
@@ -43,18 +43,18 @@ def private_bytes(pid: int) -> int:
             _, resident, shared, *_ = map(int, figures.read().split())
     except (OSError, ValueError):
         return 0
-    return (resident - shared) * _PAGE
+    return (resident - shared) * _PAGE_BYTES
 
 
 def unbacked_bytes(pid: int) -> int:
-    """What it has mapped that no file on a disk stands behind."""
+    """The memory that it has mapped and that no file on a disk backs."""
     return _kibibytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:", b"VmSwap:")) * 1024
 
 
 def share_of_unbacked_bytes(pid: int) -> int:
-    """The same, with each page divided among those who share it. Slow."""
+    """Like `unbacked_bytes`, with each page divided among those who share it. This is slow."""
     share = _kibibytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:"))
-    return share * 1024 or unbacked_bytes(pid)
+    return share * 1024 if share else unbacked_bytes(pid)
 
 
 def _kibibytes(path: str, names: tuple[bytes, ...]) -> int:
@@ -68,7 +68,8 @@ def _kibibytes(path: str, names: tuple[bytes, ...]) -> int:
 def open_memory_file(pid: int, name: str) -> int | None:
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{fd}"
             with suppress(OSError):
-                if os.readlink(path := f"/proc/{pid}/fd/{fd}").startswith(f"/memfd:{name} "):
+                if os.readlink(path).startswith(f"/memfd:{name} "):
                     return os.open(path, os.O_PATH)
     return None

@@ -8,7 +8,7 @@ import pytest
 
 from agent_sandbox import Image, Policy, Sandbox
 from agent_sandbox._supervisor import procfs
-from agent_sandbox._supervisor.limits import Limits
+from agent_sandbox._supervisor.limits import KernelLimits
 from tests.images.samples import TAKEN_OVER
 
 SPIN = "while :; do :; done"
@@ -81,7 +81,7 @@ def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests,
     with Sandbox(policy, image=Image.minimal(), backend="gvisor") as sandbox:
         (vmm,) = set(running_guests()) - before
         # A clock that runs slow makes the guest greedy even on a host too busy to give it two CPUs.
-        limits = Limits(vmm, "runsc-memory", memory_mb=256, cpus=1, now=time.monotonic() / 10)
+        limits = KernelLimits(vmm, "runsc-memory", memory_mb=256, cpus=1, now=time.monotonic() / 10)
 
         def cpus_allowed():
             limits.slow_tick(time.monotonic() / 10)

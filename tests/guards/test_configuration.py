@@ -82,7 +82,7 @@ def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):
 
 
 def test_a_container_is_given_its_limits_no_network_and_no_privileges(monkeypatch):
-    monkeypatch.setattr(container, "Attached", refuse)
+    monkeypatch.setattr(container, "AttachedContainer", refuse)
     engine = SimpleNamespace(command=("engine",), run_options=(), cpus=8, removal=lambda _: [])
     image = SimpleNamespace(id="image", preload=())
     launcher = container.ContainerLauncher(engine, image, "shared-kernel")

@@ -36,7 +36,8 @@ from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._provision.tools import ToolFailed, run_tool
-from agent_sandbox._supervisor.client import Ward, supervisor
+from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
+from agent_sandbox._supervisor.messages import EnforceProcessLimits
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -45,7 +46,7 @@ _LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
 
 
 class BubblewrapMachine(Machine, SupervisedLimits):
-    process: Ward
+    process: SupervisedProcess
 
     def __init__(self, launcher: "BubblewrapLauncher", resources: Resources) -> None:
         super().__init__(resources)
@@ -66,8 +67,10 @@ class BubblewrapMachine(Machine, SupervisedLimits):
         return SocketStream(ours)
 
     async def enforce_limits(self) -> None:
-        limits = {"folders": ["/workspace", "/run"], "memory_mb": self.resources.memory_mb}
-        if not await self.process.limit("processes", **limits):
+        limits = EnforceProcessLimits(
+            folders=["/workspace", "/run"], memory_mb=self.resources.memory_mb
+        )
+        if not await self.process.enforce(limits):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:

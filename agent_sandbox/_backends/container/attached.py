@@ -10,23 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from agent_sandbox._provision.tools import ToolFailed, run_tool
-from agent_sandbox._supervisor.client import Exit
-from agent_sandbox._supervisor.janitor import DETACHED, janitor
+from agent_sandbox._supervisor.client import DETACHED, Exit, supervisor
 
 _READ_BYTES = 256 * 1024
-_LOG_BYTES = 8192
-_REMOVALS, _SECONDS_BETWEEN_REMOVALS, _REMOVAL_SECONDS = 5, 2, 60
+_MAX_LOG_BYTES = 8192
+_MAX_REMOVAL_ATTEMPTS = 5
+_SECONDS_BETWEEN_REMOVALS = 2
+_REMOVAL_TIMEOUT_SECONDS = 60
+_COPIER_TIMEOUT_SECONDS = 2
 
 
-class Attached:
+class AttachedContainer:
     """Threads do the copying, since on Windows a pipe cannot be polled nor a socket inherited."""
 
     def __init__(
         self,
         name: str,
         argv: Sequence[str],
-        removal: Sequence[str],
+        remove_argv: Sequence[str],
         channel: socket.socket,
         cwd: Path,
     ) -> None:
@@ -34,71 +35,86 @@ class Attached:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self.on_memory_pressure: Callable[[], object] = lambda: None
-        self._name, self._removal, self._channel = name, removal, channel
-        self._log, self._ending = b"", threading.Event()
-        self._janitor = janitor()
-        self._janitor.leave(name, removal)
+        self._name = name
+        self._remove_argv = remove_argv
+        self._channel = channel
+        self._log = b""
+        self._should_end = threading.Event()
+        self._supervisor = supervisor()
+        self._supervisor.add_cleanup_command(name, remove_argv)
         pipe = subprocess.PIPE
         self._client = subprocess.Popen(
             argv, bufsize=0, cwd=cwd, stdin=pipe, stdout=pipe, stderr=pipe, **DETACHED
         )
         self._copiers = [
-            _thread(self._to_guest, self._client.stdin),
-            _thread(self._from_guest, self._client.stdout),
-            _thread(self._keep_log, self._client.stderr),
+            _start_thread(self._copy_to_guest, self._client.stdin),
+            _start_thread(self._copy_from_guest, self._client.stdout),
+            _start_thread(self._copy_log, self._client.stderr),
         ]
-        _thread(self._see_to_the_end)
+        _start_thread(self._clean_up_at_end)
 
     def kill(self) -> None:
-        self._ending.set()
+        self._should_end.set()
 
-    def _to_guest(self, pipe: IO[bytes]) -> None:
+    def _copy_to_guest(self, pipe: IO[bytes]) -> None:
         with pipe, suppress(OSError):
             while data := self._channel.recv(_READ_BYTES):
                 while data:
-                    data = data[pipe.write(data) :]
+                    written = pipe.write(data)
+                    data = data[written:]
 
-    def _from_guest(self, pipe: IO[bytes]) -> None:
+    def _copy_from_guest(self, pipe: IO[bytes]) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), _READ_BYTES):
-                with suppress(OSError):  # read on, or the engine would block instead of ending
+                with suppress(OSError):  # Keep reading, or the engine would block and never end.
                     self._channel.sendall(data)
-        self._ending.set()
+        self._should_end.set()
 
-    def _keep_log(self, pipe: IO[bytes]) -> None:
+    def _copy_log(self, pipe: IO[bytes]) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), _READ_BYTES):
-                self._log = (self._log + data)[-_LOG_BYTES:]
+                self._log = (self._log + data)[-_MAX_LOG_BYTES:]
 
-    def _see_to_the_end(self) -> None:
-        self._ending.wait()
+    def _clean_up_at_end(self) -> None:
+        self._should_end.wait()
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)
-        if self._remove():
-            self._janitor.leave(self._name, None)
+        if self._remove_and_wait():
+            self._supervisor.remove_cleanup_command(self._name)
         for copier in self._copiers:
-            copier.join(_SECONDS_BETWEEN_REMOVALS)
+            copier.join(_COPIER_TIMEOUT_SECONDS)
         self._channel.close()
-        ended = Exit(self._client.returncode, self._log.decode(errors="replace"))
-        self._loop.call_soon_threadsafe(self.exited.set_result, ended)
+        outcome = Exit(exit_code=self._client.returncode, log=self._log.decode(errors="replace"))
+        self._loop.call_soon_threadsafe(self.exited.set_result, outcome)
 
-    def _remove(self) -> bool:
-        """Again while the client runs, since it may not have made the container yet."""
-        for _ in range(_REMOVALS):
-            try:
-                run_tool(*self._removal, timeout=_REMOVAL_SECONDS)
-                removed = True
-            except ToolFailed as error:
-                removed = "no such container" in str(error).lower()
+    def _remove_and_wait(self) -> bool:
+        """Return whether the container is known to be gone.
+
+        The removal is repeated while the engine's client runs, since that may not have made the
+        container yet.
+        """
+        for _ in range(_MAX_REMOVAL_ATTEMPTS):
+            is_removed = self._remove()
             with suppress(subprocess.TimeoutExpired):
+                exit_code = self._client.wait(_SECONDS_BETWEEN_REMOVALS)
                 # A client that was not killed has removed the container itself.
-                return self._client.wait(_SECONDS_BETWEEN_REMOVALS) == 0 or removed
+                return is_removed or exit_code == 0
         self._client.kill()
         self._client.wait()
         return False
 
+    def _remove(self) -> bool:
+        try:
+            done = subprocess.run(
+                self._remove_argv, input=b"", capture_output=True, timeout=_REMOVAL_TIMEOUT_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        # Docker has no exit code of its own for a container that is already gone.
+        return done.returncode == 0 or b"no such container" in (done.stderr + done.stdout).lower()
 
-def _thread(job: Callable[..., None], *arguments: object) -> threading.Thread:
+
+def _start_thread(job: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=job, args=arguments, name="agent-sandbox-engine", daemon=True)
     thread.start()
     return thread

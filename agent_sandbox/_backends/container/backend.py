@@ -14,7 +14,7 @@ from agent_sandbox._backends.capabilities import (
     Capability,
     require_isolation,
 )
-from agent_sandbox._backends.container.attached import Attached
+from agent_sandbox._backends.container.attached import AttachedContainer
 from agent_sandbox._backends.container.engine import (
     CONFINED,
     ENGINE_VARIABLE,
@@ -65,7 +65,7 @@ class ContainerMachine(Machine):
         ours, theirs = socket.socketpair()
         self._cleanup.enter_context(ours)
         try:
-            self.process = Attached(name, argv, engine.removal(name), theirs, self.folder)
+            self.process = AttachedContainer(name, argv, engine.removal(name), theirs, self.folder)
         except OSError as error:
             theirs.close()
             raise MachineFailed(str(error)) from None

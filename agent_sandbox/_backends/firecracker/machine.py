@@ -19,7 +19,7 @@ from agent_sandbox._images.runtime import INIT
 from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._provision.tools import ToolFailed
-from agent_sandbox._supervisor.client import Ward, supervisor
+from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 
 if TYPE_CHECKING:
     from agent_sandbox._backends.firecracker.backend import FirecrackerLauncher
@@ -34,7 +34,7 @@ BOOT_ARGUMENTS = (
 
 
 class FirecrackerMachine(Machine, Snapshottable, Pausable):
-    process: Ward
+    process: SupervisedProcess
 
     def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
         super().__init__(resources)
@@ -96,10 +96,10 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
 
     async def pause(self) -> None:
         """By signal: after the API's pause with no snapshot, 1.16.1's vsock stops (its #6100)."""
-        await self.process.signal(signal.SIGSTOP)
+        await self.process.send_signal(signal.SIGSTOP)
 
     async def resume(self) -> None:
-        await self.process.signal(signal.SIGCONT)
+        await self.process.send_signal(signal.SIGCONT)
 
     async def _accept_guest(self) -> ByteStream:
         """A snapshot resets the connection, and the guest dials again."""

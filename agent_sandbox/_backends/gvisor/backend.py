@@ -27,7 +27,8 @@ from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import SEND_BYTES, ByteStream, SocketStream
-from agent_sandbox._supervisor.client import Ward, supervisor
+from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
+from agent_sandbox._supervisor.messages import EnforceKernelLimits
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
 _FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
@@ -49,7 +50,7 @@ _WITHOUT_ROOT = (
 
 
 class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits):
-    process: Ward
+    process: SupervisedProcess
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
         super().__init__(resources)
@@ -77,8 +78,10 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         return self._stream
 
     async def enforce_limits(self) -> None:
-        limits = {"memory_mb": self.resources.memory_mb, "cpus": self.resources.cpus}
-        if not await self.process.limit("kernel", memory_file="runsc-memory", **limits):
+        limits = EnforceKernelLimits(
+            memory_file="runsc-memory", memory_mb=self.resources.memory_mb, cpus=self.resources.cpus
+        )
+        if not await self.process.enforce(limits):
             raise MachineFailed("it exited")
 
     async def attach_inputs(self, folder: Path) -> None:
