@@ -13,7 +13,7 @@ from pathlib import Path
 from agent_sandbox._supervisor import procfs
 
 _PR_SET_CHILD_SUBREAPER = 36
-# What runsc and the jailer would call theirs. Other programs make cgroups too.
+# These are the names that runsc and the jailer would use. Other programs make cgroups too.
 _OUR_CGROUPS = re.compile(r"sandbox|firecracker|runsc.*")
 
 
@@ -21,18 +21,21 @@ class Leaks:
     """Compares this process, its descendants and some folders with how they were at first."""
 
     def __init__(self, *folders: Path, cgroups: Path = Path("/sys/fs/cgroup")) -> None:
-        self._folders, self._cgroups = folders, cgroups
-        self._before = self._census()
+        self._folders = folders
+        self._cgroups = cgroups
+        self._before = self._inventory()
 
     def found(self, seconds: float = 300) -> list[str]:
         """Cleaning up goes on in the background, so it has that long to finish."""
         deadline = time.monotonic() + seconds
-        while (new := self._census() - self._before) and time.monotonic() < deadline:
+        while True:
+            new = self._inventory() - self._before
+            if not new or time.monotonic() >= deadline:
+                return sorted(new.elements())
             gc.collect()
             time.sleep(0.05)
-        return sorted(new.elements())
 
-    def _census(self) -> Counter[str]:
+    def _inventory(self) -> Counter[str]:
         me = os.getpid()
         found = Counter(f"descriptor: {target}" for target in descriptors(me))
         for supervisor in supervisors():
@@ -52,7 +55,7 @@ class Leaks:
 
 
 def descriptors(pid: int) -> list[str]:
-    """What each one leads to. Sockets and pipes are told apart by number, not by name."""
+    """Return what each one leads to. Sockets and pipes are counted, so their inodes are dropped."""
     targets = []
     with suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
@@ -61,10 +64,8 @@ def descriptors(pid: int) -> list[str]:
     return targets
 
 
-def supervisors(owner: int | None = None) -> list[int]:
-    return [
-        pid for pid in procfs.children(owner or os.getpid()) if "_supervisor.main" in command(pid)
-    ]
+def supervisors() -> list[int]:
+    return [pid for pid in procfs.children(os.getpid()) if "_supervisor.main" in command(pid)]
 
 
 def command(pid: int) -> str:
@@ -77,7 +78,7 @@ def command(pid: int) -> str:
 
 @contextmanager
 def adopting_orphans() -> Iterator[None]:
-    """So that what outlives a killed process is still our descendant, and is found."""
+    """Within this, what outlives a killed process is still our descendant, and so is found."""
     earlier = set(procfs.children(os.getpid()))
     _set_subreaper(True)
     try:

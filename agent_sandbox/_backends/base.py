@@ -26,14 +26,14 @@ _MAX_LOG_CHARACTERS = 1500
 
 
 class MachineFailed(Exception):
-    """A machine did not do what it was asked. The message holds its own words."""
+    """A machine did not do what it was asked. The message quotes what it reported."""
 
 
 @dataclass(frozen=True)
 class Resources:
     """What is fixed when a guest boots.
 
-    The last two are 0 for a backend with snapshots, whose clones are each told their own.
+    `disk_mb` and `max_processes` are 0 for a backend with snapshots, which sets them per clone.
     """
 
     cpus: int
@@ -43,7 +43,7 @@ class Resources:
 
     @property
     def run_mb(self) -> int:
-        """For /run, where the guest program keeps long output and scripts, if it cannot mount."""
+        """The size of /run, which holds long output and scripts, if the guest cannot mount it."""
         return min(self.memory_mb // 4, 128)
 
 
@@ -62,7 +62,7 @@ class Machine(ABC):
 
     process: GuestProcess
     isolation: Isolation | None = None
-    """What it really has once started, where its backend cannot say."""
+    """The isolation that it has once started. It is set only if the backend's is None."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources

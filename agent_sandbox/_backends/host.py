@@ -14,9 +14,13 @@ from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, system_tool
 
 _CAP_SYS_ADMIN = 1 << 21
-# Above the ranges that systemd and /etc/subuid hand out.
-_FIRST_UNUSED_UID, _UNUSED_UIDS = 0x7000_0000, 0x0800_0000
-_USER_NAMESPACE_SWITCHES = {
+# These ids lie above the ranges that systemd and /etc/subuid hand out.
+_FIRST_UNUSED_UID = 0x7000_0000
+_UNUSED_UID_COUNT = 0x0800_0000
+_X86_CPU_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags")
+_ARM_CPU_FIELDS = ("CPU implementer", "CPU part", "CPU variant", "CPU revision", "Features")
+# For each sysctl: the value that blocks user namespaces, one that allows them, and what to say.
+_USER_NAMESPACE_SYSCTLS = {
     "kernel.apparmor_restrict_unprivileged_userns": ("1", "0", "AppArmor blocks them"),
     "kernel.unprivileged_userns_clone": ("0", "1", "they are off for ordinary users"),
     "user.max_user_namespaces": ("0", "15000", "they are turned off"),
@@ -32,8 +36,9 @@ def require_linux() -> None:
         )
 
 
-def for_this_machine(downloads: Mapping[str, Download]) -> Download:
-    if (download := downloads.get(platform.machine())) is None:
+def download_for_this_cpu(downloads: Mapping[str, Download]) -> Download:
+    download = downloads.get(platform.machine())
+    if download is None:
         raise ToolFailed(f"no build of upstream's is pinned for {platform.machine()}")
     return download
 
@@ -44,10 +49,7 @@ def cpu() -> dict[str, str]:
     with open("/proc/cpuinfo") as info:
         first = info.read(16384).partition("\n\n")[0]
     pairs = (line.partition(":") for line in first.splitlines())
-    wanted = (
-        *("vendor_id", "cpu family", "model", "stepping", "flags"),
-        *("CPU implementer", "CPU part", "CPU variant", "CPU revision", "Features"),  # on ARM
-    )
+    wanted = _X86_CPU_FIELDS + _ARM_CPU_FIELDS
     return {name.strip(): value.strip() for name, _, value in pairs if name.strip() in wanted}
 
 
@@ -55,33 +57,34 @@ def is_real_root() -> bool:
     """False for the root of a user namespace or an unprivileged container."""
     if os.geteuid() != 0:
         return False
-    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    all_ids = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
-    return all_ids and bool(int(capabilities, 16) & _CAP_SYS_ADMIN)
+    status = Path("/proc/self/status").read_text()
+    capabilities = status.partition("CapEff:")[2].split()[0]
+    has_all_ids = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    return has_all_ids and bool(int(capabilities, 16) & _CAP_SYS_ADMIN)
 
 
 def unused_uid() -> int:
-    return _FIRST_UNUSED_UID + secrets.randbelow(_UNUSED_UIDS)
+    return _FIRST_UNUSED_UID + secrets.randbelow(_UNUSED_UID_COUNT)
 
 
 def user_namespace_problem() -> str | None:
-    """Why this user cannot have a user namespace, and the remedy; None if it can."""
-    if (unshare := system_tool("unshare")) is None:
+    """Return why this user cannot have a user namespace, and the remedy, or None if it can."""
+    unshare = system_tool("unshare")
+    if unshare is None:
         return "`unshare` is missing. Install util-linux."
-    # Not by `run_tool`: the kernel's word for too many namespaces is "no space left on device".
-    trial = subprocess.run(
+    # The kernel reports too many namespaces as "no space left on device", which `run_tool` would
+    # take for a full disk.
+    probe = subprocess.run(
         [unshare, "--map-root-user", "--mount", "/bin/true"], capture_output=True
     )
-    if trial.returncode:
-        error = trial.stderr.decode(errors="replace").strip()
-        for name, (blocking, allowing, why) in _USER_NAMESPACE_SWITCHES.items():
-            switch = Path("/proc/sys", *name.split("."))
-            if switch.exists() and switch.read_text().strip() == blocking:
-                return (
-                    f"it needs user namespaces, and {why}. Run `sudo sysctl -w {name}={allowing}`."
-                )
-        return (
-            f"it needs user namespaces, and they are blocked ({error}). Docker's default profile "
-            "does that: start the container with `--privileged`, or run outside it."
-        )
-    return None
+    if probe.returncode == 0:
+        return None
+    for name, (blocking, allowing, why) in _USER_NAMESPACE_SYSCTLS.items():
+        sysctl = Path("/proc/sys", *name.split("."))
+        if sysctl.exists() and sysctl.read_text().strip() == blocking:
+            return f"it needs user namespaces, and {why}. Run `sudo sysctl -w {name}={allowing}`."
+    error = probe.stderr.decode(errors="replace").strip()
+    return (
+        f"it needs user namespaces, and they are blocked ({error}). Docker's default profile "
+        "does that: start the container with `--privileged`, or run outside it."
+    )

@@ -6,13 +6,14 @@ from pathlib import Path
 
 
 def make(machine_folder: Path) -> Path:
-    (folder := machine_folder / "inputs").mkdir()
+    folder = machine_folder / "inputs"
+    folder.mkdir()
     folder.chmod(0o755)
     return folder
 
 
 def mirror(staged: Path, shown: Path) -> None:
-    """Make `shown` hold what `staged` does, by hard links, while a guest may be reading. Blocks."""
+    """Fill `shown` with hard links to what is in `staged`. A guest may be reading. This blocks."""
     for entry in shown.iterdir():
         source = staged / entry.name
         if entry.is_dir():

@@ -21,16 +21,17 @@ def find_program(
     missing: str,
     remedy: str,
 ) -> T:
-    """The first source that does not raise ToolFailed. One that is configured has no second."""
+    """Use the first source that does not raise ToolFailed. A configured path has no fallback."""
     if configured := configured_file(variable):
         try:
             return adopt(configured)
         except ToolFailed as error:
             raise BackendUnavailableError(f"{error}. Correct {variable}, or unset it.") from None
-    sources: list[Callable[[], T]] = []
-    sources += [partial(adopt, Path(p).absolute()) for p in map(shutil.which, names) if p]
+    installed = [Path(path).absolute() for path in map(shutil.which, names) if path]
+    sources: list[Callable[[], T]] = [partial(adopt, path) for path in installed]
+    sources.extend(fetches)
     problems = []
-    for source in (*sources, *fetches):
+    for source in sources:
         try:
             return source()
         except ToolFailed as error:

@@ -1,1 +1,1 @@
-"""Places each sandbox on a node of a Ray cluster, and carries its channel's bytes and no more."""
+"""Places each sandbox on a node of a Ray cluster, and relays the bytes of its channel."""

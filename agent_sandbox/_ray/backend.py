@@ -1,4 +1,4 @@
-"""The backend itself. Ray is slow to import, so that waits until a worker thread needs it."""
+"""The Ray backend. Ray is slow to import, so it is imported on a worker thread, when needed."""
 
 from importlib.util import find_spec
 
@@ -37,9 +37,9 @@ class Ray(Backend):
 
     def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         from agent_sandbox._ray.machine import RayLauncher
-        from agent_sandbox._ray.parcels import image_parcel
+        from agent_sandbox._ray.uploads import image_upload
 
-        return RayLauncher(image, image_parcel(image), min_isolation)
+        return RayLauncher(image, image_upload(image), min_isolation)
 
 
 BACKEND = Ray()

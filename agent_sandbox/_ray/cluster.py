@@ -1,4 +1,4 @@
-"""The connection to a cluster, and what its nodes have. Blocks."""
+"""The connection to a cluster, and what its nodes have. These functions block."""
 
 import atexit
 import logging
@@ -17,7 +17,7 @@ from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._policy import MIB
 
 _WAIT_VARIABLE = "AGENT_SANDBOX_RAY_WAIT"
-_WAIT_SECONDS = 120
+_DEFAULT_WAIT_SECONDS = 120
 _connecting = threading.Lock()
 _inherited = False
 
@@ -25,7 +25,8 @@ _inherited = False
 def _disown_connection() -> None:
     """At a forked child's exit, Ray would end the connection that is also its parent's."""
     global _connecting, _inherited
-    _connecting, _inherited = threading.Lock(), ray.is_initialized()
+    _connecting = threading.Lock()
+    _inherited = ray.is_initialized()
     if _inherited:
         atexit.unregister(ray.shutdown)
 
@@ -44,7 +45,7 @@ def connect() -> None:
             return
         try:
             ray.init(address="auto", log_to_driver=False, logging_level=logging.WARNING)
-        except Exception as error:  # Ray raises whatever its transport did
+        except Exception as error:  # Ray raises whatever its transport did.
             raise BackendUnavailableError(
                 f"no cluster can be reached ({str(error).strip()[:500]}). Call `ray.init(...)` "
                 "first, set RAY_ADDRESS, or run `ray start --head`."
@@ -60,36 +61,38 @@ def require_a_node(size: Resources, refusals: Mapping[str, str]) -> None:
     """Refuse at once what no node could ever take, unless more nodes are worth waiting for."""
     alive = nodes()
     for name, node in alive.items():
-        cpus, memory = (node["Resources"].get(kind, 0) for kind in ("CPU", "memory"))
+        cpus = node["Resources"].get("CPU", 0)
+        memory = node["Resources"].get("memory", 0)
         if name not in refusals and cpus >= size.cpus and memory >= size.memory_mb * MIB:
             return
     if refusals:
-        reasons = (
-            f"\nNode {name[:8]} ({alive.get(name, {}).get('NodeManagerAddress', 'gone')}): {reason}"
-            for name, reason in refusals.items()
-        )
-        raise BackendUnavailableError(f"every node that is large enough refused.{''.join(reasons)}")
+        lines = ["every node that is large enough refused."]
+        for name, reason in refusals.items():
+            address = alive.get(name, {}).get("NodeManagerAddress", "gone")
+            lines.append(f"Node {name[:8]} ({address}): {reason}")
+        raise BackendUnavailableError("\n".join(lines))
     if not os.environ.get(_WAIT_VARIABLE):
         raise BackendUnavailableError(
-            f"no node has {_words(size)}. Lower the policy's, or add a larger node; if the "
+            f"no node has {_describe(size)}. Lower the policy's, or add a larger node; if the "
             f"cluster scales up by itself, set {_WAIT_VARIABLE} to the seconds that may take."
         )
 
 
 def wait_seconds() -> float:
-    value = os.environ.get(_WAIT_VARIABLE) or _WAIT_SECONDS
+    value = os.environ.get(_WAIT_VARIABLE) or _DEFAULT_WAIT_SECONDS
     with suppress(ValueError):
-        if 0 < (seconds := float(value)) < math.inf:
+        seconds = float(value)
+        if 0 < seconds < math.inf:
             return seconds
     raise InvalidArgumentError(f"{_WAIT_VARIABLE} is {value!r}. Set it to a number of seconds.")
 
 
-def no_room(size: Resources, seconds: float) -> BackendUnavailableError:
+def no_capacity_error(size: Resources, seconds: float) -> BackendUnavailableError:
     return BackendUnavailableError(
-        f"no node had {_words(size)} free within {seconds:g} s. Close other sandboxes, add a node, "
-        f"or raise {_WAIT_VARIABLE}."
+        f"no node had {_describe(size)} free within {seconds:g} s. Close other sandboxes, add a "
+        f"node, or raise {_WAIT_VARIABLE}."
     )
 
 
-def _words(size: Resources) -> str:
+def _describe(size: Resources) -> str:
     return f"{size.cpus} CPU and {size.memory_mb} MiB"

@@ -12,7 +12,7 @@ from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._protocol.messages import Volume
-from agent_sandbox._ray import cluster, parcels
+from agent_sandbox._ray import cluster, uploads
 from agent_sandbox._ray.actor import Actor
 from agent_sandbox._ray.node import release
 from agent_sandbox._warnings import warn_once
@@ -21,8 +21,8 @@ from agent_sandbox._warnings import warn_once
 @dataclass
 class RayLauncher(Launcher):
     image: Image
-    parcel: Path | None
-    least: Isolation | None
+    upload: Path | None
+    min_isolation: Isolation | None
     preload = None
 
     def machine(self, resources: Resources) -> Machine:
@@ -41,9 +41,9 @@ class RayMachine(Machine):
         while True:
             await in_thread(cluster.require_a_node, self.resources, refusals)
             self.process = Actor(self.resources, avoiding=refusals)
-            node, its_release = await self._placed()
+            node, node_release = await self._wait_for_node()
             try:
-                if its_release != release():
+                if node_release != release():
                     raise BackendUnavailableError(
                         "it has another release of agent-microvm. Install the same everywhere."
                     )
@@ -56,34 +56,37 @@ class RayMachine(Machine):
 
     async def start(self, snapshot: Path | None) -> ByteStream:
         ours, theirs = socket.socketpair()
-        self.process.carry(theirs)
+        self.process.relay(theirs)
         return SocketStream(self._cleanup.enter_context(ours))
 
     async def attach_inputs(self, folder: Path) -> Volume | None:
-        await in_thread(parcels.pack, {"inputs": folder}, archive := self.folder / "inputs.tar")
+        archive = self.folder / "inputs.tar"
+        await in_thread(uploads.pack, {"inputs": folder}, archive)
         await self.process.send_file(archive)
         archive.unlink()
         volume: Volume | None = await self.process.call("attach_inputs")
         return volume
 
-    async def _placed(self) -> tuple[str, str]:
+    async def _wait_for_node(self) -> tuple[str, str]:
+        """Return the id of the node that the actor landed on, and its release of this library."""
+        seconds = cluster.wait_seconds()
         try:
-            async with asyncio.timeout(seconds := cluster.wait_seconds()):
+            async with asyncio.timeout(seconds):
                 hello: tuple[str, str] = await self.process.call("hello")
         except TimeoutError:
-            raise cluster.no_room(self.resources, seconds) from None
+            raise cluster.no_capacity_error(self.resources, seconds) from None
         self.process.is_placed = True
         return hello
 
     async def _start_guest(self) -> Isolation:
-        image, parcel, least = self._launcher.image, self._launcher.parcel, self._launcher.least
-        if parcel and not await self.process.call("has", parcel.name):
-            await self.process.send_file(parcel / "parcel.tar")
-        key = parcel.name if parcel else None
-        # Without the paths, whose class may be one that only another system has.
-        description = parcels.with_files_from(PurePosixPath("/"), image)
+        upload = self._launcher.upload
+        if upload and not await self.process.call("has_upload", upload.name):
+            await self.process.send_file(upload / "upload.tar")
+        key = upload.name if upload else None
+        # Our paths are replaced, since their class may not exist on the node's system.
+        description = uploads.with_files_from(PurePosixPath("/"), self._launcher.image)
         isolation: Isolation = await self.process.call(
-            "start", description, key, self.resources, least
+            "start", description, key, self.resources, self._launcher.min_isolation
         )
         for message in await self.process.call("past_warnings"):
             warn_once(f"On a Ray node: {message}")

@@ -1,4 +1,4 @@
-"""The actor that holds one guest on a node. It sees the channel's bytes, and reads none of them."""
+"""The actor that runs one guest on a node. It relays the channel's bytes without parsing them."""
 
 import asyncio
 import os
@@ -6,7 +6,6 @@ import socket
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
 from agent_sandbox._backends.base import Machine, MachineFailed, Resources
 from agent_sandbox._bridge import arun, in_thread, schedule
@@ -20,8 +19,9 @@ from agent_sandbox._images.runtime import fingerprint, program_files
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._protocol.byte_stream import SocketStream
 from agent_sandbox._protocol.messages import Volume
-from agent_sandbox._ray import parcels
-from agent_sandbox._supervisor.client import Exit, supervisor
+from agent_sandbox._ray import uploads
+from agent_sandbox._supervisor.client import supervisor
+from agent_sandbox._supervisor.messages import Exit, MemoryPressure
 from agent_sandbox._templates import selection
 from agent_sandbox._templates.template import START_FAILURES, explain_start_failure
 from agent_sandbox._warnings import past_warnings
@@ -30,20 +30,20 @@ from agent_sandbox._warnings import past_warnings
 CHUNK_BYTES = 96 * 1024
 # When a caller dies, Ray lets the calls that are under way finish before it ends the actor.
 _POLL_SECONDS = 2
-Event = Exit | Literal["memory pressure", "nothing"]
+Event = Exit | MemoryPressure
 
 
 @cache
 def release() -> str:
-    """Caller and node must agree on what is said to the guest, and on what is said here."""
+    """Identify the code that caller and node must share: the guest program, and this package."""
     own = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
     return digest(fingerprint(own | program_files("", "")))
 
 
 class Node:
-    """Ray runs its methods on a loop of Ray's, and the guest belongs to the core's.
+    """Ray runs these methods on its own event loop, while the guest belongs to the core loop.
 
-    Each may return a SandboxError or a MachineFailed, whose class Ray would hide if it were raised.
+    A method returns a SandboxError or a MachineFailed, because Ray would wrap one that it raised.
     """
 
     def __init__(self) -> None:
@@ -58,27 +58,29 @@ class Node:
 
         return ray.get_runtime_context().get_node_id(), release()
 
-    async def has(self, parcel: str) -> bool | SandboxError:
+    async def has_upload(self, upload: str) -> bool | SandboxError:
         try:
-            return existing("layers", digest("unpacked", parcel)) is not None
+            return existing("layers", digest("unpacked", upload)) is not None
         except SandboxError as error:
             return error
 
     async def receive(self, piece: bytes) -> SandboxError | None:
         """Add to the archive that `start` or `attach_inputs` then unpacks."""
         try:
-            with writing_cache(), (await arun(_incoming())).open("ab") as archive:
-                archive.write(piece)
+            with writing_cache():
+                path = await arun(_incoming_archive())
+                with path.open("ab") as archive:
+                    archive.write(piece)
         except SandboxError as error:
             return error
         return None
 
     async def start(
-        self, image: Image, parcel: str | None, size: Resources, least: Isolation | None
+        self, image: Image, upload: str | None, size: Resources, min_isolation: Isolation | None
     ) -> Isolation | SandboxError:
-        policy = Policy(cpus=size.cpus, memory_mb=size.memory_mb, min_isolation=least)
+        policy = Policy(cpus=size.cpus, memory_mb=size.memory_mb, min_isolation=min_isolation)
         try:
-            self._guest, isolation = await arun(self._start(image, parcel, policy))
+            self._guest, isolation = await arun(self._start(image, upload, policy))
         except SandboxError as error:
             return error
         stream = self._guest.byte_stream
@@ -88,7 +90,7 @@ class Node:
         return isolation
 
     async def past_warnings(self) -> list[str]:
-        """Such as that it fell back to gVisor. Nobody reads a node's log."""
+        """The caller logs these, such as a fallback to gVisor, since nobody reads a node's log."""
         return past_warnings()
 
     async def attach_inputs(self) -> Volume | Exception | None:
@@ -98,38 +100,40 @@ class Node:
             return error
 
     async def write(self, data: bytes) -> None:
-        with suppress(OSError):  # `read` reports the end
+        with suppress(OSError):  # `read` reports the end of the connection.
             await self._loop.sock_sendall(self._connection, data)
 
     async def read(self) -> bytes | None:
-        """None if the guest has said nothing for a while."""
-        receive = self._loop.sock_recv
-        self._reading = self._reading or asyncio.create_task(receive(self._connection, CHUNK_BYTES))
-        if not (await asyncio.wait([self._reading], timeout=_POLL_SECONDS))[0]:
+        """Return None if the guest has sent nothing for a while, and no bytes at the end."""
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._loop.sock_recv(self._connection, CHUNK_BYTES))
+        reading = self._reading
+        await asyncio.wait([reading], timeout=_POLL_SECONDS)
+        if not reading.done():
             return None
-        done, self._reading = self._reading, None
-        return b"" if done.exception() else done.result()
+        self._reading = None
+        return b"" if reading.exception() else reading.result()
 
-    async def next_event(self, lease: float) -> Event:
-        """The caller must ask again within `lease` seconds.
+    async def next_event(self, lease: float) -> Event | None:
+        """Return None if nothing happens soon. The caller must ask again within `lease` seconds.
 
         Ray ends the actor of a caller that dies, but not while a child that it forked lives on.
         """
         if self._lease is not None:
             self._lease.cancel()
-        self._lease = self._loop.call_later(lease, schedule, self._give_up)
+        self._lease = self._loop.call_later(lease, schedule, self._on_lease_expired)
         try:
             return await asyncio.wait_for(self._events.get(), _POLL_SECONDS)
         except TimeoutError:
-            return "nothing"
+            return None
 
-    async def _give_up(self) -> None:
+    async def _on_lease_expired(self) -> None:
         await self._machine.close()
         os._exit(0)
 
     async def close(self) -> Exit:
         if self._guest is None:
-            return Exit(log="")
+            return Exit()
         await arun(self._guest.close())
         return self._machine.process.exited.result()
 
@@ -139,11 +143,11 @@ class Node:
         return self._guest.machine
 
     async def _start(
-        self, image: Image, parcel: str | None, policy: Policy
+        self, image: Image, upload: str | None, policy: Policy
     ) -> tuple[Guest, Isolation]:
-        if parcel is not None:
-            folder = await in_thread(_unpacked, parcel, await _incoming())
-            image = parcels.with_files_from(folder, image)
+        if upload is not None:
+            folder = await in_thread(_unpacked, upload, await _incoming_archive())
+            image = uploads.with_files_from(folder, image)
         template, guest = await selection.restore(selection.TemplateKey.of("auto", image, policy))
         try:
             # The caller's hello then finds a guest that waits for one, as after a restore.
@@ -154,27 +158,27 @@ class Node:
                 error, guest.machine, "a guest did not start"
             ) from None
         process = guest.machine.process
-        process.on_memory_pressure = lambda: self._tell("memory pressure")
-        process.exited.add_done_callback(lambda exited: self._tell(exited.result()))
+        process.on_memory_pressure = lambda: self._queue_event(MemoryPressure())
+        process.exited.add_done_callback(lambda exited: self._queue_event(exited.result()))
         return guest, template.isolation_of(guest)
 
-    def _tell(self, event: Event) -> None:
+    def _queue_event(self, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
 
-async def _incoming() -> Path:
+async def _incoming_archive() -> Path:
     return supervisor().folder / "incoming.tar"
 
 
-def _unpacked(parcel: str, archive: Path) -> Path:
+def _unpacked(upload: str, archive: Path) -> Path:
     with building():
-        key = digest("unpacked", parcel)
-        entry = cached("layers", key, lambda entry: parcels.unpack(archive, entry))
-    archive.unlink(missing_ok=True)  # another actor may have been quicker
+        key = digest("unpacked", upload)
+        entry = cached("layers", key, lambda entry: uploads.unpack(archive, entry))
+    archive.unlink(missing_ok=True)  # It is still there if another actor was quicker.
     return entry
 
 
 async def _attach_inputs(machine: Machine) -> Volume | None:
     with writing_cache():
-        await in_thread(parcels.unpack, await _incoming(), machine.folder / "staged")
+        await in_thread(uploads.unpack, await _incoming_archive(), machine.folder / "staged")
         return await machine.attach_inputs(machine.folder / "staged/inputs")

@@ -15,14 +15,14 @@ import report
 from measure import Row
 
 from agent_sandbox import BackendUnavailableError, Image
-from agent_sandbox._backends import backend_named
+from agent_sandbox._backends.registry import backend_named
 
 GROUPS = ("starts", "calls", "tools", "transfers", "crowd", "imports", "gateway", "firecracker")
 _ROOT = Path(__file__).parents[2]
 
 
 def _in_a_new_process(group: str, *within: str | Path) -> list[Row]:
-    """So that no group inherits another's imports, threads or memory."""
+    """Each group has its own process, so that none inherits another's imports, threads or memory."""
     print(f"Measuring {group}", file=sys.stderr)
     command = [*within, sys.executable, Path(__file__).parent, "--raw", group]
     ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
@@ -37,7 +37,8 @@ def _firecracker(floor: Path) -> tuple[str, list[Row]]:
         kernel = "--kernel=linux-image-6.12-cloud-amd64"
         subprocess.run([sys.executable, *prepare, kernel], stdout=sys.stderr, check=True)
     os.environ["AGENT_SANDBOX_FIRECRACKER"] = str(floor.resolve() / "firecracker")
-    (backend := backend_named("firecracker")).prepare(Image.minimal())
+    backend = backend_named("firecracker")
+    backend.prepare(Image.minimal())
     try:
         backend.check_host()
     except BackendUnavailableError:
@@ -63,7 +64,8 @@ def main() -> None:
         if group == "firecracker":
             title, rows = _firecracker(arguments.floor)
         else:
-            title, rows = "gVisor", _in_a_new_process(group)
+            title = "gVisor"
+            rows = _in_a_new_process(group)
         sections.setdefault(title, []).extend(rows)
     for title, rows in sections.items():
         print(f"## {title}\n\n{report.table(rows)}\n")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent_sandbox import Image
-from agent_sandbox._backends import backend_named
+from agent_sandbox._backends.registry import backend_named
 from agent_sandbox._supervisor import procfs
 
 _LOOP = "import os\nwhile line := os.read(0, 4096): os.write(1, b'%r\\n' % (eval(line),))"
@@ -34,7 +34,8 @@ class Piped:
 
 @contextmanager
 def piped(command: list[str | Path], folder: Path) -> Iterator[Piped]:
-    (feed, stdin), (output, stdout) = socket.socketpair(), socket.socketpair()
+    feed, stdin = socket.socketpair()
+    output, stdout = socket.socketpair()
     with stdin, stdout:
         process = subprocess.Popen(command, cwd=folder, stdin=stdin, stdout=stdout)
     with feed, output, process:
@@ -48,7 +49,8 @@ def piped(command: list[str | Path], folder: Path) -> Iterator[Piped]:
 
 class BareRunsc:
     def __init__(self, image: Image, scratch: Path) -> None:
-        self._launcher, self._scratch = backend_named("gvisor").prepare(image), scratch
+        self._launcher = backend_named("gvisor").prepare(image)
+        self._scratch = scratch
         imports = "".join(f"import {name}\n" for name in self._launcher.preload)
         self._python = ["/usr/local/bin/python", "-c", imports + _LOOP]
         self._snapshot = f"--image-path={tempfile.mkdtemp(dir=scratch)}"
@@ -69,12 +71,12 @@ class BareRunsc:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "inputs").mkdir()
         variables = ["HOME=/tmp", "OPENBLAS_NUM_THREADS=1"]
-        specification = {
+        oci_config = {
             "ociVersion": "1.0.2",
             "root": {"path": str(self._launcher.root), "readonly": True},
             "process": {"args": argv, "cwd": "/", "env": variables, "user": {"uid": 0, "gid": 0}},
             "mounts": [{"destination": "/tmp", "type": "tmpfs", "source": "tmpfs"}],
             "linux": {"namespaces": [{"type": kind} for kind in ("pid", "network", "mount")]},
         }
-        (folder / "config.json").write_text(json.dumps(specification))
+        (folder / "config.json").write_text(json.dumps(oci_config))
         return piped(self._launcher.command(*action, "c"), folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 import peers
 from bare_runsc import BareRunsc
 from jupyter_client.manager import start_new_kernel
-from measure import Row, expect, in_turns, timed
+from measure import Row, expect, interleaved, timed
 
 from agent_sandbox import Image, Sandbox
 
@@ -43,11 +43,11 @@ def rows():
     ):
         calls = map(trivial_call, (plain, logged, native))
         evaluate = timed(lambda: expect(bare.evaluate("1 + 1"), "2"))
-        figures = in_turns(*calls, evaluate, execute, rounds=20, batch=50)
+        figures = interleaved(*calls, evaluate, execute, rounds=20, batch=50)
     ours, audited, without_gvisor, floor, jupyter = figures
     with peers.gvisor_sandbox() as peer:
         call = ("print(1 + 1)", "2\n")
-        rest = in_turns(peers.call_bubblewrap(*call), peers.call_gvisor(peer, *call), rounds=20)
+        rest = interleaved(peers.call_bubblewrap(*call), peers.call_gvisor(peer, *call), rounds=20)
     baseline = "an ipykernel execute"
     yield Row("a trivial `run_code`", ours, baseline, jupyter, 0.2, peers.named(rest))
     yield Row('the same with `backend="bubblewrap"`', without_gvisor, baseline, jupyter)

@@ -1,4 +1,4 @@
-"""What 100 idle sandboxes cost on gVisor: memory, the owner's threads and time, and a call."""
+"""What 100 idle sandboxes cost on gVisor, in memory, threads, CPU time and a call's latency."""
 
 import os
 import signal
@@ -14,7 +14,8 @@ from measure import Figure, Row, expect, pss_mb
 from agent_sandbox import Image, Sandbox
 from agent_sandbox._supervisor import procfs
 
-_COUNT, _IDLE_SECONDS = 100, 10
+_COUNT = 100
+_IDLE_SECONDS = 10
 
 
 def _started():
@@ -24,7 +25,7 @@ def _started():
 
 
 def _share_of_a_core(pids):
-    """For each process, in percent, over some idle seconds."""
+    """Return each process's use of a core over some idle seconds, in percent."""
     time.sleep(2)
     before = list(map(procfs.cpu_seconds, pids))
     time.sleep(_IDLE_SECONDS)
@@ -33,11 +34,13 @@ def _share_of_a_core(pids):
 
 
 def _bare_crowd():
-    """As many, since they share the pages of runsc. Left running, they would fill the host."""
+    """Start as many, since they share runsc's pages. Each is stopped, or they would fill a host."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        runsc, guests = BareRunsc(Image.minimal(), Path(scratch)), []
+        runsc = BareRunsc(Image.minimal(), Path(scratch))
+        guests = []
         for _ in range(_COUNT):
-            guests.append(guest := stack.enter_context(runsc.restore()))
+            guest = stack.enter_context(runsc.restore())
+            guests.append(guest)
             expect(guest.evaluate("1 + 1"), "2")
             if len(guests) == _COUNT:
                 cpu = sum(_share_of_a_core(procfs.family(guest.pid)))
@@ -54,9 +57,10 @@ def rows():
             for _ in range(_COUNT - 1):
                 stack.enter_context(_started())
             family = procfs.family(os.getpid())
-            owner_cpu, *others_cpu = _share_of_a_core(family)
+            host_cpu, *others_cpu = _share_of_a_core(family)
             threads = len(procfs.threads(os.getpid()))
-            guests = procfs.children(family[1])  # the supervisor's
+            supervisor = family[1]
+            guests = procfs.children(supervisor)
             expect(len(guests), _COUNT)
             memory = Figure.of(map(pss_mb, guests), "MB")
             crowded = [call() for _ in range(2000)]
@@ -69,9 +73,13 @@ def rows():
 
     yield Row("100 idle: memory of each (PSS)", memory, "100 of bare runsc", bare_memory, 2)
     yield Row(
-        "100 idle: the owner's threads", Figure(threads, unit=""), "bound", Figure(4, unit=""), 1
+        "100 idle: the host process's threads",
+        Figure(threads, unit=""),
+        "bound",
+        Figure(4, unit=""),
+        1,
     )
-    yield Row("100 idle: the owner's time", percent(owner_cpu), "bound", percent(2), 1)
+    yield Row("100 idle: the host process's time", percent(host_cpu), "bound", percent(2), 1)
     yield Row(
         "100 idle: the supervisor's and guests' time",
         percent(sum(others_cpu)),

@@ -14,11 +14,13 @@ import gateway
 from measure import Figure, Row, expect, pss_mb, timed
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
-from agent_sandbox._backends.firecracker import backend, confinement
+from agent_sandbox._backends.firecracker import confinement, machine
 from agent_sandbox._supervisor import procfs
 from agent_sandbox._templates import selection
 
-_ROUNDS, _BATCH, _CLONES = 3, 7, 20
+_ROUNDS = 3
+_BATCH = 7
+_CLONES = 20
 _FLOOR = Path(__file__).parents[2] / "scripts/firecracker-floor"
 _SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "firecracker"}
 
@@ -27,7 +29,7 @@ _SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": 
 def _without_jail():
     """No setting does this, since no user should want it."""
     with (
-        mock.patch.object(backend, "best_confinement", lambda _: confinement.SeccompOnly),
+        mock.patch.object(machine, "best_confinement", lambda _: confinement.SeccompOnly),
         mock.patch.dict(selection._templates, clear=True),
     ):
         yield
@@ -51,7 +53,8 @@ def _from_a_pool():
 
 def _resumes():
     with Sandbox(**_SMALL) as sandbox:
-        call, taken = timed(lambda: expect(sandbox.run_code("1 + 1").value, "2")), []
+        call = timed(lambda: expect(sandbox.run_code("1 + 1").value, "2"))
+        taken = []
         call()
         for _ in range(_BATCH):
             sandbox.pause()
@@ -64,14 +67,19 @@ def _idle_clones():
         for _ in range(_CLONES):
             expect(stack.enter_context(Sandbox(**_SMALL)).run_code("1 + 1").value, "2")
         (supervisor,) = procfs.children(os.getpid())
-        expect(len(guests := procfs.children(supervisor)), _CLONES)
+        guests = procfs.children(supervisor)
+        expect(len(guests), _CLONES)
         return Figure.of(map(pss_mb, guests), "MB")
 
 
 def rows():
     files = Path(os.environ["AGENT_SANDBOX_FIRECRACKER"]).parent
     command = [sys.executable, _FLOOR, "run", files, f"--restores={_BATCH}"]
-    bare, confined, warm, resumes, floors = [], [], [], [], []
+    bare = []
+    confined = []
+    warm = []
+    resumes = []
+    floors = []
     for _ in range(_ROUNDS):
         with _without_jail():
             bare += _first_results()
@@ -79,10 +87,8 @@ def rows():
         confined += _first_results()
         warm += _from_a_pool()
         floors.append(json.loads(subprocess.check_output(command)))
-    restore, boot = (
-        Figure(1000 * statistics.median(floor[name] for floor in floors))
-        for name in ("restore_s", "cold_boot_s")
-    )
+    restore = Figure(1000 * statistics.median(floor["restore_s"] for floor in floors))
+    boot = Figure(1000 * statistics.median(floor["cold_boot_s"] for floor in floors))
     how = "jailed" if os.geteuid() == 0 else "in namespaces"
     start = "`Sandbox()` and a first result"
     yield Row(f"{start}, no jail", Figure.of(bare), "raw restore", restore, 1.5)

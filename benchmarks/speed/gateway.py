@@ -9,7 +9,8 @@ from measure import Figure, Row, expect
 from agent_sandbox import Image, Policy, Sandbox
 
 _PIECE = bytes(50_000)
-_KBPS, _SECONDS = 8000, 5
+_KBPS = 8000
+_SECONDS = 5
 
 
 class _Server(BaseHTTPRequestHandler):
@@ -34,7 +35,8 @@ class _Server(BaseHTTPRequestHandler):
 _CLIENT = """
 import time, urllib.request
 def seconds_for(down=0, up=None):
-    began, size = time.monotonic(), 0
+    began = time.monotonic()
+    size = 0
     method = "PUT" if up else "GET"
     request = urllib.request.Request(f"http://{place}/{down}", up and bytes(up), method=method)
     with urllib.request.urlopen(request) as reply:
@@ -70,12 +72,13 @@ def rows(backend="gvisor", kbps=_KBPS, large_mb=1000):
             _seconds(sandbox, f"down={large_mb * 10_000}")
             before = _peak_mb()
             _seconds(sandbox, f"down={large_mb * 1_000_000}")
-            what = f"the owner's peak memory, {large_mb:,} MB through the gateway"
+            what = f"the host process's peak memory, {large_mb:,} MB through the gateway"
             yield Row(what, _peak_mb(), "after a hundredth of that", before, 1.1)
         size = kbps * 125 * _SECONDS
         with connected(bandwidth_kbps=kbps) as sandbox:
             for way in ("down", "up"):
                 rates = [size / 125 / _seconds(sandbox, f"{way}={size}") for _ in range(3)]
-                rate, limit = Figure.of(rates, "kbit/s"), Figure(kbps, unit="kbit/s")
+                rate = Figure.of(rates, "kbit/s")
+                limit = Figure(kbps, unit="kbit/s")
                 yield Row(f"{way}load rate", rate, "`bandwidth_kbps`", limit, 1.25)
         server.shutdown()

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from measure import Row, in_turns
+from measure import Row, interleaved
 
 _OURS = "from agent_sandbox import Sandbox, Policy"
 _THEIRS = "import asyncio, httpx, pydantic\nclass Model(pydantic.BaseModel): field: int"
@@ -17,5 +17,5 @@ def _importing(code):
 
 
 def rows():
-    ours, theirs = in_turns(_importing(_OURS), _importing(_THEIRS), rounds=20)
+    ours, theirs = interleaved(_importing(_OURS), _importing(_THEIRS), rounds=20)
     yield Row("importing `Sandbox` and `Policy`", ours, "asyncio, httpx, a model", theirs, 1.25)

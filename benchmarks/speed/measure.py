@@ -1,4 +1,4 @@
-"""What the groups share: figures, rows, and taking measurements in turns."""
+"""What the groups share: figures, rows, and interleaved measurements."""
 
 import ctypes
 import json
@@ -13,7 +13,8 @@ from agent_sandbox._supervisor import procfs
 
 Trial = Callable[[], float]
 """Does something once, and returns the seconds that the part which counts took."""
-_SYS_KCMP, _KCMP_VM = {"x86_64": 312, "aarch64": 272}[platform.machine()], 1
+_SYS_KCMP = {"x86_64": 312, "aarch64": 272}[platform.machine()]
+_KCMP_VM = 1
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Figure:
     @classmethod
     def of(cls, values: Iterable[float], unit: str = "ms") -> "Figure":
         """For milliseconds, the values are seconds."""
-        ordered = sorted(value * (1000 if unit == "ms" else 1) for value in values)
+        scale = 1000 if unit == "ms" else 1
+        ordered = sorted(value * scale for value in values)
         return cls(statistics.median(ordered), ordered[round(0.95 * (len(ordered) - 1))], unit)
 
     def __str__(self) -> str:
@@ -43,7 +45,7 @@ class Row:
     ours: Figure
     baseline: str
     theirs: Figure
-    most: float | None = None
+    max_ratio: float | None = None
     peers: dict[str, Figure] = field(default_factory=dict)
 
     @property
@@ -52,7 +54,7 @@ class Row:
 
     @property
     def missed(self) -> bool:
-        return self.most is not None and self.ratio > self.most
+        return self.max_ratio is not None and self.ratio > self.max_ratio
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -74,8 +76,8 @@ def timed(action: Callable[[], object]) -> Trial:
     return trial
 
 
-def in_turns(*trials: Trial, rounds: int, batch: int = 1) -> list[Figure]:
-    """In turns, so that a change in the machine's load hits them all. A first round warms up."""
+def interleaved(*trials: Trial, rounds: int, batch: int = 1) -> list[Figure]:
+    """Alternate the trials, so that a change in load hits them all. A first round warms up."""
     taken: list[list[float]] = [[] for _ in trials]
     for _ in range(rounds + 1):
         for trial, seconds in zip(trials, taken, strict=True):
@@ -89,7 +91,8 @@ def expect(value: object, expected: object) -> None:
 
 
 def _share_an_address_space(one: int, other: int) -> bool:
-    if (order := ctypes.CDLL(None, use_errno=True).syscall(_SYS_KCMP, one, other, _KCMP_VM)) < 0:
+    order = ctypes.CDLL(None, use_errno=True).syscall(_SYS_KCMP, one, other, _KCMP_VM)
+    if order < 0:
         raise OSError(ctypes.get_errno(), "kcmp cannot compare two processes")
     return order == 0
 
@@ -104,7 +107,7 @@ def _one_for_each_address_space(pids: list[int]) -> list[int]:
 
 
 def pss_mb(pid: int) -> float:
-    """Of a process and its descendants, each page divided among those who map it."""
+    """The memory of a process and its descendants, with each page divided among its users."""
     members = _one_for_each_address_space(procfs.family(pid))
     rollups = (Path(f"/proc/{member}/smaps_rollup").read_text() for member in members)
     lines = (line.split() for rollup in rollups for line in rollup.splitlines())

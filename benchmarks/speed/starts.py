@@ -8,7 +8,7 @@ from pathlib import Path
 
 import peers
 from bare_runsc import BareRunsc
-from measure import Row, expect, in_turns, timed
+from measure import Row, expect, interleaved, timed
 
 from agent_sandbox import Image, Pool, Sandbox
 
@@ -31,7 +31,7 @@ def _warm():
 
         def after(seconds, trial):
             def rested():
-                pool.prewarm(backend="gvisor")  # so that no refill runs beside the trial
+                pool.prewarm(backend="gvisor")  # Then no refill runs beside the trial.
                 time.sleep(seconds)
                 return trial()
 
@@ -40,10 +40,11 @@ def _warm():
         def ours():
             return _first_result(lambda: pool.acquire(backend="gvisor"), "1 + 1", "2")
 
-        warm, bare = in_turns(after(0, ours), after(0, _python("pass")), rounds=30)
-        frozen, idle = in_turns(after(1.5, ours), after(1.5, _python("pass")), rounds=10)
-    rest = in_turns(*peers.first_results("print(1 + 1)", "2\n"), rounds=5)
-    what, baseline = "warm pool: acquire and a first result", "`python -c pass`"
+        warm, bare = interleaved(after(0, ours), after(0, _python("pass")), rounds=30)
+        frozen, idle = interleaved(after(1.5, ours), after(1.5, _python("pass")), rounds=10)
+    rest = interleaved(*peers.first_results("print(1 + 1)", "2\n"), rounds=5)
+    what = "warm pool: acquire and a first result"
+    baseline = "`python -c pass`"
     yield Row(what, warm, baseline, bare, 0.5, peers.named(rest))
     yield Row("the same after 1.5 s of idleness", frozen, baseline, idle, 0.5)
 
@@ -61,8 +62,8 @@ def _cold():
                 expect(guest.evaluate(_SUM), "3")
                 return time.perf_counter() - began
 
-        cold, restore, host = in_turns(ours, floor, _python("import pandas"), rounds=20)
-    rest = in_turns(*peers.first_results(f"import pandas; print({_SUM})", "3\n"), rounds=5)
+        cold, restore, host = interleaved(ours, floor, _python("import pandas"), rounds=20)
+    rest = interleaved(*peers.first_results(f"import pandas; print({_SUM})", "3\n"), rounds=5)
     what = "no pool: `Sandbox()` and a pandas result"
     yield Row(what, cold, "bare `runsc restore`", restore, 1.25, peers.named(rest))
     yield Row(what, cold, '`python -c "import pandas"`', host, 1)

@@ -42,7 +42,7 @@ FRAMEWORKS = {
 }
 
 
-async def _in_turns(*actions, rounds=50, batch=20):
+async def _interleaved(*actions, rounds=50, batch=20):
     taken = [[] for _ in actions]
     for _ in range(rounds + 1):
         for action, seconds in zip(actions, taken, strict=True):
@@ -55,12 +55,13 @@ async def _in_turns(*actions, rounds=50, batch=20):
 
 async def _compare(name, sandbox, options):
     module, make_no_op, call = FRAMEWORKS[name]
-    made, no_op = module.sandbox_tool(**options), make_no_op(nothing)
-    async with scope() as turn:
-        ours, idle, bare = await _in_turns(
+    made = module.sandbox_tool(**options)
+    no_op = make_no_op(nothing)
+    async with scope() as entered:
+        ours, idle, bare = await _interleaved(
             lambda: call(made), lambda: call(no_op), lambda: sandbox.arun_code(**ARGUMENTS)
         )
-    expect(turn.results[-1].value, "2")
+    expect(entered.results[-1].value, "2")
     allowed = Figure(idle.median + 2 * bare.median)
     return Row(
         f"a call through the {name} tool", ours, "its no-op tool and two `run_code`", allowed, 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import peers
 from bare_runsc import BareRunsc, piped
-from measure import Row, expect, in_turns, timed
+from measure import Row, expect, interleaved, timed
 
 from agent_sandbox import Image, Sandbox
 
@@ -15,7 +15,7 @@ _BYTES = 256_000_000
 
 
 def _echo(cat, data):
-    """Into memory that is new each time, as the result of `files.read` is."""
+    """Read the echo into new memory each time, as `files.read` does."""
     sending = threading.Thread(target=cat.input.sendall, args=(data,))
     sending.start()
     with cat.output.makefile("rb") as echo:
@@ -42,6 +42,6 @@ def rows():
             return taken
 
         pipes = timed(lambda: _echo(cat, data)), timed(lambda: _echo(peer, data))
-        moved, echoed, *rest = in_turns(files, *pipes, rounds=7)
+        moved, echoed, *rest = interleaved(files, *pipes, rounds=7)
     what = "256 MB in and out through `files`"
     yield Row(what, moved, "`cat` in bare runsc", echoed, 3, peers.named(rest))

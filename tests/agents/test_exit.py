@@ -17,9 +17,9 @@ with Pool(warm=1) as pool:
     pool.prewarm(**guest)
 
 def spawn_and_exit(*arguments, spawn=client.Supervisor.spawn, **options):
-    ward = spawn(*arguments, **options)
+    process = spawn(*arguments, **options)
     client._stop_all()
-    return ward
+    return process
 
 client.Supervisor.spawn = spawn_and_exit
 cache.discard = lambda entry: print("discarded", entry)

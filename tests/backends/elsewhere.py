@@ -10,14 +10,15 @@ import sys
 import types
 from pathlib import Path
 
-PLATFORM, FOLDER = sys.argv[1], Path(sys.argv[2])
+PLATFORM = sys.argv[1]
+FOLDER = Path(sys.argv[2])
 LACKS = {
     "os": "O_PATH memfd_create pidfd_open pipe2 sched_getaffinity sched_setaffinity setns unshare",
     "socket": "SOCK_SEQPACKET AF_VSOCK",
     "signal": "",
     "sys": "",
 }
-MODULES_LACKED = {"ctypes"}  # it is there, but not the C library that we would ask it for
+MODULES_LACKED = {"ctypes"}  # It exists there, but the C library that we would load does not.
 if PLATFORM == "win32":
     LACKS["os"] += (
         " O_CLOEXEC O_DIRECTORY O_NOCTTY O_NOFOLLOW O_NONBLOCK chown fchmod fork getegid geteuid"

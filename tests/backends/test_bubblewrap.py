@@ -1,4 +1,4 @@
-"""What fences a guest that shares the host's kernel."""
+"""What confines a guest that shares the host's kernel."""
 
 import os
 import shutil
@@ -84,16 +84,17 @@ def test_a_warm_guest_goes_only_to_a_policy_with_its_limits(backend, running_gue
     before = set(running_guests())
     with Pool(warm=1) as pool:
         pool.prewarm(Policy(memory_mb=256, disk_mb=8), **image)
-        (spare,) = set(running_guests()) - before
-        for disk_mb, is_spare in ((16, False), (8, True)):
+        (warm_guest,) = set(running_guests()) - before
+        for disk_mb, gets_warm_guest in ((16, False), (8, True)):
             with pool.acquire(Policy(memory_mb=256, disk_mb=disk_mb), **image) as sandbox:
                 assert sandbox.exec("df -m --output=size .").stdout.split()[1] == str(disk_mb)
-            assert (spare not in running_guests()) == is_spare
+            assert (warm_guest not in running_guests()) == gets_warm_guest
 
 
 @pytest.mark.slow
 def test_every_limit_holds_for_an_ordinary_user(backend):
-    home, become = tempfile.mkdtemp(), []
+    home = tempfile.mkdtemp()
+    become = []
     if os.getuid() == 0:
         os.chown(home, 65534, 65534)
         # It may read this checkout and this Python, which are root's, until it enters a namespace.

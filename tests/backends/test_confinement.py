@@ -1,4 +1,4 @@
-"""What holds a guest from outside, with root and without."""
+"""What confines a guest from outside, with root and without."""
 
 import os
 import time
@@ -16,7 +16,7 @@ SPIN = "while :; do :; done"
 
 @pytest.fixture
 def without_root(monkeypatch):
-    """Takes the way of an ordinary user, whoever runs the tests."""
+    """Starts guests as for an ordinary user, whoever runs the tests."""
     monkeypatch.setattr("agent_sandbox._backends.host.is_real_root", lambda: False)
     monkeypatch.setattr("agent_sandbox._templates.selection._templates", {})
 
@@ -42,7 +42,8 @@ def test_without_root_the_vmm_has_namespaces_of_its_own(without_root, make_sandb
 
 @pytest.mark.slow
 def test_a_guests_root_cannot_change_an_input_or_the_image(backend, tmp_path):
-    (original := tmp_path / "a").write_text("kept ")
+    original = tmp_path / "a"
+    original.write_text("kept ")
     policy = Policy(memory_mb=256)
     with Sandbox(policy, image=TAKEN_OVER, backend=backend, inputs=[original]) as sandbox:
         assert sandbox.exec("cat /tmp/tried /inputs/a /etc/hostname").stdout == "xxkept sandbox\n"
@@ -60,7 +61,7 @@ def test_nor_can_it_on_gvisor_with_or_without_root(request, as_user, tmp_path):
 def test_an_input_may_be_four_times_the_memory(make_sandbox, tmp_path):
     block = os.urandom(2**20)
     with (tmp_path / "big").open("wb") as file:
-        for number in range(0, 2048, 3):  # more than the memory even without the holes
+        for number in range(0, 2048, 3):  # Even without the holes, this exceeds the memory.
             file.seek(number * 2**20)
             file.write(block)
         file.truncate(2**31)
@@ -75,7 +76,8 @@ len(ends), {end.hex() for end in ends[::3]}""")
 
 @pytest.mark.slow
 def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests, eventually):
-    before, everywhere = set(running_guests()), len(os.sched_getaffinity(0))
+    before = set(running_guests())
+    everywhere = len(os.sched_getaffinity(0))
     # The policy's own limit is out of reach, so that the one under test acts alone.
     policy = Policy(memory_mb=256, cpus=min(everywhere, 32))
     with Sandbox(policy, image=Image.minimal(), backend="gvisor") as sandbox:
@@ -97,7 +99,9 @@ def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests,
 
 @pytest.mark.slow
 def test_gvisor_is_ended_if_it_stays_over_its_memory(gvisor):
-    gvisor._session._guest.machine.process.on_memory_pressure = lambda: None  # a guest that refuses
+    gvisor._session._guest.machine.process.on_memory_pressure = lambda: (
+        None
+    )  # The guest is not warned.
     result = gvisor.run_code("import time; big = b'x' * 300 * 2**20; time.sleep(50)")
     assert (result.status, result.state_lost) == ("out_of_memory", True)
     assert gvisor.run_code("1").ok

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from agent_sandbox._backends.gvisor.binary import find_runsc
 
 pytestmark = pytest.mark.only_on("container")
 
-OWNER = """
+HOST_PROGRAM = """
 import time
 from agent_sandbox import Image, Policy, Sandbox
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="container")
@@ -56,24 +57,29 @@ def test_the_engine_is_given_every_limit_and_keeps_no_log(make_sandbox):
 
 def test_the_hosts_default_mounts_are_left_out(make_sandbox, monkeypatch, tmp_path):
     """Red Hat's systems mount their subscription's keys in each container in this way."""
-    (keys := tmp_path / "keys").mkdir()
+    keys = tmp_path / "keys"
+    keys.mkdir()
     (keys / "key").write_text("the host's")
-    (mounts := tmp_path / "mounts.conf").write_text(f"{keys}:/mnt/secrets\n")
+    mounts = tmp_path / "mounts.conf"
+    mounts.write_text(f"{keys}:/mnt/secrets\n")
     podman = f'exec {shutil.which("podman")} --default-mounts-file={mounts} "$@"'
     monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_ENGINE", program(tmp_path / "podman", podman))
     assert "No such file" in make_sandbox().exec("cat /mnt/secrets/key").stderr
 
 
-def test_a_container_that_ignores_its_input_does_not_outlive_a_killed_owner(backend, eventually):
+def test_a_container_that_ignores_its_input_does_not_outlive_a_killed_host_process(
+    backend, eventually
+):
     engine = find_engine()
     with subprocess.Popen(
-        [sys.executable, "-c", OWNER], stdout=subprocess.PIPE, text=True
-    ) as owner:
+        [sys.executable, "-c", HOST_PROGRAM], stdout=subprocess.PIPE, text=True
+    ) as host:
         try:
-            name = owner.stdout.readline().strip()
-            os.kill(int(engine.call("inspect", "--format={{.State.Pid}}", name)), 19)  # SIGSTOP
+            name = host.stdout.readline().strip()
+            init_pid = int(engine.call("inspect", "--format={{.State.Pid}}", name))
+            os.kill(init_pid, signal.SIGSTOP)
         finally:
-            owner.kill()
+            host.kill()
     eventually(lambda: name not in engine.call("ps", "--all"))
 
 
@@ -101,7 +107,7 @@ def test_an_engine_that_is_not_running_is_one_error(sandbox, tmp_path, monkeypat
 @pytest.fixture
 def with_runtime(make_sandbox, tmp_path, monkeypatch):
     """Makes a sandbox whose OCI runtime is a script that is called `runsc`."""
-    make_sandbox().run_code("1")  # the image is built by the usual runtime
+    make_sandbox().run_code("1")  # The image is built by the usual runtime.
 
     def make(command, **limits):
         runtime = program(tmp_path / "runsc", f'exec {command} "$@"')
@@ -134,7 +140,8 @@ def test_a_runtime_that_ignores_cgroups_is_refused(with_runtime):
 def derived_base(container_base, tmp_path, monkeypatch):
     def use(step):
         (tmp_path / "Dockerfile").write_text(f"FROM {container_base}\n{step}\n")
-        engine, name = find_engine(), f"localhost/agent-microvm-test-base:{step.split()[0].lower()}"
+        engine = find_engine()
+        name = f"localhost/agent-microvm-test-base:{step.split()[0].lower()}"
         options = (*engine.build_options, "--network=none", "--timestamp=0")
         engine.call("build", *options, f"--tag={name}", tmp_path)
         monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_BASE", name)

@@ -34,17 +34,17 @@ def in_namespaces(script):
 
 def test_a_missing_binary_is_one_error_with_its_remedy(backend, tmp_path):
     variable = {"firecracker": "FIRECRACKER", "gvisor": "RUNSC"}[backend]
-    said = attempt(backend, **{variable: tmp_path / "gone"}).stdout
-    assert said.startswith("BackendUnavailableError")
+    output = attempt(backend, **{variable: tmp_path / "gone"}).stdout
+    assert output.startswith("BackendUnavailableError")
     assert (
-        f"AGENT_SANDBOX_{variable} names {tmp_path}/gone, which is not a file. Correct it" in said
+        f"AGENT_SANDBOX_{variable} names {tmp_path}/gone, which is not a file. Correct it" in output
     )
 
 
 def test_auto_gives_each_backends_reason_when_none_works(tmp_path):
-    said = attempt("auto", FIRECRACKER=tmp_path / "gone", RUNSC=tmp_path / "gone").stdout
-    assert "Firecracker cannot start: " in said
-    assert "\ngVisor cannot start: AGENT_SANDBOX_RUNSC" in said
+    output = attempt("auto", FIRECRACKER=tmp_path / "gone", RUNSC=tmp_path / "gone").stdout
+    assert "Firecracker cannot start: " in output
+    assert "\ngVisor cannot start: AGENT_SANDBOX_RUNSC" in output
 
 
 def test_auto_says_in_one_line_why_it_fell_to_gvisor(tmp_path):
@@ -62,9 +62,11 @@ def test_auto_takes_the_strongest_backend_that_works(backend):
 
 
 def test_blocked_user_namespaces_are_named_with_their_remedy():
-    said = attempt("gvisor", *in_namespaces("echo 0 >/proc/sys/user/max_user_namespaces")).stdout
-    assert said.startswith("BackendUnavailableError gVisor cannot start: it needs user namespaces")
-    assert "sysctl -w user.max_user_namespaces" in said
+    output = attempt("gvisor", *in_namespaces("echo 0 >/proc/sys/user/max_user_namespaces")).stdout
+    assert output.startswith(
+        "BackendUnavailableError gVisor cannot start: it needs user namespaces"
+    )
+    assert "sysctl -w user.max_user_namespaces" in output
 
 
 def test_a_long_cache_path_with_spaces_works(backend, tmp_path):

@@ -16,11 +16,12 @@ CALLER = """
 import os, sys, time
 from agent_sandbox import Image, Policy, Sandbox
 from agent_sandbox._ray import actor
-if forks := sys.argv[1] == "True":
+forks = sys.argv[1] == "True"
+if forks:
     actor._LEASE_SECONDS = 8
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="ray", inputs={"a": b"a"})
 sandbox.spawn("sleep 600")
-if forks and os.fork() == 0:  # it keeps Ray's connections open
+if forks and os.fork() == 0:  # The child keeps Ray's connections open.
     sys.stdin.read()
     os._exit(0)
 print(sandbox._session.inputs.folder, flush=True)
@@ -43,8 +44,14 @@ def total(kind):
 @pytest.fixture
 def add_node(cluster, eventually):
     """Adds nodes that go with the test. With more than 16 CPUs, only they fit such a sandbox."""
-    added, before = [], total("CPU")
-    yield lambda **settings: added.append(cluster.add_node(**settings)) or added[-1]
+    added = []
+    before = total("CPU")
+
+    def add(**settings):
+        added.append(cluster.add_node(**settings))
+        return added[-1]
+
+    yield add
     for node in added:
         cluster.kill_node(node)
     eventually(lambda: total("CPU") == before)
@@ -65,7 +72,7 @@ def test_a_sandbox_that_no_node_could_hold_is_refused_at_once(make_sandbox):
         make_sandbox(cpus=17).run_code("1")
 
 
-def test_a_wait_for_room_ends(make_sandbox, monkeypatch):
+def test_a_wait_for_capacity_ends(make_sandbox, monkeypatch):
     monkeypatch.setenv("AGENT_SANDBOX_RAY_WAIT", "1")
     with pytest.raises(
         BackendUnavailableError, match="no node had 17 CPU and 256 MiB free within 1 s"
@@ -134,7 +141,8 @@ def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventua
         try:
             staged = Path(caller.stdout.readline().strip())
             (vmm,) = set(running_guests()) - before
-            family, on_the_node = procfs.family(vmm), Path(f"/proc/{vmm}/cwd").readlink()
+            family = procfs.family(vmm)
+            on_the_node = Path(f"/proc/{vmm}/cwd").readlink()
             assert (staged / "a").exists() and (on_the_node / "inputs/a").exists()
         finally:
             caller.kill()

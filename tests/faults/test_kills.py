@@ -78,7 +78,7 @@ def test_a_start_that_is_killed_is_made_again(backend, small, killers, victim):
         on_gvisor("close", 3),
     ],
 )
-def test_an_operation_ends_whole_or_with_word_of_the_loss(
+def test_an_operation_ends_whole_or_reports_the_loss(
     backend, small, killers, tmp_path, victim, stage, stride
 ):
     operation = {
@@ -146,16 +146,19 @@ import pkgutil
 from agent_sandbox._supervisor import procfs
 
 def kill_at(place, victims, nth=1):
-    holder, _, name = place.rpartition(".")
-    real, calls = getattr(holder := pkgutil.resolve_name("agent_sandbox." + holder), name), []
+    holder_name, _, name = place.rpartition(".")
+    holder = pkgutil.resolve_name("agent_sandbox." + holder_name)
+    real = getattr(holder, name)
+    calls = []
     def instead(*arguments, **keywords):
         calls.append(1)
-        for pid in victims() if len(calls) == nth else ():
-            os.kill(pid, signal.SIGKILL)
+        if len(calls) == nth:
+            for pid in victims():
+                os.kill(pid, signal.SIGKILL)
         return real(*arguments, **keywords)
     setattr(holder, name, instead)
 
-owner = lambda: [os.getpid()]
+host = lambda: [os.getpid()]
 vmm = lambda: [pid for child in procfs.children(os.getpid()) for pid in procfs.children(child)]
 """
 ANSWER = """
@@ -171,7 +174,7 @@ def unfinished(home):
 
 
 @pytest.mark.only_on("gvisor")
-def test_an_owner_killed_in_a_build_leaves_nothing_that_the_next_uses_or_keeps(
+def test_a_host_process_killed_in_a_build_leaves_nothing_that_the_next_uses_or_keeps(
     own_cache, run_owner
 ):
     home = own_cache(without=["images", "snapshots"])
@@ -180,7 +183,7 @@ def test_an_owner_killed_in_a_build_leaves_nothing_that_the_next_uses_or_keeps(
         (BOOT, "snapshots"),
         (SNAPSHOT, "snapshots"),
     ]:
-        run_owner(f"{KILL_AT}\nkill_at({place!r}, owner){ANSWER}", home, status=-signal.SIGKILL)
+        run_owner(f"{KILL_AT}\nkill_at({place!r}, host){ANSWER}", home, status=-signal.SIGKILL)
         assert unfinished(home) == [kind]
     assert run_owner(ANSWER, home).stdout == "42\n"
     assert unfinished(home) == []
@@ -199,8 +202,8 @@ for place in ({BOOT!r}, {SNAPSHOT!r}):
         print(str(error).partition(" (")[0])
 {ANSWER}"""
     home = own_cache(without=["snapshots"])
-    said = run_owner(code, home).stdout
-    assert said == "gVisor cannot start: a guest did not boot\n" * 2 + "42\n"
+    output = run_owner(code, home).stdout
+    assert output == "gVisor cannot start: a guest did not boot\n" * 2 + "42\n"
     assert unfinished(home) == []
 
 
@@ -217,15 +220,16 @@ for place in ({BOOT!r}, {SNAPSHOT!r}):
     ],
     ids=["restore", "call", "outputs", "transfer", "fork", "save", "close"],
 )
-def test_an_owner_that_is_killed_leaves_no_guest_and_no_part_of_a_file(
+def test_a_host_process_that_is_killed_leaves_no_guest_and_no_part_of_a_file(
     own_cache, run_owner, tmp_path, operation, place, nth
 ):
-    (work := tmp_path / "work").mkdir()
+    work = tmp_path / "work"
+    work.mkdir()
     code = f"""{KILL_AT}
 os.chdir({str(work)!r})
 sandbox = Sandbox(**small, inputs={{"a": b"a"}}, outputs=".")
 sandbox.run_code({SET_UP!r})
-kill_at({place!r}, owner, {nth})
+kill_at({place!r}, host, {nth})
 {operation}
 """
     run_owner(code, own_cache(), status=-signal.SIGKILL)

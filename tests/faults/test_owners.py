@@ -1,11 +1,11 @@
-"""Owners that fork, as gunicorn and multiprocessing do, and owners that share a cache."""
+"""Host processes that fork, as gunicorn and multiprocessing do, and those that share a cache."""
 
 import pytest
 
 pytestmark = pytest.mark.slow
 
 
-def test_workers_forked_from_a_busy_owner_have_their_own_sandboxes(own_cache, run_owner):
+def test_workers_forked_from_a_busy_process_have_their_own_sandboxes(own_cache, run_owner):
     code = """
 import multiprocessing, threading
 
@@ -20,16 +20,18 @@ def work(number):
     inherited += [process.kill, process.wait, process.stdout.read, process.stdout.readline]
     assert all(map(is_refused, [*inherited, lambda: process.stdin.write("a")]))
     sandbox.close()
-    own = pool.acquire(**small)  # and left open, for the worker's exit to end
+    own = pool.acquire(**small)  # It is left open, for the worker's exit to end.
     return own.run_code(f"globals().get('x', {number})").value
 
 with Pool(warm=0) as pool:
     sandbox = pool.acquire(**small)
     process = sandbox.spawn("read line; echo $line; touch over")
-    running, results = threading.Event(), []
+    running = threading.Event()
+    results = []
     wait = "import os, time; x = 42; print()\\nwhile not os.path.exists('over'): time.sleep(0.05)\\nx"
     call = lambda: results.append(sandbox.run_code(wait, timeout=800, on_output=lambda _: running.set()))
-    (caller := threading.Thread(target=call)).start()
+    caller = threading.Thread(target=call)
+    caller.start()
     running.wait()
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as workers:
         print(workers.map(work, range(2), chunksize=1))
@@ -47,9 +49,11 @@ def test_a_worker_forked_in_the_middle_of_a_build_shares_it_and_outlives_its_par
     code = """
 import threading
 from agent_sandbox._templates import template
-booting, forked, real = threading.Event(), threading.Event(), template.progress
+booting = threading.Event()
+forked = threading.Event()
 template.progress = lambda _: (booting.set(), forked.wait())
-(starter := threading.Thread(target=lambda: Sandbox(**small).run_code("1"))).start()
+starter = threading.Thread(target=lambda: Sandbox(**small).run_code("1"))
+starter.start()
 booting.wait()
 parents_end, held = os.pipe()
 if os.fork() == 0:
@@ -67,7 +71,7 @@ else:
 
 
 @pytest.mark.only_on("gvisor")
-def test_owners_on_one_cache_boot_once_and_survive_each_other(own_cache, start_owner, run_owner):
+def test_processes_on_one_cache_boot_once_and_survive_each_other(own_cache, start_owner, run_owner):
     code = """
 from agent_sandbox._templates import template
 template.progress = lambda _: print("booted", end=" ")
@@ -79,11 +83,11 @@ with Sandbox(**small, inputs={"a": b"own"}) as sandbox:
 """
     home = own_cache(without=["snapshots"])
     survivor, killed = (start_owner(code, home) for _ in range(2))
-    assert sorted(owner.stdout.readline() for owner in (survivor, killed)) == [
+    assert sorted(host.stdout.readline() for host in (survivor, killed)) == [
         "booted up\n",
         "up\n",
     ]
     killed.kill()
-    prune = "from agent_sandbox._provision import pruning; pruning.shrink(0)"
+    prune = "from agent_sandbox._cache import pruning; pruning.shrink(0)"
     run_owner(f"{prune}; Sandbox(**small).run_code('1')", home)
     assert survivor.communicate("\n") == ("own\n", "")

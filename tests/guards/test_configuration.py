@@ -18,12 +18,12 @@ from agent_sandbox._supervisor.client import Supervisor
 SIZE = Resources(cpus=2, memory_mb=300, disk_mb=16, max_processes=20)
 
 
-class Asked(Exception):
+class WouldStart(Exception):
     """Raised in place of starting a program."""
 
 
 def refuse(*arguments, **_):
-    raise Asked(*arguments)
+    raise WouldStart(*arguments)
 
 
 def what_it_would_start(new_machine, then=lambda machine: None):
@@ -31,8 +31,8 @@ def what_it_would_start(new_machine, then=lambda machine: None):
         machine = new_machine()
         try:
             await machine.start(None)
-        except Asked as asked:
-            return asked.args, then(machine)
+        except WouldStart as stopped:
+            return stopped.args, then(machine)
         finally:
             await machine.close()
 
@@ -74,7 +74,8 @@ def test_a_microvm_is_given_its_size_read_only_drives_and_no_network_card():
 
 
 def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):
-    (program := tmp_path / "program").touch()
+    program = tmp_path / "program"
+    program.touch()
     binaries = Binaries(program, program, "")
     assert Jail(binaries, tmp_path / "jailed").needs_empty_network
     (tmp_path / "own").mkdir()
@@ -83,15 +84,23 @@ def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):
 
 def test_a_container_is_given_its_limits_no_network_and_no_privileges(monkeypatch):
     monkeypatch.setattr(container, "AttachedContainer", refuse)
-    engine = SimpleNamespace(command=("engine",), run_options=(), cpus=8, removal=lambda _: [])
+    engine = SimpleNamespace(
+        command=("engine",), run_options=(), cpus=8, remove_command=lambda _: []
+    )
     image = SimpleNamespace(id="image", preload=())
     launcher = container.ContainerLauncher(engine, image, "shared-kernel")
     (_, argv, _, channel, folder), _ = what_it_would_start(lambda: launcher.machine(SIZE))
     channel.close()
     assert {
-        *("--network=none", "--read-only", "--user=1000:1000", "--cap-drop=ALL"),
-        *("--security-opt=no-new-privileges", "--memory=300m", "--memory-swap=300m"),
-        *("--cpus=2", "--pids-limit=21"),
+        "--network=none",
+        "--read-only",
+        "--user=1000:1000",
+        "--cap-drop=ALL",
+        "--security-opt=no-new-privileges",
+        "--memory=300m",
+        "--memory-swap=300m",
+        "--cpus=2",
+        "--pids-limit=21",
     } <= set(argv)
     volumes = [word for word in argv if word.startswith("--volume")]
     assert all(v.startswith(f"--volume={folder}/") and v.endswith(":ro,z") for v in volumes)

@@ -1,3 +1,5 @@
+"""No guest outlives its host process."""
+
 import os
 import signal
 import subprocess
@@ -9,7 +11,7 @@ from agent_sandbox._supervisor import procfs
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("firecracker", "gvisor")]
 
-OWNER = """
+HOST_PROGRAM = """
 import ctypes, sys, time
 from agent_sandbox import Image, Policy, Sandbox
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1])
@@ -24,13 +26,15 @@ time.sleep(300)
 
 
 def test_no_guest_outlives_an_owner_whose_child_keeps_its_descriptors(backend, eventually):
-    """A fork from C runs none of Python's hooks, so no pipe or socket closes with the owner."""
-    with subprocess.Popen([sys.executable, "-c", OWNER, backend], stdout=subprocess.PIPE) as owner:
+    """A fork from C runs none of Python's hooks, so no pipe or socket closes with its parent."""
+    with subprocess.Popen(
+        [sys.executable, "-c", HOST_PROGRAM, backend], stdout=subprocess.PIPE
+    ) as host:
         try:
-            child = int(owner.stdout.readline())
-            family = set(procfs.family(owner.pid)) - {owner.pid, child}
+            child = int(host.stdout.readline())
+            family = set(procfs.family(host.pid)) - {host.pid, child}
         finally:
-            owner.kill()
+            host.kill()
     try:
         assert len(family) >= 2
         eventually(lambda: not any(map(is_running, family)))

@@ -1,7 +1,6 @@
 """Starts guests under `bwrap`, with a socket pair as their standard input."""
 
 import ctypes
-import logging
 import os
 import platform
 import re
@@ -38,10 +37,10 @@ from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 from agent_sandbox._supervisor.messages import EnforceProcessLimits
-
-logger = logging.getLogger("agent_sandbox")
+from agent_sandbox._warnings import warn_once
 
 _VARIABLE = "AGENT_SANDBOX_BWRAP"
+# With these arguments, `landlock_create_ruleset` returns Landlock's version.
 _LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
 
 
@@ -85,29 +84,34 @@ class BubblewrapLauncher(Launcher):
     landlock: bool
 
     def __post_init__(self) -> None:
-        self.root, self.preload = self.rootfs.tree, self.rootfs.preload
+        self.root = self.rootfs.tree
+        self.preload = self.rootfs.preload
 
     def machine(self, resources: Resources) -> Machine:
         return BubblewrapMachine(self, resources)
 
     def command(self, resources: Resources) -> list[str | Path]:
-        from agent_sandbox._backends.bubblewrap import enter  # it imports only on Linux
+        # This module can be imported only on Linux.
+        from agent_sandbox._backends.bubblewrap import enter
 
-        stage, user = enter.STAGE, str(enter.USER_ID)
-        numbers = (resources.disk_mb, resources.run_mb, host.unused_uid() if self.as_root else 0)
-        writable = [("--bind", f"{stage}/disk/{os.path.basename(f)}", f) for f in enter.WRITABLE]
-        return [
-            *(sys.executable, "-I", "-S", enter.__file__, self.rootfs.tree),
-            *map(str, numbers),
-            *(self.bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
-            *("--unshare-cgroup", "--uid", user, "--gid", user, "--hostname", "sandbox"),
-            *("--ro-bind", f"{stage}/root", "/", "--ro-bind", f"{stage}/inputs", "/inputs"),
-            *("--proc", "/proc", "--dev", "/dev", "--bind", f"{stage}/run", "/run"),
-            *(word for mount in writable for word in mount),
-            *("--remount-ro", "/dev", "--chdir", "/", "--seccomp", str(enter.FILTER_FD)),
-            *("--as-pid-1", "--new-session", "--die-with-parent"),
-            *(INIT, "stdio", *(["landlock"] if self.landlock else [])),
-        ]
+        host_uid = host.unused_uid() if self.as_root else 0
+        user = str(enter.USER_ID)
+        argv: list[str | Path] = [sys.executable, "-I", "-S", enter.__file__, self.rootfs.tree]
+        argv += [str(resources.disk_mb), str(resources.run_mb), str(host_uid)]
+        argv += [self.bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+        argv += ["--unshare-cgroup", "--uid", user, "--gid", user, "--hostname", "sandbox"]
+        argv += ["--ro-bind", f"{enter.STAGE}/root", "/"]
+        argv += ["--ro-bind", f"{enter.STAGE}/inputs", "/inputs"]
+        argv += ["--proc", "/proc", "--dev", "/dev"]
+        argv += ["--bind", f"{enter.STAGE}/run", "/run"]
+        for folder in enter.WRITABLE:
+            argv += ["--bind", f"{enter.STAGE}/disk/{os.path.basename(folder)}", folder]
+        argv += ["--remount-ro", "/dev", "--chdir", "/", "--seccomp", str(enter.FILTER_FD)]
+        argv += ["--as-pid-1", "--new-session", "--die-with-parent"]
+        argv += [INIT, "stdio"]
+        if self.landlock:
+            argv.append("landlock")
+        return argv
 
 
 class Bubblewrap(Backend):
@@ -123,7 +127,8 @@ class Bubblewrap(Backend):
             raise BackendUnavailableError(problem)
 
     def capabilities_here(self) -> Capabilities:
-        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14):
+        major_and_minor = re.findall(r"\d+", platform.release())[:2]
+        if tuple(map(int, major_and_minor)) >= (5, 14):
             return self.capabilities
         why = "before Linux 5.14, it counts all of a user's processes. Use a newer kernel."
         return self.capabilities.without({Capability.PROCESS_LIMIT: why})
@@ -139,8 +144,9 @@ class Bubblewrap(Backend):
 
 def _find_bwrap() -> tuple[Path, str]:
     def checked(path: Path) -> tuple[Path, str]:
-        said = run_tool(path, "--version", timeout=60).decode(errors="replace")
-        if not (match := re.match(r"bubblewrap (\S+)", said)):
+        output = run_tool(path, "--version", timeout=60).decode(errors="replace")
+        match = re.match(r"bubblewrap (\S+)", output)
+        if match is None:
             raise ToolFailed(f"{path} is not bubblewrap")
         return path, match[1]
 
@@ -150,10 +156,11 @@ def _find_bwrap() -> tuple[Path, str]:
 
 @cache
 def _has_landlock() -> bool:
-    """Its first version would forbid moving a file from one folder to another."""
-    if ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL)) >= 2:
+    """Version 1 does not count, as it would forbid moving a file from one folder to another."""
+    version = ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL))
+    if version >= 2:
         return True
-    logger.warning(
+    warn_once(
         "Bubblewrap's guests have namespaces and seccomp, but no Landlock. That needs Linux 5.19 "
         "or later, with `landlock` among the security modules that it starts."
     )

@@ -1,7 +1,8 @@
-"""Sets up what `bwrap` cannot, and becomes it. Run as a script, in the machine's folder.
+"""A script, run in the machine's folder, that sets up what `bwrap` cannot and then executes it.
 
-That is one tmpfs behind all writable folders, low ports for an ordinary user, and for root a user
-id that the process limit applies to. It leaves everything under STAGE, in its own mount namespace.
+It mounts one tmpfs for all of the writable folders, and lets an ordinary user listen on low ports.
+Root becomes another user, so that the process limit applies. What `bwrap` is to bind is left under
+STAGE, in a new mount namespace.
 """
 
 import ctypes
@@ -17,13 +18,26 @@ USER_ID = 1000
 FILTER_FD = 9
 WRITABLE = ("/workspace", "/outputs", "/tmp", "/dev/shm")
 
-_NEW_MOUNTS, _NEW_USERS, _NEW_NETWORK = 0x2_0000, 0x1000_0000, 0x4000_0000
-_NO_SUID_OR_DEVICES, _BIND, _ALL_PRIVATE = 0x6, 0x1000, 0x4_4000
-_SIOCSIFFLAGS, _IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
-_BYTES_TO_A_FILE = 4096
+_CLONE_NEWNS = 0x2_0000
+_CLONE_NEWUSER = 0x1000_0000
+_CLONE_NEWNET = 0x4000_0000
+_MS_NOSUID = 0x2
+_MS_NODEV = 0x4
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x4_0000
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP_LOOPBACK_RUNNING = 0x49
+_BYTES_PER_INODE = 4096
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
+_libc.mount.argtypes = [
+    ctypes.c_char_p,
+    ctypes.c_char_p,
+    ctypes.c_char_p,
+    ctypes.c_ulong,
+    ctypes.c_char_p,
+]
 
 
 def main(tree: str, disk_mb: int, run_mb: int, host_uid: int, argv: list[str]) -> None:
@@ -31,27 +45,30 @@ def main(tree: str, disk_mb: int, run_mb: int, host_uid: int, argv: list[str]) -
     os.umask(0o022)
     if not host_uid:
         _enter_user_namespace()
-    _checked("unshare", _libc.unshare(_NEW_MOUNTS | _NEW_NETWORK))
-    _mount("", "/", flags=_ALL_PRIVATE)
+    _checked("unshare", _libc.unshare(_CLONE_NEWNS | _CLONE_NEWNET))
+    _mount("", "/", flags=_MS_REC | _MS_PRIVATE)
     _open_loopback()
-    # Opened first, since the stage may cover them, and another user could not reach them.
+    # These are opened first, since STAGE may cover them, and another user could not reach them.
     os.dup2(os.open("seccomp", os.O_RDONLY), FILTER_FD)
-    bwrap, root, inputs = (os.open(path, os.O_PATH) for path in (argv[0], tree, "inputs"))
+    bwrap = os.open(argv[0], os.O_PATH)
+    root = os.open(tree, os.O_PATH)
+    inputs = os.open("inputs", os.O_PATH)
     _mount("tmpfs", STAGE, "tmpfs", options="mode=755")
     os.chdir(STAGE)
     for name, source in (("root", root), ("inputs", inputs)):
         os.mkdir(name)
-        _mount(f"/proc/self/fd/{source}", name, flags=_BIND)
+        _mount(f"/proc/self/fd/{source}", name, flags=_MS_BIND)
     for name, megabytes in (("disk", disk_mb), ("run", run_mb)):
         os.mkdir(name)
-        # Empty files take the kernel's memory too.
-        size = f"size={megabytes}m,nr_inodes={megabytes * 2**20 // _BYTES_TO_A_FILE + 1024}"
-        _mount("tmpfs", name, "tmpfs", _NO_SUID_OR_DEVICES, f"mode=755,{size}")
-    parts = [f"disk/{os.path.basename(folder)}" for folder in WRITABLE]
-    for part in parts:
-        os.mkdir(part)
+        # Empty files take the kernel's memory too, so their number is limited.
+        inodes = megabytes * 2**20 // _BYTES_PER_INODE + 1024
+        options = f"mode=755,size={megabytes}m,nr_inodes={inodes}"
+        _mount("tmpfs", name, "tmpfs", _MS_NOSUID | _MS_NODEV, options)
+    disk_folders = [f"disk/{os.path.basename(folder)}" for folder in WRITABLE]
+    for folder in disk_folders:
+        os.mkdir(folder)
     if host_uid:
-        for folder in (*parts, "run"):
+        for folder in (*disk_folders, "run"):
             os.chown(folder, host_uid, host_uid)
         os.setgroups([])
         os.setgid(host_uid)
@@ -61,8 +78,9 @@ def main(tree: str, disk_mb: int, run_mb: int, host_uid: int, argv: list[str]) -
 
 
 def _enter_user_namespace() -> None:
-    uid, gid = os.geteuid(), os.getegid()
-    _checked("unshare", _libc.unshare(_NEW_USERS))
+    uid = os.geteuid()
+    gid = os.getegid()
+    _checked("unshare", _libc.unshare(_CLONE_NEWUSER))
     _write("/proc/self/setgroups", "deny")
     _write("/proc/self/uid_map", f"{USER_ID} {uid} 1")
     _write("/proc/self/gid_map", f"{USER_ID} {gid} 1")
@@ -103,7 +121,8 @@ def _write(path: str, text: str) -> None:
 
 def _checked(what: str, result: int) -> None:
     if result:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code), what)
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), what)
 
 
 if __name__ == "__main__":

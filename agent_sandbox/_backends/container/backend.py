@@ -16,7 +16,7 @@ from agent_sandbox._backends.capabilities import (
 )
 from agent_sandbox._backends.container.attached import AttachedContainer
 from agent_sandbox._backends.container.engine import (
-    CONFINED,
+    CONFINEMENT_OPTIONS,
     ENGINE_VARIABLE,
     RUNTIME_VARIABLE,
     Engine,
@@ -34,9 +34,9 @@ from agent_sandbox._provision.tools import ToolFailed
 # An engine cannot put several folders on one tmpfs, so each gets some sixteenths of disk_mb.
 DISK_SHARES = {"/workspace": 8, "/outputs": 4, "/tmp": 3, "/dev/shm": 1}
 _ISOLATION_BY_RUNTIME: dict[str, Isolation] = {"kata": "microvm", "runsc": "userspace-kernel"}
-_TRIAL_MB = 192
-# It prints the kernel's release, and each figure that there is for the most memory.
-_TRIAL = """
+_PROBE_MB = 192
+# This prints the kernel's release, and every memory limit that it can find.
+_PROBE_SCRIPT = """
 read -r release </proc/sys/kernel/osrelease || release=$(uname -r); echo "$release"
 read -r _ total _ </proc/meminfo; echo $((total * 1024))
 for limit in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
@@ -50,22 +50,25 @@ class ContainerMachine(Machine):
         super().__init__(resources)
         self._launcher = launcher
         self.isolation = launcher.isolation
-        # Under another kernel a cgroup would count that kernel's threads, and the guest counts.
+        # Under another kernel a cgroup would count that kernel's threads, so the guest counts.
         self._engine_counts_processes = launcher.isolation == "shared-kernel"
 
     async def start(self, snapshot: Path | None) -> ByteStream:
-        engine, name = self._launcher.engine, f"agent-sandbox-{os.urandom(8).hex()}"
-        argv = [
-            *(*engine.command, "run", *CONFINED, *engine.run_options, f"--name={name}"),
-            *("--interactive", "--sig-proxy=false", "--hostname=sandbox", "--workdir=/"),
-            "--sysctl=net.ipv4.ip_unprivileged_port_start=0",
-            *(*self._limits(), *self._mounts(), f"--entrypoint={INIT}", self._launcher.image.id),
-            *("pipes", f"cpus={self.resources.cpus}"),
-        ]
+        engine = self._launcher.engine
+        name = f"agent-sandbox-{os.urandom(8).hex()}"
+        argv = [*engine.command, "run", *CONFINEMENT_OPTIONS, *engine.run_options, f"--name={name}"]
+        argv += ["--interactive", "--sig-proxy=false", "--hostname=sandbox", "--workdir=/"]
+        argv += ["--sysctl=net.ipv4.ip_unprivileged_port_start=0"]
+        argv += self._limit_options()
+        argv += self._mount_options()
+        argv += [f"--entrypoint={INIT}", self._launcher.image.id]
+        argv += ["pipes", f"cpus={self.resources.cpus}"]
         ours, theirs = socket.socketpair()
         self._cleanup.enter_context(ours)
         try:
-            self.process = AttachedContainer(name, argv, engine.removal(name), theirs, self.folder)
+            self.process = AttachedContainer(
+                name, argv, engine.remove_command(name), theirs, self.folder
+            )
         except OSError as error:
             theirs.close()
             raise MachineFailed(str(error)) from None
@@ -77,17 +80,19 @@ class ContainerMachine(Machine):
     def guest_process_limit(self, max_processes: int) -> int | None:
         return None if self._engine_counts_processes else max_processes
 
-    def _limits(self) -> list[str]:
-        size = self.resources
-        return [
-            *_memory_options(size.memory_mb),
-            f"--cpus={min(size.cpus, self._launcher.engine.cpus)}",
-            # One more, for the guest program.
-            f"--pids-limit={size.max_processes + 1 if self._engine_counts_processes else -1}",
-        ]
+    def _limit_options(self) -> list[str]:
+        options = _memory_options(self.resources.memory_mb)
+        options.append(f"--cpus={min(self.resources.cpus, self._launcher.engine.cpus)}")
+        if self._engine_counts_processes:
+            # The guest program is one more process.
+            options.append(f"--pids-limit={self.resources.max_processes + 1}")
+        else:
+            options.append("--pids-limit=-1")
+        return options
 
-    def _mounts(self) -> list[str]:
-        kibibytes = {path: self.resources.disk_mb * 64 * n for path, n in DISK_SHARES.items()}
+    def _mount_options(self) -> list[str]:
+        sixteenth = self.resources.disk_mb * 1024 // 16
+        kibibytes = {path: shares * sixteenth for path, shares in DISK_SHARES.items()}
         kibibytes["/run"] = self.resources.run_mb * 1024
         # Podman mounts a tmpfs of no set size on this link to /tmp unless we mount one. Turning
         # that off makes /dev read-only, and then gVisor lets nothing write to /dev/null.
@@ -150,9 +155,10 @@ class Container(Backend):
 
     def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         engine = find_engine()
-        require_isolation(_promised_by(engine.runtime), min_isolation)  # before a long build
+        # This check comes before the build, which can be long.
+        require_isolation(_promised_by(engine.runtime), min_isolation)
         built = engine_image(engine, image)
-        return ContainerLauncher(engine, built, _try_out(engine, built))
+        return ContainerLauncher(engine, built, _probe_isolation(engine, built))
 
 
 def _memory_options(memory_mb: int) -> list[str]:
@@ -161,21 +167,27 @@ def _memory_options(memory_mb: int) -> list[str]:
 
 def _promised_by(runtime: str) -> Isolation:
     name = os.path.basename(runtime)
-    return next((v for k, v in _ISOLATION_BY_RUNTIME.items() if k in name), "shared-kernel")
+    for known_name, isolation in _ISOLATION_BY_RUNTIME.items():
+        if known_name in name:
+            return isolation
+    return "shared-kernel"
 
 
-def _try_out(engine: Engine, image: EngineImage) -> Isolation:
+def _probe_isolation(engine: Engine, image: EngineImage) -> Isolation:
     """See what a container really gets: a runtime may have any name, and may ignore cgroups."""
-    options = (*CONFINED, *engine.run_options, *_memory_options(_TRIAL_MB))
+    options = (*CONFINEMENT_OPTIONS, *engine.run_options, *_memory_options(_PROBE_MB))
     try:
-        said = engine.call("run", *options, "--entrypoint=/bin/bash", image.id, "-c", _TRIAL)
+        output = engine.call(
+            "run", *options, "--entrypoint=/bin/bash", image.id, "-c", _PROBE_SCRIPT
+        )
     except ToolFailed as error:
         raise BackendUnavailableError(
             f"{engine.title} cannot run a container with {engine.runtime}: {error}. Mend the "
             f"engine, or name another OCI runtime in {RUNTIME_VARIABLE}."
         ) from None
-    kernel, *figures = said.split() or [""]
-    if not any(int(figure) <= _TRIAL_MB * MIB for figure in figures if figure.isdecimal()):
+    kernel, *figures = output.split() or [""]
+    limits = [int(figure) for figure in figures if figure.isdecimal()]
+    if not any(limit <= _PROBE_MB * MIB for limit in limits):
         why = f"{engine.runtime} ignored it in a trial. Let that runtime use cgroups."
         Container.capabilities.without({Capability.MEMORY_LIMIT: why}).require(LIMITS)
     return "shared-kernel" if kernel == engine.kernel else _promised_by(engine.runtime)

@@ -16,12 +16,19 @@ from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 ENGINE_VARIABLE = "AGENT_SANDBOX_CONTAINER_ENGINE"
 RUNTIME_VARIABLE = "AGENT_SANDBOX_CONTAINER_RUNTIME"
-CONFINED = (
-    *("--rm", "--pull=never", "--network=none", "--read-only", "--user=1000:1000"),
-    *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck", "--init=false"),
-    "--log-driver=none",  # or the engine would write all of the channel to the host's disk
+CONFINEMENT_OPTIONS = (
+    "--rm",
+    "--pull=never",
+    "--network=none",
+    "--read-only",
+    "--user=1000:1000",
+    "--cap-drop=ALL",
+    "--security-opt=no-new-privileges",
+    "--no-healthcheck",
+    "--init=false",
+    "--log-driver=none",  # Or the engine would write all of the channel to the host's disk.
 )
-_OPEN_FILES = 16384
+_MAX_OPEN_FILES = 16384
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Engine:
     kernel: str
     cpus: int
     enforces: Mapping[Capability, bool]
-    """It takes a limit that it cannot hold with no more than a warning."""
+    """Whether it enforces each limit. It accepts one that it cannot, with only a warning."""
 
     def call(self, *arguments: str | Path, timeout: float = 1800) -> str:
         return run_tool(*self.command, *arguments, timeout=timeout).decode(errors="replace")
@@ -48,7 +55,7 @@ class Engine:
             return None
         return described
 
-    def removal(self, container: str) -> list[str]:
+    def remove_command(self, container: str) -> list[str]:
         return [*self.command, "rm", "--force", "--volumes", *self.remove_options, container]
 
 
@@ -56,19 +63,21 @@ def find_engine() -> Engine:
     return find_program(
         ENGINE_VARIABLE,
         ["podman", "docker"],
-        _ask,
+        _describe,
         missing="it needs Docker or Podman, and neither is installed and running",
         remedy=f"Start one, or set {ENGINE_VARIABLE} to its command.",
     )
 
 
-def _ask(program: Path) -> Engine:
-    said = run_tool(program, "info", "--format", "{{json .}}", timeout=60)
+def _describe(program: Path) -> Engine:
+    output = run_tool(program, "info", "--format", "{{json .}}", timeout=60)
     runtime = os.environ.get(RUNTIME_VARIABLE)
     try:
-        info = json.loads(said)
-        # By what it says, since `docker` is often a link to Podman.
-        return (_podman if "host" in info else _docker)(str(program), info, runtime)
+        info = json.loads(output)
+        # The program's name does not tell, since `docker` is often a link to Podman.
+        if "host" in info:
+            return _podman(str(program), info, runtime)
+        return _docker(str(program), info, runtime)
     except (ValueError, KeyError, TypeError):
         raise ToolFailed(f"{program} does not describe itself as Docker or Podman does") from None
 
@@ -78,13 +87,13 @@ def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
         raise ToolFailed(f"docker failed: {errors[0]}")
     if info["OSType"] != "linux":
         raise ToolFailed("Docker is set to run Windows containers; switch it to Linux ones")
+    run_options = [f"--ulimit=nofile={_MAX_OPEN_FILES}:{_MAX_OPEN_FILES}"]
+    if runtime:
+        run_options.append(f"--runtime={runtime}")
     return Engine(
         title=f"Docker {info['ServerVersion']}",
         command=(program,),
-        run_options=(
-            f"--ulimit=nofile={_OPEN_FILES}:{_OPEN_FILES}",
-            *([f"--runtime={runtime}"] if runtime else []),
-        ),
+        run_options=tuple(run_options),
         build_options=("--force-rm",),
         remove_options=(),
         runtime=runtime or info["DefaultRuntime"],
@@ -100,24 +109,32 @@ def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
 
 def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     host = info["host"]
-    old_cgroups, is_remote = host["cgroupVersion"] == "v1", host["serviceIsRemote"]
+    has_cgroups_v1 = host["cgroupVersion"] == "v1"
+    is_remote = host["serviceIsRemote"]
     if runtime and is_remote:
         raise BackendUnavailableError(
             f"a remote Podman cannot be told which runtime to use. Unset {RUNTIME_VARIABLE}, and "
             "name the runtime in that machine's containers.conf."
         )
     default = host["ociRuntime"]["name"]
-    if not (runtime or is_remote) and old_cgroups and default == "crun" and shutil.which("runc"):
-        runtime = "runc"  # crun refuses a host that mounts both versions of cgroups
-    ignores_all = old_cgroups and host["security"]["rootless"]
-    controllers = () if ignores_all else host["cgroupControllers"] or ()
+    # crun refuses a host that mounts both versions of cgroups.
+    default_may_fail = has_cgroups_v1 and default == "crun"
+    if not runtime and not is_remote and default_may_fail and shutil.which("runc"):
+        runtime = "runc"
+    controllers = host["cgroupControllers"] or ()
+    if has_cgroups_v1 and host["security"]["rootless"]:
+        controllers = ()
     ulimits = () if is_remote else _ulimits_within_ours()
-    # A mounts.conf puts the host's folders in every container: on Red Hat's systems, its keys.
-    no_mounts = () if is_remote else (f"--default-mounts-file={os.devnull}",)
+    command = [program]
+    if not is_remote:
+        # A mounts.conf puts the host's folders in every container: on Red Hat's systems, its keys.
+        command.append(f"--default-mounts-file={os.devnull}")
+    if runtime:
+        command.append(f"--runtime={runtime}")
     return Engine(
         title=f"Podman {info['version']['Version']}",
-        command=(program, *no_mounts, *([f"--runtime={runtime}"] if runtime else [])),
-        # By default it hands over the host's proxy settings.
+        command=tuple(command),
+        # By default Podman passes the host's proxy settings on to the container.
         run_options=(*ulimits, "--http-proxy=false", "--systemd=false"),
         build_options=(*ulimits, "--layers=false", "--pull-never"),
         remove_options=("--time=0", "--ignore"),
@@ -138,8 +155,11 @@ def _ulimits_within_ours() -> tuple[str, ...]:
         return ()
     import resource
 
-    files = min(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    processes = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own to this
-    if (ours := resource.getrlimit(resource.RLIMIT_NPROC)[1]) != resource.RLIM_INFINITY:
-        processes = min(processes, ours)
+    _, hard_file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_process_limit = resource.getrlimit(resource.RLIMIT_NPROC)
+    files = min(_MAX_OPEN_FILES, hard_file_limit)
+    # Podman lowers its own limit to this.
+    processes = int(Path("/proc/sys/kernel/pid_max").read_text())
+    if hard_process_limit != resource.RLIM_INFINITY:
+        processes = min(processes, hard_process_limit)
     return f"--ulimit=nofile={files}:{files}", f"--ulimit=nproc={processes}:{processes}"

@@ -34,7 +34,8 @@ class EngineImage:
 
 def engine_image(engine: Engine, image: Image) -> EngineImage:
     try:
-        if (base := _base_for(engine, image)) is None:
+        base = _base_for(engine, image)
+        if base is None:
             return _imported(engine, build_rootfs(image))
         return _built(engine, image, base)
     except ToolFailed as error:
@@ -42,9 +43,10 @@ def engine_image(engine: Engine, image: Image) -> EngineImage:
 
 
 def _base_for(engine: Engine, image: Image) -> str | None:
-    """None for an image that this host builds, as it does for every other backend."""
+    """Return None for an image that this host builds, as it does for every other backend."""
     can_build = sys.platform == "linux"
-    if (origin := image._origin) is not None:
+    origin = image._origin
+    if origin is not None:
         if can_build:
             return None
         if not isinstance(origin, OciReference):
@@ -85,7 +87,8 @@ def _pulled(engine: Engine, base: str) -> str:
 
 def _built(engine: Engine, image: Image, base: str) -> EngineImage:
     described = engine.inspect(base) or {}
-    if volumes := (described.get("Config") or {}).get("Volumes"):
+    config = described.get("Config") or {}
+    if volumes := config.get("Volumes"):
         raise ImageError(
             f"{base} declares volumes ({', '.join(volumes)}), which the code could fill past "
             "disk_mb. Use a base image that has none."
@@ -98,8 +101,8 @@ def _built(engine: Engine, image: Image, base: str) -> EngineImage:
     found = engine.inspect(tag)
     if found is None:
         raise ToolFailed(f"it built {tag} but does not have it")
-    usual = tuple(found["Config"]["Labels"]["agent-microvm.preload"].split())
-    return EngineImage(found["Id"], usual if image.preload is None else image.preload)
+    default_preload = tuple(found["Config"]["Labels"]["agent-microvm.preload"].split())
+    return EngineImage(found["Id"], default_preload if image.preload is None else image.preload)
 
 
 def _imported(engine: Engine, rootfs: RootFS) -> EngineImage:
@@ -107,16 +110,19 @@ def _imported(engine: Engine, rootfs: RootFS) -> EngineImage:
     if engine.inspect(tag) is None:
         progress(f"Importing the image into {engine.title}")
         with _scratch() as folder, writing_cache():
-            with tarfile.open(archive := Path(folder, "root.tar"), "w") as tar:
-                tar.add(rootfs.tree, ".", filter=_as_roots)
+            archive = Path(folder, "root.tar")
+            with tarfile.open(archive, "w") as tar:
+                tar.add(rootfs.tree, ".", filter=_owned_by_root)
             engine.call("import", archive, tag)
-    return EngineImage((engine.inspect(tag) or {"Id": tag})["Id"], rootfs.preload)
+    found = engine.inspect(tag)
+    return EngineImage(found["Id"] if found else tag, rootfs.preload)
 
 
-def _as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    # runc gives a tmpfs the mode of the folder that it covers.
-    mode = 0o1777 if member.name in _SHARED_FOLDERS else member.mode
-    member.uid, member.gid, member.uname, member.gname, member.mode = 0, 0, "", "", mode
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    if member.name in _SHARED_FOLDERS:
+        member.mode = 0o1777  # runc gives a tmpfs the mode of the folder that it covers.
     return member
 
 

@@ -5,11 +5,10 @@ import platform
 from pathlib import Path
 
 from agent_sandbox._backends import host
-from agent_sandbox._backends.base import Launcher, Machine, Resources, SnapshotBackend
+from agent_sandbox._backends.base import Launcher, SnapshotBackend
 from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.binary import find_binaries
-from agent_sandbox._backends.firecracker.confinement import best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
 from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import BackendUnavailableError, ImageError
@@ -21,23 +20,11 @@ from agent_sandbox._provision.tools import ToolFailed
 _PLACEHOLDER_BYTES = 4096
 
 
-class FirecrackerLauncher(Launcher):
-    def __init__(self, root: Path, preload: tuple[str, ...]) -> None:
-        from agent_sandbox._backends.firecracker.machine import BOOT_ARGUMENTS, FirecrackerMachine
+def _new_launcher(root: Path, preload: tuple[str, ...]) -> Launcher:
+    # This is imported late, so that a host which falls back to gVisor does not pay for h11.
+    from agent_sandbox._backends.firecracker.machine import FirecrackerLauncher
 
-        self._new_machine = FirecrackerMachine  # imported late, as it brings h11
-        self.binaries, self.kernel = find_binaries(), find_kernel()
-        self.last_start_seconds = 0.0
-        self.confinement = best_confinement(self.binaries)
-        self.root, self.preload = root, preload
-        self.drives = {name: root / name for name in ("root", "placeholder")}
-        # A snapshot caches blocks of the drive, which are laid out anew each time it is packed.
-        layout = (root / "identity").read_text()
-        software = (self.binaries.version, self.kernel.folder.name, BOOT_ARGUMENTS, layout)
-        self.fingerprint = (*software, platform.release(), host.cpu())
-
-    def machine(self, resources: Resources) -> Machine:
-        return self._new_machine(self, resources)
+    return FirecrackerLauncher(root, preload)
 
 
 def _pack_drives(rootfs: RootFS, entry: Path) -> None:
@@ -95,7 +82,7 @@ class Firecracker(SnapshotBackend):
     def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
         rootfs = build_rootfs(image)
         entry = cached("drives", digest(rootfs.key), lambda entry: _pack_drives(rootfs, entry))
-        return FirecrackerLauncher(entry, rootfs.preload)
+        return _new_launcher(entry, rootfs.preload)
 
     def snapshot_conditions(self) -> dict[str, str]:
         return {
@@ -105,7 +92,7 @@ class Firecracker(SnapshotBackend):
         }
 
     def reopen(self, root: Path) -> Launcher:
-        return FirecrackerLauncher(root, ())
+        return _new_launcher(root, ())
 
 
 BACKEND = Firecracker()

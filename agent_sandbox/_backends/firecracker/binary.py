@@ -26,7 +26,7 @@ UPSTREAM = {
         "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
     }.items()
 }
-_OLDEST = (1, 12, 0)
+_MIN_VERSION = (1, 12, 0)
 _VARIABLE = "AGENT_SANDBOX_FIRECRACKER"
 
 
@@ -42,7 +42,7 @@ def find_binaries() -> Binaries:
         _VARIABLE,
         ["firecracker"],
         _adopt,
-        [_upstreams],
+        [_from_upstream],
         missing="`firecracker` is missing and cannot be fetched",
         remedy=f"Put upstream's `firecracker` and `jailer` on the PATH, or set {_VARIABLE} to the "
         "first.",
@@ -51,45 +51,56 @@ def find_binaries() -> Binaries:
 
 def _adopt(firecracker: Path) -> Binaries:
     """Copy the programs into the cache, where each VM's folder can have a hard link to them."""
-    beside = firecracker.with_name(firecracker.name.replace("firecracker", "jailer"))
-    jailer = beside if beside != firecracker and beside.is_file() else shutil.which("jailer")
-    sources = {"firecracker": firecracker} | ({"jailer": Path(jailer)} if jailer else {})
+    sources = {"firecracker": firecracker}
+    if jailer := _find_jailer(firecracker):
+        sources["jailer"] = jailer
 
     def copy(entry: Path) -> None:
         for name, source in sources.items():
             shutil.copyfile(source, entry / name)
-        _finish(entry, str(firecracker))
+        _check_and_record(entry, str(firecracker))
 
-    return _read(
-        cached("programs", digest("firecracker", file_fingerprints(sources.values())), copy)
-    )
+    key = digest("firecracker", file_fingerprints(sources.values()))
+    return _read(cached("programs", key, copy))
 
 
-def _upstreams() -> Binaries:
-    download, build = host.for_this_machine(UPSTREAM), f"{_RELEASE}-{platform.machine()}"
+def _find_jailer(firecracker: Path) -> Path | None:
+    beside = firecracker.with_name(firecracker.name.replace("firecracker", "jailer"))
+    if beside != firecracker and beside.is_file():
+        return beside
+    on_path = shutil.which("jailer")
+    return Path(on_path) if on_path else None
+
+
+def _from_upstream() -> Binaries:
+    download = host.download_for_this_cpu(UPSTREAM)
+    build = f"{_RELEASE}-{platform.machine()}"
 
     def fetch(entry: Path) -> None:
-        download.save(archive := entry / "release.tgz")
+        archive = entry / "release.tgz"
+        download.save(archive)
         with tarfile.open(archive) as release:
             for name in ("firecracker", "jailer"):
                 member = release.extractfile(f"release-{build}/{name}-{build}")
                 (entry / name).write_bytes(member.read() if member else b"")
         archive.unlink()
-        _finish(entry, download.url)
+        _check_and_record(entry, download.url)
 
     return _read(cached("programs", digest("firecracker", download.digest), fetch))
 
 
-def _finish(entry: Path, origin: str) -> None:
+def _check_and_record(entry: Path, origin: str) -> None:
     for program in entry.iterdir():
         program.chmod(0o555)
     try:
-        said = run_tool(entry / "firecracker", "--version", timeout=60).decode(errors="replace")
+        output = run_tool(entry / "firecracker", "--version", timeout=60).decode(errors="replace")
     except ToolFailed:
-        said = ""
-    if not (match := re.match(r"Firecracker v((\d+)\.(\d+)\.(\d+)\S*)", said)):
+        output = ""
+    match = re.match(r"Firecracker v((\d+)\.(\d+)\.(\d+)\S*)", output)
+    if match is None:
         raise ToolFailed(f"{origin} is not Firecracker, or cannot run here")
-    if (numbers := tuple(map(int, match.groups()[1:]))) < _OLDEST:
+    numbers = tuple(map(int, match.groups()[1:]))
+    if numbers < _MIN_VERSION:
         raise ToolFailed(f"{origin} is version {match[1]}, and the oldest that works is 1.12")
     if numbers == (1, 16, 0):
         raise ToolFailed(f"{origin} is version 1.16.0, whose vsock hangs after a restore")

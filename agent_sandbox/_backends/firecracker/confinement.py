@@ -1,35 +1,33 @@
 """What stands between the host and a guest that has broken into its VMM."""
 
-import logging
 import os
 from abc import ABC, abstractmethod
-from functools import cache
 from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.firecracker.binary import Binaries
-
-logger = logging.getLogger("agent_sandbox")
+from agent_sandbox._warnings import warn_once
 
 API_SOCKET = "api"
 _ARGUMENTS = ("--api-sock", API_SOCKET, "--level", "Warn")
 
 
 class Confinement(ABC):
-    """Gives one VMM a root folder, in which every path that it is told is relative."""
+    """Gives one VMM a root folder. Every path that the VMM is given is relative to it."""
 
     needs_empty_network = False
 
     def __init__(self, binaries: Binaries, folder: Path) -> None:
-        self._binaries, self._folder = binaries, folder
+        self._binaries = binaries
+        self._folder = folder
         self.root = folder
 
     @abstractmethod
     def command(self) -> list[str | Path]:
         """What to run, from within `root`."""
 
-    def hand_over(self, path: Path) -> None:  # noqa: B027
-        """Let the VMM write to something of ours."""
+    def grant_write_access(self, path: Path) -> None:  # noqa: B027
+        """Let the VMM write to a file or socket of ours."""
 
 
 class Jail(Confinement):
@@ -44,19 +42,17 @@ class Jail(Confinement):
         self.root.mkdir(parents=True)
 
     def command(self) -> list[str | Path]:
-        user = ("--uid", str(self._uid), "--gid", str(self._uid))
-        return [
-            *(str(self._binaries.jailer), "--id", "vm", *user),
-            *("--exec-file", self._binaries.firecracker, "--chroot-base-dir", self._folder),
-            *("--", *_ARGUMENTS),
-        ]
+        argv: list[str | Path] = [str(self._binaries.jailer), "--id", "vm"]
+        argv += ["--uid", str(self._uid), "--gid", str(self._uid)]
+        argv += ["--exec-file", self._binaries.firecracker, "--chroot-base-dir", self._folder]
+        return [*argv, "--", *_ARGUMENTS]
 
-    def hand_over(self, path: Path) -> None:
+    def grant_write_access(self, path: Path) -> None:
         os.chown(path, self._uid, self._uid)
 
 
 class Namespaces(Confinement):
-    """The same without root. The second, unmapped user namespace drops every capability."""
+    """A jail without root. The second, unmapped user namespace drops every capability."""
 
     def command(self) -> list[str | Path]:
         os.link(self._binaries.firecracker, self.root / "firecracker")
@@ -76,16 +72,11 @@ def best_confinement(binaries: Binaries) -> type[Confinement]:
     if host.is_real_root():
         if binaries.jailer is not None:
             return Jail
-        _warn_once(
+        warn_once(
             "Firecracker's `jailer` is not beside it or on the PATH, so each VMM runs in "
             "namespaces but keeps root's user id. Put the jailer there."
         )
     if problem := host.user_namespace_problem():
-        _warn_once(f"Each Firecracker VMM has only its seccomp filter. For a jail, {problem}")
+        warn_once(f"Each Firecracker VMM has only its seccomp filter. For a jail, {problem}")
         return SeccompOnly
     return Namespaces
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

@@ -8,34 +8,36 @@ from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
 
-_BLOCK = 4096
-_INODE = 256
+_BLOCK_BYTES = 4096
+_INODE_BYTES = 256
+_E2FSPROGS_LIBRARIES = ("libext2fs", "libcom-err", "libss")
 
 
 def pack(folder: Path, drive: Path) -> int:
     """Write the drive, and return its size."""
-    inodes, blocks = 64, 256
+    inodes = 64
+    blocks = 256
     for parent, folders, files in os.walk(folder):
         for name in (*folders, *files):
             inodes += 1
             # Two more blocks allow for rounding up, its folder entry and its extent tree.
-            blocks += os.lstat(os.path.join(parent, name)).st_size // _BLOCK + 2
-    blocks += blocks // 32 + inodes * _INODE // _BLOCK
+            blocks += os.lstat(os.path.join(parent, name)).st_size // _BLOCK_BYTES + 2
+    blocks += blocks // 32 + inodes * _INODE_BYTES // _BLOCK_BYTES
     with drive.open("wb") as file:
-        file.truncate(blocks * _BLOCK)
+        file.truncate(blocks * _BLOCK_BYTES)
     program, environment = mke2fs()
     features = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,large_file,dir_nlink"
-    geometry = ("-b", str(_BLOCK), "-I", str(_INODE), "-N", str(inodes), "-m", "0")
+    geometry = ("-b", str(_BLOCK_BYTES), "-I", str(_INODE_BYTES), "-N", str(inodes), "-m", "0")
     options = ("-q", "-F", "-O", features, "-E", "root_owner=0:0,no_copy_xattrs", *geometry)
     run_tool(program, *options, "-d", folder, drive, env=environment)
     debugfs = program.with_name("debugfs")
     run_tool(debugfs, "-w", "-R", "rmdir lost+found", drive, env=environment)
     drive.chmod(0o444)
-    return blocks * _BLOCK
+    return blocks * _BLOCK_BYTES
 
 
 def mke2fs() -> tuple[Path, dict[str, str]]:
-    """The program, and the environment that it needs."""
+    """Return the program, and the environment that it needs."""
     environment = {"MKE2FS_CONFIG": os.devnull, "LC_ALL": "C"}
     if installed := system_tool("mke2fs"):
         return installed, environment
@@ -51,7 +53,7 @@ def mke2fs() -> tuple[Path, dict[str, str]]:
 
 def _unpack(entry: Path) -> None:
     with debian.archive() as archive:
-        needs = archive.dependencies("e2fsprogs")
-        own = [name for name in needs if name.startswith(("libext2fs", "libcom-err", "libss"))]
-        for package in ("e2fsprogs", *own):
+        dependencies = archive.dependencies("e2fsprogs")
+        libraries = [name for name in dependencies if name.startswith(_E2FSPROGS_LIBRARIES)]
+        for package in ("e2fsprogs", *libraries):
             archive.unpack(package, entry)

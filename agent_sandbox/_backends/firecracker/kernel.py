@@ -52,7 +52,7 @@ def find_kernel() -> Kernel:
         _VARIABLE,
         [],
         _adopt,
-        [lambda: Kernel(cached("kernels", digest("debian", init), _from_debian)), _upstreams],
+        [lambda: Kernel(cached("kernels", digest("debian", init), _from_debian)), _from_upstream],
         missing="no guest kernel can be fetched",
         remedy=f"Set {_VARIABLE} to a `vmlinux` that has virtio block, virtio vsock and ext4 built "
         "in.",
@@ -62,17 +62,17 @@ def find_kernel() -> Kernel:
 def _adopt(kernel: Path) -> Kernel:
     def copy(entry: Path) -> None:
         shutil.copyfile(kernel, entry / "vmlinux")
-        _finish(entry, str(kernel))
+        _check_and_record(entry, str(kernel))
 
     return Kernel(cached("kernels", digest(file_fingerprints([kernel])), copy))
 
 
-def _upstreams() -> Kernel:
-    download = host.for_this_machine(UPSTREAM)
+def _from_upstream() -> Kernel:
+    download = host.download_for_this_cpu(UPSTREAM)
 
     def fetch(entry: Path) -> None:
         download.save(entry / "vmlinux")
-        _finish(entry, download.url)
+        _check_and_record(entry, download.url)
 
     return Kernel(cached("kernels", digest(download.digest), fetch))
 
@@ -88,7 +88,8 @@ def _from_debian(entry: Path) -> None:
     flavour = "arm64" if _is_arm() else "amd64"
     with debian.archive() as archive:
         depends = archive.dependencies(f"linux-image-{series}cloud-{flavour}")
-        if not (packages := [name for name in depends if name.startswith("linux-image-")]):
+        packages = [name for name in depends if name.startswith("linux-image-")]
+        if not packages:
             raise ToolFailed("Debian's archive has no cloud kernel")
         archive.unpack(packages[0], package_tree)
         archive.unpack("busybox-static", package_tree)
@@ -97,7 +98,7 @@ def _from_debian(entry: Path) -> None:
     extract(next(package_tree.rglob("vmlinuz*")), entry / "vmlinux")
     (entry / "initrd").write_bytes(_initrd(package_tree))
     shutil.rmtree(package_tree)
-    _finish(entry, f"Debian's {packages[0]}")
+    _check_and_record(entry, f"Debian's {packages[0]}")
 
 
 def _extract_elf(boot_image: Path, elf: Path) -> None:
@@ -106,26 +107,30 @@ def _extract_elf(boot_image: Path, elf: Path) -> None:
     setup_sectors = image[0x1F1] + 1
     offset, length = struct.unpack_from("<II", image, 0x248)
     start = setup_sectors * 512 + offset
-    if (suffix := _SUFFIX_BY_MAGIC.get(image[start : start + 2])) is None:
+    suffix = _SUFFIX_BY_MAGIC.get(image[start : start + 2])
+    if suffix is None:
         raise ToolFailed(f"{boot_image.name} is compressed in an unknown way")
     packed = boot_image.with_name(f"payload{suffix}")
-    packed.write_bytes(image[start : start + length - (0 if suffix == ".gz" else 4)])
+    if suffix != ".gz":
+        length -= 4  # The unpacked size follows the payload. Only in gzip is it part of the format.
+    packed.write_bytes(image[start : start + length])
     # apt can unpack zstd wherever it is installed, which Python cannot before 3.14.
     elf.write_bytes(run_tool("/usr/lib/apt/apt-helper", "cat-file", packed))
 
 
 def _initrd(package_tree: Path) -> bytes:
-    available = {p.name.partition(".")[0].replace("-", "_"): p for p in package_tree.rglob("*.ko*")}
+    available = {_module_name(path): path for path in package_tree.rglob("*.ko*")}
     in_order: dict[str, bytes] = {}
 
     def add(name: str) -> None:
-        if name in available and name not in in_order:  # else it is built in, or already added
-            module = available[name].read_bytes()
-            module = lzma.decompress(module) if available[name].suffix == ".xz" else module
-            needs = re.search(rb"\0depends=([\w,-]*)\0", module)
-            for dependency in needs[1].decode().replace("-", "_").split(",") if needs else ():
-                add(dependency)
-            in_order[name] = module
+        if name not in available or name in in_order:
+            return  # It is built in, or has been added already.
+        module = available[name].read_bytes()
+        if available[name].suffix == ".xz":
+            module = lzma.decompress(module)
+        for dependency in _module_dependencies(module):
+            add(dependency)
+        in_order[name] = module
 
     for driver in _DRIVERS:
         add(driver)
@@ -141,11 +146,26 @@ def _initrd(package_tree: Path) -> bytes:
     return run_tool(root / "busybox", "cpio", "-o", "-H", "newc", cwd=root, feed=names)
 
 
-def _finish(entry: Path, origin: str) -> None:
+def _module_name(path: Path) -> str:
+    return path.name.partition(".")[0].replace("-", "_")
+
+
+def _module_dependencies(module: bytes) -> list[str]:
+    if match := re.search(rb"\0depends=([\w,-]*)\0", module):
+        return match[1].decode().replace("-", "_").split(",")
+    return []
+
+
+def _check_and_record(entry: Path, origin: str) -> None:
     with (entry / "vmlinux").open("rb") as kernel:
         header = kernel.read(64)
-    if not (header[56:60] == b"ARM\x64" if _is_arm() else header.startswith(b"\x7fELF")):
-        form = "an `Image`" if _is_arm() else "a `vmlinux`"
+    if _is_arm():
+        form = "an `Image`"
+        has_that_form = header[56:60] == b"ARM\x64"
+    else:
+        form = "a `vmlinux`"
+        has_that_form = header.startswith(b"\x7fELF")
+    if not has_that_form:
         raise ToolFailed(f"{origin} is not an uncompressed kernel ({form})")
     (entry / "origin").write_text(origin)
     for file in entry.iterdir():

@@ -1,19 +1,29 @@
-"""One Firecracker process and its microVM."""
+"""One Firecracker process and its microVM, and the launcher that makes them."""
 
 import asyncio
 import os
+import platform
 import signal
 import socket
 import stat
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from agent_sandbox._backends.base import Machine, MachineFailed, Pausable, Resources, Snapshottable
+from agent_sandbox._backends import host
+from agent_sandbox._backends.base import (
+    Launcher,
+    Machine,
+    MachineFailed,
+    Pausable,
+    Resources,
+    Snapshottable,
+)
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
-from agent_sandbox._backends.firecracker.confinement import API_SOCKET
+from agent_sandbox._backends.firecracker.binary import find_binaries
+from agent_sandbox._backends.firecracker.confinement import API_SOCKET, best_confinement
+from agent_sandbox._backends.firecracker.kernel import find_kernel
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
@@ -21,10 +31,9 @@ from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._provision.tools import ToolFailed
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 
-if TYPE_CHECKING:
-    from agent_sandbox._backends.firecracker.backend import FirecrackerLauncher
-
-_VSOCK, _GUEST_DIALS = "vsock", "vsock_5000"
+_VSOCK = "vsock"
+# Firecracker connects to this socket when the guest dials the host's port 5000.
+_LISTENER = "vsock_5000"
 _SNAPSHOT_FILES = ("state", "memory")
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd "
@@ -33,40 +42,63 @@ BOOT_ARGUMENTS = (
 )
 
 
+class FirecrackerLauncher(Launcher):
+    def __init__(self, root: Path, preload: tuple[str, ...]) -> None:
+        self.binaries = find_binaries()
+        self.kernel = find_kernel()
+        self.last_start_seconds = 0.0
+        self.confinement = best_confinement(self.binaries)
+        self.root = root
+        self.preload = preload
+        self.drives = {name: root / name for name in ("root", "placeholder")}
+        # A snapshot caches blocks of the drive, which are laid out anew each time it is packed.
+        drive_layout = (root / "identity").read_text()
+        self.fingerprint = (
+            self.binaries.version,
+            self.kernel.folder.name,
+            BOOT_ARGUMENTS,
+            drive_layout,
+            platform.release(),
+            host.cpu(),
+        )
+
+    def machine(self, resources: Resources) -> Machine:
+        return FirecrackerMachine(self, resources)
+
+
 class FirecrackerMachine(Machine, Snapshottable, Pausable):
     process: SupervisedProcess
 
-    def __init__(self, launcher: "FirecrackerLauncher", resources: Resources) -> None:
+    def __init__(self, launcher: FirecrackerLauncher, resources: Resources) -> None:
         super().__init__(resources)
         self._launcher = launcher
-        self._inputs = self.folder / "volume"  # outside the jail, where the VMM cannot swap it
+        # This lies outside the jail, where the VMM cannot swap it.
+        self._inputs = self.folder / "volume"
         self._connection = self._cleanup.enter_context(ExitStack())
 
     async def start(self, snapshot: Path | None) -> ByteStream:
         self._jail = self._launcher.confinement(self._launcher.binaries, self.folder)
         self._root = self._jail.root
-        # Reached through a descriptor, because a socket's path may not be longer than 107 bytes.
+        # Sockets are reached through a descriptor, as their paths may not exceed 107 bytes.
         root_fd = os.open(self._root, os.O_PATH)
         self._cleanup.callback(os.close, root_fd)
         short_root = f"/proc/self/fd/{root_fd}"
-        listener = self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(f"{short_root}/{_GUEST_DIALS}")
-        listener.listen(1)
-        listener.setblocking(False)
-        self._jail.hand_over(self._root / _GUEST_DIALS)
-        saved = {name: snapshot / name for name in _SNAPSHOT_FILES} if snapshot else {}
-        if snapshot and (snapshot / "inputs").exists():
-            os.link(snapshot / "inputs", self._inputs)
-            saved["inputs"] = self._inputs
-        for name, path in (self._launcher.drives | (saved or self._launcher.kernel.files)).items():
-            os.link(path, self._root / name)
+        self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(f"{short_root}/{_LISTENER}")
+        self._listener.listen(1)
+        self._listener.setblocking(False)
+        self._jail.grant_write_access(self._root / _LISTENER)
+        self._link_files(snapshot)
 
         self.process = supervisor().spawn(
             self._jail.command(), self._root, without_network=self._jail.needs_empty_network
         )
         self._api = Api(f"{short_root}/{API_SOCKET}")
-        await self._await_api(f"{short_root}/{API_SOCKET}")
-        await (self._restore() if snapshot else self._boot())
+        await self._wait_for_api(f"{short_root}/{API_SOCKET}")
+        if snapshot:
+            await self._restore()
+        else:
+            await self._boot()
         return await self._accept_guest()
 
     async def attach_inputs(self, folder: Path) -> Volume:
@@ -80,7 +112,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
 
     async def snapshot(self, into: Path) -> None:
         await self._api.call("PATCH", "/vm", state="Paused")
-        # Not the names of those that it was restored from, which other guests have mapped.
+        # These names differ from the files that it was restored from, which other guests map.
         paths = {"snapshot_path": "next-state", "mem_file_path": "next-memory"}
         await self._api.call("PUT", "/snapshot/create", **paths)
         await in_thread(self._take_snapshot_files, into)
@@ -88,39 +120,58 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
     async def continue_after_snapshot(self) -> ByteStream:
         for name in _SNAPSHOT_FILES:
             (self._root / f"next-{name}").unlink(missing_ok=True)
+        # A connection that is already waiting came from the code, and not from the guest program.
         with suppress(BlockingIOError):
-            while True:  # only the code can have dialled before now
-                self._listener.accept()[0].close()
+            while True:
+                stale, _ = self._listener.accept()
+                stale.close()
         await self._api.call("PATCH", "/vm", state="Resumed")
         return await self._accept_guest()
 
     async def pause(self) -> None:
-        """By signal: after the API's pause with no snapshot, 1.16.1's vsock stops (its #6100)."""
+        """Use a signal, as the API's pause with no snapshot stops 1.16.1's vsock (its #6100)."""
         await self.process.send_signal(signal.SIGSTOP)
 
     async def resume(self) -> None:
         await self.process.send_signal(signal.SIGCONT)
 
+    def _link_files(self, snapshot: Path | None) -> None:
+        """Give the VMM its drives, and either a snapshot or a kernel."""
+        files = dict(self._launcher.drives)
+        if snapshot is None:
+            files |= self._launcher.kernel.files
+        else:
+            files |= {name: snapshot / name for name in _SNAPSHOT_FILES}
+            if (snapshot / "inputs").exists():
+                os.link(snapshot / "inputs", self._inputs)
+                files["inputs"] = self._inputs
+        for name, path in files.items():
+            os.link(path, self._root / name)
+
     async def _accept_guest(self) -> ByteStream:
         """A snapshot resets the connection, and the guest dials again."""
-        guest, _ = await self.while_alive(asyncio.get_running_loop().sock_accept(self._listener))
+        loop = asyncio.get_running_loop()
+        guest, _ = await self.while_alive(loop.sock_accept(self._listener))
         self._connection.close()
         return SocketStream(self._connection.enter_context(guest))
 
     def _take_snapshot_files(self, into: Path) -> None:
         """Every clone maps these. They are checked once they are out of the VMM's reach."""
         for name in _SNAPSHOT_FILES:
-            os.rename(self._root / f"next-{name}", taken := into / name)
-            if not stat.S_ISREG((status := taken.lstat()).st_mode) or status.st_nlink != 1:
+            taken = into / name
+            os.rename(self._root / f"next-{name}", taken)
+            status = taken.lstat()
+            if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
                 raise MachineFailed(f"its snapshot's {name} is not a file of its own")
             os.chown(taken, os.geteuid(), os.getegid())
             os.chmod(taken, 0o444)
         if self._inputs.exists():
             os.link(self._inputs, into / "inputs")
 
-    async def _await_api(self, path: str) -> None:
+    async def _wait_for_api(self, path: str) -> None:
         """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""
-        started, polled = time.monotonic(), False
+        started = time.monotonic()
+        polled = False
         await asyncio.sleep(self._launcher.last_start_seconds / 2)
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
@@ -139,11 +190,13 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
         )
 
     async def _boot(self) -> None:
-        call, size = self._api.call, self.resources
+        call = self._api.call
+        size = self.resources
         await call("PUT", "/machine-config", vcpu_count=size.cpus, mem_size_mib=size.memory_mb)
-        initrd = {"initrd_path": "initrd"} if "initrd" in self._launcher.kernel.files else {}
-        kernel = {"kernel_image_path": "vmlinux", "boot_args": BOOT_ARGUMENTS, **initrd}
-        await call("PUT", "/boot-source", **kernel)
+        boot_source = {"kernel_image_path": "vmlinux", "boot_args": BOOT_ARGUMENTS}
+        if "initrd" in self._launcher.kernel.files:
+            boot_source["initrd_path"] = "initrd"
+        await call("PUT", "/boot-source", **boot_source)
         for drive, path in (("root", "root"), ("inputs", "placeholder")):
             access = {"is_root_device": drive == "root", "is_read_only": True}
             await call("PUT", f"/drives/{drive}", drive_id=drive, path_on_host=path, **access)

@@ -34,19 +34,24 @@ from agent_sandbox._supervisor.messages import EnforceKernelLimits
 _FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
 _CONTAINER = "sandbox"
 _GUEST_ROOT_CAPABILITIES = [
-    f"CAP_{name}"
-    for name in (
-        *("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"),
-        *("NET_ADMIN", "NET_BIND_SERVICE", "SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "SYS_RESOURCE"),
-    )
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_KILL",
+    "CAP_SETGID",
+    "CAP_SETUID",
+    "CAP_NET_ADMIN",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_SYS_ADMIN",
+    "CAP_SYS_CHROOT",
+    "CAP_SYS_PTRACE",
+    "CAP_SYS_RESOURCE",
 ]
 # With direct file access, runsc lets the guest's root truncate a file on a read-only bind mount.
-# Root turns that access off, which also drops the kernel to `nobody`. Others have only one user id
-# to map, which rules that out, and make the folder read-only on the host's side instead.
-_WITHOUT_ROOT = (
-    *("unshare", "--map-root-user", "--mount", "sh", "-c"),
-    *('mount --bind -o ro inputs inputs && exec "$@"', "sh"),
-)
+# As root we turn that access off, which also runs gVisor's kernel as `nobody`. An ordinary user has
+# only one user id to map, which rules that out, so the folder is made read-only on the host's side.
+_MOUNT_INPUTS_READ_ONLY = 'mount --bind -o ro inputs inputs && exec "$@"'
+_WITHOUT_ROOT = ("unshare", "--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
 
 
 class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits):
@@ -60,10 +65,11 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         inputs_folder.make(self.folder)
         if snapshot and (snapshot / "inputs").exists():
             await self.attach_inputs(snapshot / "inputs")
-        (self.folder / "config.json").write_text(json.dumps(self._specification()))
+        (self.folder / "config.json").write_text(json.dumps(self._oci_config()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
-        for end in (ours, theirs):  # the usual size holds less than a frame, and wake-ups are dear
+        # The default buffer holds less than a frame, and each wake-up of the guest is costly.
+        for end in (ours, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BYTES)
         self._stream = SocketStream(self._cleanup.enter_context(ours))
         with theirs:
@@ -71,7 +77,8 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
                 self._launcher.command(*action, _CONTAINER),
                 self.folder,
                 stdin=theirs,
-                dies_with_supervisor=True,  # frozen, it would never see that its channel has closed
+                # A frozen guest would never see that its channel has closed.
+                dies_with_supervisor=True,
                 # The number of CPUs that a guest sees is the number that it could use at boot.
                 visible_cpus=None if snapshot else self.resources.cpus,
             )
@@ -88,7 +95,8 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
 
     async def snapshot(self, into: Path) -> None:
-        if any((inputs := self.folder / "inputs").iterdir()):
+        inputs = self.folder / "inputs"
+        if any(inputs.iterdir()):
             await in_thread(inputs_folder.mirror, inputs, inputs_folder.make(into))
         await self._runsc(
             "checkpoint", f"--image-path={into}", "--compression=none", "--leave-running"
@@ -109,15 +117,15 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
     async def _runsc(self, *arguments: str) -> None:
         command = supervisor().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
         try:
-            ended = await self.while_alive(command.wait())
+            outcome = await self.while_alive(command.wait())
         finally:
             command.kill()
-        if ended.exit_code != 0:
-            raise MachineFailed(ended.log)
+        if outcome.exit_code != 0:
+            raise MachineFailed(outcome.log)
 
-    def _specification(self) -> dict[str, object]:
-        sets = ("bounding", "effective", "permitted")
-        inputs = {"source": str(self.folder / "inputs"), "options": ["rbind", "ro", "nosuid"]}
+    def _oci_config(self) -> dict[str, object]:
+        capability_sets = ("bounding", "effective", "permitted")
+        namespaces = ("pid", "network", "ipc", "uts", "mount")
         return {
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
@@ -126,16 +134,19 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
                 "args": [INIT, "stdio"],
                 "cwd": "/",
                 "user": {"uid": 0, "gid": 0},
-                "capabilities": dict.fromkeys(sets, _GUEST_ROOT_CAPABILITIES),
+                "capabilities": dict.fromkeys(capability_sets, _GUEST_ROOT_CAPABILITIES),
                 "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 16384, "hard": 16384}],
             },
             "mounts": [
                 {"destination": "/proc", "type": "proc", "source": "proc"},
-                {"destination": "/inputs", "type": "bind", **inputs},
+                {
+                    "destination": "/inputs",
+                    "type": "bind",
+                    "source": str(self.folder / "inputs"),
+                    "options": ["rbind", "ro", "nosuid"],
+                },
             ],
-            "linux": {
-                "namespaces": [{"type": n} for n in ("pid", "network", "ipc", "uts", "mount")]
-            },
+            "linux": {"namespaces": [{"type": kind} for kind in namespaces]},
         }
 
 
@@ -146,7 +157,8 @@ class GVisorLauncher(Launcher):
     as_root: bool
 
     def __post_init__(self) -> None:
-        self.root, self.preload = self.rootfs.tree, self.rootfs.preload
+        self.root = self.rootfs.tree
+        self.preload = self.rootfs.preload
         self.fingerprint = (
             self.rootfs.key,
             file_fingerprints([self.runsc.path]),

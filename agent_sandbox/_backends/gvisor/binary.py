@@ -23,7 +23,7 @@ UPSTREAM = {
         "0131d5dd2a3490399e8be91feed9afe450793e9708dacddc4afc99ee6e5c3d2e",
     )
 }
-_OLDEST = "20240729"
+_MIN_VERSION = "20240729"
 _VARIABLE = "AGENT_SANDBOX_RUNSC"
 
 
@@ -40,14 +40,15 @@ def find_runsc() -> Runsc:
         _checked,
         [partial(_fetched, key, fetch) for key, fetch in _sources()],
         missing="`runsc` is missing and cannot be fetched",
-        remedy=f"Install gVisor {_OLDEST} or later on the PATH, or set {_VARIABLE} to its `runsc`.",
+        remedy=f"Install gVisor {_MIN_VERSION} or later on the PATH, or set {_VARIABLE} to its "
+        "`runsc`.",
     )
 
 
 def _sources() -> list[tuple[str, Callable[[Path], None]]]:
     pinned = [download.digest for download in UPSTREAM.values()]
     sources = {digest("runsc", *pinned): _download, digest("runsc", "debian"): _unpack}
-    # What is already here comes first, or a host with no internet would try to download each time.
+    # A cached source comes first, or a host with no internet would try to download each time.
     return sorted(sources.items(), key=lambda source: not existing("programs", source[0]))
 
 
@@ -56,16 +57,21 @@ def _fetched(key: str, fetch: Callable[[Path], None]) -> Runsc:
 
 
 def _checked(path: Path) -> Runsc:
-    said = run_tool(path, "--version", timeout=60).decode(errors="replace")
-    if not (match := re.match(r"runsc version (\S+)", said)):
+    output = run_tool(path, "--version", timeout=60).decode(errors="replace")
+    match = re.match(r"runsc version (\S+)", output)
+    if match is None:
         raise ToolFailed(f"{path} is not runsc")
-    if (date := re.search(r"20\d{6}", match[1])) and date[0] < _OLDEST:
-        raise ToolFailed(f"{path} is version {match[1]}, and the oldest that works is {_OLDEST}")
-    return Runsc(path, match[1])
+    version = match[1]
+    date = re.search(r"20\d{6}", version)
+    if date and date[0] < _MIN_VERSION:
+        raise ToolFailed(
+            f"{path} is version {version}, and the oldest that works is {_MIN_VERSION}"
+        )
+    return Runsc(path, version)
 
 
 def _download(entry: Path) -> None:
-    host.for_this_machine(UPSTREAM).save(entry / "runsc")
+    host.download_for_this_cpu(UPSTREAM).save(entry / "runsc")
     (entry / "runsc").chmod(0o755)
 
 

@@ -24,10 +24,12 @@ def pack(sources: Mapping[str, Path], archive: Path) -> None:
 
 
 def _portable(top: Path, name: str, member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Leave out devices and links that lead outside `top`, and make the other links relative."""
     if not member.issym():
         return None if member.isdev() else member
     link = top / Path(member.name).relative_to(name)
-    if not (target := link.resolve()).is_relative_to(top):
+    target = link.resolve()
+    if not target.is_relative_to(top):
         return None
     member.linkname = Path(os.path.relpath(target, link.parent)).as_posix()
     return member
@@ -35,33 +37,41 @@ def _portable(top: Path, name: str, member: tarfile.TarInfo) -> tarfile.TarInfo 
 
 def unpack(archive: Path, into: Path) -> None:
     with tarfile.open(archive) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        # Python has this filter from 3.11.4 on.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(into)
     archive.unlink()
 
 
-def image_parcel(image: Image) -> Path | None:
-    """An entry of the cache that holds `parcel.tar`, if the image names any file of this host's."""
-    sources = {str(n): s for n, (_, s) in enumerate(image.files) if isinstance(s, Path)}
+def image_upload(image: Image) -> Path | None:
+    """Return a cache entry that holds `upload.tar`, if the image names any file of this host's."""
+    sources = {
+        str(index): source
+        for index, (_, source) in enumerate(image.files)
+        if isinstance(source, Path)
+    }
     identity: list[object] = [files_identity(image)]
-    if isinstance(origin := image._origin, OciFile):
+    origin = image._origin
+    if isinstance(origin, OciFile):
         if not origin.path.exists():
             raise ImageError(f"The image is to come from {origin.path}, which does not exist.")
         sources["origin"] = origin.path
         identity.append(file_fingerprints([origin.path, origin.path / "index.json"]))
     if not sources:
         return None
-    key = digest("parcel", identity)
-    return cached("layers", key, lambda entry: pack(sources, entry / "parcel.tar"))
+    key = digest("upload", identity)
+    return cached("layers", key, lambda entry: pack(sources, entry / "upload.tar"))
 
 
 def with_files_from(folder: PurePath, image: Image) -> Image:
-    """The same image, where its parcel has been unpacked."""
+    """Return the image with its files taken from `folder`, where its upload was unpacked."""
     files = tuple(
-        (place, source if isinstance(source, bytes) else folder / str(n))
-        for n, (place, source) in enumerate(image.files)
+        (place, source if isinstance(source, bytes) else folder / str(index))
+        for index, (place, source) in enumerate(image.files)
     )
-    if isinstance(origin := image._origin, OciFile):
+    origin = image._origin
+    if isinstance(origin, OciFile):
         origin = replace(origin, path=cast(Path, folder / "origin"))
-    vars(moved := copy.copy(image)).update(files=files, _origin=origin)
+    moved = copy.copy(image)
+    vars(moved).update(files=files, _origin=origin)
     return moved
