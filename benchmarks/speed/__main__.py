@@ -22,7 +22,7 @@ _ROOT = Path(__file__).parents[2]
 
 
 def _in_a_new_process(group: str, *within: str | Path) -> list[Row]:
-    """Each group has its own process, so that none inherits another's imports, threads or memory."""
+    """In its own process, a group inherits no other's imports, threads or memory."""
     print(f"Measuring {group}", file=sys.stderr)
     command = [*within, sys.executable, Path(__file__).parent, "--raw", group]
     ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)

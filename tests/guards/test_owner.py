@@ -17,7 +17,8 @@ from agent_sandbox import Image, Policy, Sandbox
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[1])
 sandbox.run_code("1")
 libc = ctypes.PyDLL(None)
-if (child := libc.fork()) == 0:
+child = libc.fork()
+if child == 0:
     libc.sleep(300)
     libc._exit(0)
 print(child, flush=True)
