@@ -5,12 +5,13 @@ import sys
 
 from agent_sandbox._protocol.event_loop import new_event_loop
 
-from . import landlock, system
-from .links import Link, Pipes, StdioLink, VsockLink
+from . import system
+from .confinement import landlock
+from .host_link import HostLink, Pipes, StdioLink, VsockLink
 from .server import serve
 
 
-def _link(kind: str) -> Link:
+def _link_to_host(kind: str) -> HostLink:
     if kind == "vsock":
         return VsockLink()
     return StdioLink(Pipes() if kind == "pipes" else socket.socket(fileno=0))
@@ -23,5 +24,6 @@ if __name__ == "__main__":
         if option == "landlock":
             landlock.restrict()
         elif option.startswith("cpus="):
-            system.keep_to_cpus(int(option.removeprefix("cpus=")))
-    new_event_loop().run_until_complete(serve(_link(sys.argv[1]), own_kernel=own_kernel))
+            system.restrict_to_cpus(int(option.removeprefix("cpus=")))
+    link = _link_to_host(sys.argv[1])
+    new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel))

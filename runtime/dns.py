@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 _HEADER = struct.Struct("!HHHHHH")
 _ADDRESS_RECORD = 1
-_ANSWERED, _NO_SUCH_NAME = 0x8580, 0x8583
-_THE_NAME_ASKED_FOR = 0xC000 | _HEADER.size
+_ANSWERED = 0x8580
+_NO_SUCH_NAME = 0x8583
+_POINTER_TO_QUESTION = 0xC000 | _HEADER.size
 
 
 class Query(NamedTuple):
@@ -20,7 +21,7 @@ class Query(NamedTuple):
         header = _HEADER.pack(self.id, _ANSWERED, 1, int(address is not None), 0, 0)
         if address is None:
             return header + self.question
-        record = struct.pack("!HHHIH", _THE_NAME_ASKED_FOR, _ADDRESS_RECORD, 1, 0, 4)
+        record = struct.pack("!HHHIH", _POINTER_TO_QUESTION, _ADDRESS_RECORD, 1, 0, 4)
         return header + self.question + record + socket.inet_aton(address)
 
     def refusal(self) -> bytes:
@@ -28,15 +29,19 @@ class Query(NamedTuple):
 
 
 def read_query(packet: bytes) -> Query | None:
-    labels, at = [], _HEADER.size
+    labels = []
+    offset = _HEADER.size
     try:
-        while size := packet[at]:
-            labels.append(packet[at + 1 : at + 1 + size].decode("latin-1").lower())
-            at += 1 + size
-        kind, _ = struct.unpack_from("!HH", packet, at + 1)
+        while size := packet[offset]:
+            label = packet[offset + 1 : offset + 1 + size]
+            labels.append(label.decode("latin-1").lower())
+            offset += 1 + size
+        record_type, _ = struct.unpack_from("!HH", packet, offset + 1)
     except (IndexError, struct.error):
         return None
-    question = packet[_HEADER.size : at + 5]
     return Query(
-        _HEADER.unpack_from(packet)[0], ".".join(labels), kind == _ADDRESS_RECORD, question
+        id=_HEADER.unpack_from(packet)[0],
+        name=".".join(labels),
+        wants_address=record_type == _ADDRESS_RECORD,
+        question=packet[_HEADER.size : offset + 5],
     )

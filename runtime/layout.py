@@ -38,7 +38,7 @@ PROGRAMS = {
     "Rscript": "/usr/bin/Rscript",
 }
 
-# A Debian or OCI image has its own of both, which were written here when it was built.
+# A Debian or OCI image has its own variables and programs, recorded here when it was built.
 with suppress(FileNotFoundError), open(f"{os.path.dirname(__file__)}/image.json", "rb") as _file:
     _image = json.load(_file)
     ENVIRONMENT |= _image["environment"]

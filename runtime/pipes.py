@@ -8,24 +8,24 @@ from contextlib import suppress
 from .layout import PRIVATE, USER_ID
 
 READ_BYTES = 64 * 1024
-_names = itertools.count()
-_unused: list[str] = []
+_numbers = itertools.count()
+_unused_paths: list[str] = []
 
 
 def make_fifo() -> str:
-    path = f"{PRIVATE}/pipe-{next(_names)}"
+    path = f"{PRIVATE}/pipe-{next(_numbers)}"
     os.mkfifo(path, 0o600)
     os.chown(path, USER_ID, USER_ID)
     return path
 
 
 class OutputPipe:
-    """A pipe that is given up as soon as a process outlives its call with it."""
+    """A pipe that is reused from call to call, unless a process outlives its call and holds it."""
 
     def __init__(self) -> None:
-        self.path = _unused.pop() if _unused else make_fifo()
+        self.path = _unused_paths.pop() if _unused_paths else make_fifo()
         self.fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-        # Held by us too, so that the pipe never seems to end between two writers.
+        # We hold this end too, so that the pipe never seems to end between two writers.
         self.write_end = os.open(self.path, os.O_WRONLY)
         self.ended = False
 
@@ -42,8 +42,9 @@ class OutputPipe:
         self.read()
         if self.ended:
             os.close(self.fd)
-            _unused.append(self.path)
-        else:  # a background process still holds it, and would die of SIGPIPE if it closed
+            _unused_paths.append(self.path)
+        else:
+            # A background process still holds it, and would die of SIGPIPE if we closed it.
             os.unlink(self.path)
             asyncio.get_running_loop().add_reader(self.fd, self._discard)
 
@@ -54,18 +55,29 @@ class OutputPipe:
             os.close(self.fd)
 
 
+async def wait_until_readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(fd, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
 async def write_all(fd: int, data: bytes) -> None:
     """Write to a non-blocking pipe."""
     loop = asyncio.get_running_loop()
     rest = memoryview(data)
     while True:
         with suppress(BlockingIOError):
-            rest = rest[os.write(fd, rest) :]
+            written = os.write(fd, rest)
+            rest = rest[written:]
         if not rest:
             return
-        room = asyncio.Event()
-        loop.add_writer(fd, room.set)
+        writable = asyncio.Event()
+        loop.add_writer(fd, writable.set)
         try:
-            await room.wait()
+            await writable.wait()
         finally:
             loop.remove_writer(fd)

@@ -10,15 +10,15 @@ import subprocess
 import termios
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .layout import ENVIRONMENT, PRIVILEGED, USER_ID
 
 # Each call marks its processes with a value of RLIMIT_RSS. No kernel enforces that limit, and it
 # is inherited through fork, exec and setsid, so it finds even a daemon that the call started.
 _marks = itertools.count(1 << 50, 1024)
-# A kernel that is shared counts the whole host's kills, and a container's in its cgroup.
-_KILL_COUNTERS = (
+# On a shared kernel /proc/vmstat counts the whole host's kills, so the cgroup's count is used.
+_OOM_KILL_COUNTERS = (
     ("/proc/vmstat",)
     if PRIVILEGED
     else ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
@@ -30,12 +30,12 @@ def new_mark() -> int:
 
 
 def set_mark(pid: int, mark: int) -> None:
-    with suppress(OSError, ValueError):  # the process is gone, or lowered its own hard limit
+    # The process may be gone, or may have lowered its own hard limit.
+    with suppress(OSError, ValueError):
         resource.prlimit(pid, resource.RLIMIT_RSS, (mark, resource.RLIM_INFINITY))
 
 
-@dataclass(frozen=True)
-class Child:
+class Child(NamedTuple):
     pid: int
     exited: asyncio.Future[int]
     """The exit code, or minus the signal that ended it."""
@@ -49,9 +49,10 @@ class Processes:
     def __init__(self) -> None:
         self.environment = dict(ENVIRONMENT)
         self.hidden_interpreters: dict[str, str] = {}
-        """Where to find those that `allow_programs` has taken from their usual place."""
+        """The new path of each interpreter that `allow_programs` has hidden."""
         self._children: dict[int, Child] = {}
-        self._ended_for_memory = self._memory_kills_seen = 0
+        self._own_memory_kills = 0
+        self._memory_kills_seen = 0
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(
@@ -65,7 +66,7 @@ class Processes:
         is_interpreter: bool = True,
         takes_terminal: bool = False,
     ) -> Child:
-        def in_the_child() -> None:
+        def before_exec() -> None:
             set_mark(0, mark)
             if takes_terminal:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
@@ -82,70 +83,82 @@ class Processes:
             group=USER_ID,
             extra_groups=[] if PRIVILEGED else None,
             start_new_session=True,
-            preexec_fn=in_the_child,
+            preexec_fn=before_exec,
         )
-        process.returncode = 0  # `_reap` collects every child, so Popen must not try to
+        process.returncode = 0  # `_reap` waits for every child, so Popen must not.
         child = Child(process.pid, asyncio.get_running_loop().create_future())
         self._children[child.pid] = child
         return child
 
     def limit(self, max_processes: int | None) -> None:
-        if max_processes is None:  # a cgroup holds it, and ours would count the host's user too
+        if max_processes is None:
+            # A cgroup enforces the limit. RLIMIT_NPROC would count the host user's processes too.
             return
         if not PRIVILEGED:
-            max_processes += 1  # this program counts as one of the user's
+            max_processes += 1  # This program is one of the user's processes.
         for pid in (0, *self._children):
             resource.prlimit(pid, resource.RLIMIT_NPROC, (max_processes, max_processes))
 
-    async def kill_marked(self, mark: int, *, spare: int | None = None) -> None:
+    async def kill_marked(self, mark: int, *, except_pid: int | None = None) -> None:
         """End every process of one call, parents first.
 
         Each is barred from forking first, or a fork bomb would outrun us. Stopping them would do
         that too, but the kernel then hangs up on the rest of their process group.
         """
-        doomed: set[int] = set()
-        while found := {pid for pid in _marked(mark) if pid != spare} - doomed:
+        targets: set[int] = set()
+        while True:
+            found = {pid for pid in _marked(mark) if pid != except_pid} - targets
+            if not found:
+                break
             for pid in found:
                 with suppress(OSError):
                     resource.prlimit(pid, resource.RLIMIT_NPROC, (0, 0))
-            doomed |= found
-        for pid in sorted(doomed):
+            targets |= found
+        for pid in sorted(targets):
             _signal(pid, signal.SIGKILL)
         for _ in range(100):
-            if not (doomed := {pid for pid in doomed if _resident_pages(pid)}):
+            targets = {pid for pid in targets if _resident_pages(pid)}
+            if not targets:
                 break
             await asyncio.sleep(0.005)
 
     def kill_largest(self) -> None:
         """Stand in for the out-of-memory killer, in a kernel that has none."""
-        if largest := max(_pids(), key=_resident_pages, default=None):
-            self._ended_for_memory += 1
+        largest = max(_pids(), key=_resident_pages, default=None)
+        if largest is not None:
+            self._own_memory_kills += 1
             _signal(largest, signal.SIGKILL)
 
     def memory_ran_out(self) -> bool:
         """Whether a process has been killed for memory since this was last asked."""
-        kills = self._ended_for_memory
-        for path in _KILL_COUNTERS:
+        kills = self._own_memory_kills
+        for path in _OOM_KILL_COUNTERS:
             with suppress(OSError), open(path) as lines:
                 kills += sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
-        seen, self._memory_kills_seen = self._memory_kills_seen, kills
-        return kills > seen
+        has_new_kills = kills > self._memory_kills_seen
+        self._memory_kills_seen = kills
+        return has_new_kills
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._children.pop(ended[0], None):
-                    child.exited.set_result(os.waitstatus_to_exitcode(ended[1]))
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                child = self._children.pop(pid, None)
+                if child is not None:
+                    child.exited.set_result(os.waitstatus_to_exitcode(status))
 
 
-def signal_session(session: int | None, number: int) -> None:
+def signal_session(session_id: int | None, number: int) -> None:
     for pid in _pids():
         with suppress(OSError):
-            if os.getsid(pid) == session:
+            if os.getsid(pid) == session_id:
                 os.kill(pid, number)
 
 
 def are_the_only_threads(pids: set[int]) -> bool:
+    """Whether the code has no other process than these, and each of them has one thread."""
     try:
         return all(pid in pids and len(os.listdir(f"/proc/{pid}/task")) == 1 for pid in _pids())
     except OSError:
@@ -165,8 +178,8 @@ def _marked(mark: int) -> Iterator[int]:
 
 def _resident_pages(pid: int) -> int:
     try:
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as figures:
-            return int(figures.read(128).split()[1])
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+            return int(statm.read(128).split()[1])
     except (OSError, IndexError):
         return 0
 

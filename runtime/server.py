@@ -1,4 +1,4 @@
-"""Serves the host: each stream that it opens is one request, named by `op` in its first note."""
+"""Serves the host. Each stream that it opens starts with a request, whose type picks a handler."""
 
 import asyncio
 import errno
@@ -6,25 +6,31 @@ import gc
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
+from agent_sandbox._protocol import messages
 from agent_sandbox._protocol.channel import GuestChannel
-from agent_sandbox._protocol.frames import Note
+from agent_sandbox._protocol.messages import Configured, Done, Failure, GuestSettings, ToGuest
 from agent_sandbox._protocol.splice import splice
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
-from . import archives, files, inputs, programs, system
-from .calls import Reporter
-from .commands import Commands
-from .interpreters import Interpreters
-from .languages import LANGUAGES
+from . import system
+from .calls.commands import Commands
+from .calls.interpreters import Interpreters
+from .calls.languages import LANGUAGES
+from .calls.reports import Reporter
+from .calls.transcripts import Transcripts
+from .confinement import programs
+from .confinement.seccomp import forbid_user_namespaces
+from .files import archives, inputs, operations
+from .host_link import HostLink
 from .layout import PRIVILEGED
-from .links import Link
-from .namespaces import forbid_user_namespaces
 from .network import PIP_ENVIRONMENT, Network
 from .processes import Processes, are_the_only_threads
-from .transcripts import Transcripts
 
-Handler = Callable[[Stream, Note], Awaitable[None]]
+RequestT = TypeVar("RequestT", bound=messages.Request[Any])
+Handler = Callable[[Stream, RequestT], Awaitable[None]]
+_MAX_PROBLEM_LENGTH = 4096
 
 
 class Server:
@@ -40,31 +46,10 @@ class Server:
         self._processes.environment |= PIP_ENVIRONMENT
         self._reporter = Reporter(self._processes)
         self._interpreters = Interpreters(self._processes, self._reporter)
-        commands = Commands(self._processes, self._reporter)
+        self._commands = Commands(self._processes, self._reporter)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._handlers: dict[str, Handler] = {
-            "ping": _ping,
-            "preload": self._preload,
-            "rehearse": self._rehearse,
-            "claim": self._claim,
-            "wake": self._wake,
-            "pack": archives.pack,
-            "unpack": self._unpack,
-            "is_still": self._is_still,
-            "relieve_memory": self._relieve_memory,
-            "run_code": self._interpreters.run,
-            "exec": commands.exec,
-            "spawn": commands.spawn,
-            "kill": commands.kill,
-            "connect": _connect,
-            "read": files.read,
-            "write": files.write,
-            "list": files.list_folder,
-            "make_folder": files.make_folder,
-            "remove": files.remove,
-            "receive_input": inputs.receive,
-            "publish_inputs": inputs.publish,
-        }
+        self._handlers: dict[type[ToGuest], Handler[Any]] = {}
+        self._add_handlers()
 
     def accept(self, stream: Stream) -> None:
         task = self._loop.create_task(self._serve(stream))
@@ -73,101 +58,138 @@ class Server:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: stream.close())
 
+    def _add_handlers(self) -> None:
+        def add(request_type: type[RequestT], handler: Handler[RequestT]) -> None:
+            self._handlers[request_type] = handler
+
+        add(messages.Ping, _ping)
+        add(messages.Preload, self._preload)
+        add(messages.WarmUp, self._warm_up)
+        add(messages.Configure, self._configure)
+        add(messages.Reconfigure, self._reconfigure)
+        add(messages.CheckIdle, self._check_idle)
+        add(messages.RelieveMemory, self._relieve_memory)
+        add(messages.RunCode, self._interpreters.run)
+        add(messages.Exec, self._commands.exec)
+        add(messages.Spawn, self._commands.spawn)
+        add(messages.Kill, self._commands.kill)
+        add(messages.Connect, _connect)
+        add(messages.ReadFile, operations.read)
+        add(messages.WriteFile, operations.write)
+        add(messages.ListFolder, operations.list_folder)
+        add(messages.MakeFolder, operations.make_folder)
+        add(messages.Remove, operations.remove)
+        add(messages.PackFiles, archives.pack)
+        add(messages.UnpackFiles, self._unpack)
+        add(messages.AddInputFile, inputs.add_file)
+        add(messages.AddInputFolder, inputs.add_folder)
+        add(messages.PublishInputs, inputs.publish)
+
     async def _serve(self, stream: Stream) -> None:
         with stream, suppress(StreamClosed, ChannelBroken):
             try:
-                request = await stream.receive_note()
-                await self._handlers[request["op"]](stream, request)
+                request = await stream.receive_message(ToGuest)
+                await self._handlers[type(request)](stream, request)
             except (StreamClosed, ChannelBroken):
                 raise
             except OSError as error:
-                stream.write_note({"errno": error.errno or errno.EIO, "problem": str(error)})
+                stream.write_message(_failure(error.errno, str(error)))
             except Exception:
-                stream.write_note({"errno": errno.EIO, "problem": traceback.format_exc()[-4096:]})
+                stream.write_message(_failure(errno.EIO, traceback.format_exc()))
             await stream.drain()
 
-    async def _preload(self, stream: Stream, request: Note) -> None:
-        """Get ready to be the snapshot that every sandbox of this shape starts from."""
-        self._set_disk_size(request["disk_mb"])
-        reply = await self._interpreters.preload(request["modules"])
+    async def _preload(self, stream: Stream, request: messages.Preload) -> None:
+        self._set_disk_size(request.disk_mb)
+        problem = await self._interpreters.preload(request.modules)
+        if problem is not None:
+            problem = problem[:_MAX_PROBLEM_LENGTH]
         gc.collect()
-        gc.freeze()  # a collection would copy every page that the clones could share
-        stream.write_note(reply)
+        gc.freeze()  # A collection would copy every page that the clones could share.
+        stream.write_reply(request, messages.Preloaded(problem=problem))
 
-    async def _rehearse(self, stream: Stream, request: Note) -> None:
-        self._interpreters.claim({})
-        stream.write_note({})
+    async def _warm_up(self, stream: Stream, request: messages.WarmUp) -> None:
+        self._interpreters.configure({})
+        stream.write_reply(request, Done())
 
-    async def _claim(self, stream: Stream, request: Note) -> None:
-        """Turn a clone of that snapshot into one particular sandbox."""
-        environment = self._settle_in(request)
-        self._set_disk_size(request["disk_mb"])
-        if volume := request["volume"]:
-            await system.mount_inputs(volume["device"], volume["size"])
-        self._processes.limit(request["max_processes"])
-        if (allowed := request["allow_programs"]) is not None:
-            interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
-            self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
-            self._noexec_is_partial = programs.can_still_be_mapped()
-        self._reporter.transcripts = Transcripts(request["transcript_bytes"])
-        self._interpreters.claim(environment)
-        stream.write_note({"noexec_is_partial": self._noexec_is_partial})
+    async def _configure(self, stream: Stream, request: messages.Configure) -> None:
+        changed_variables = self._apply_settings(request.settings)
+        self._set_disk_size(request.disk_mb)
+        if request.inputs is not None:
+            await system.mount_inputs(request.inputs.device, request.inputs.size)
+        self._processes.limit(request.max_processes)
+        if request.allow_programs is not None:
+            self._restrict_programs(request.allow_programs)
+        self._reporter.transcripts = Transcripts(request.transcript_bytes)
+        self._interpreters.configure(changed_variables)
+        stream.write_reply(request, Configured(noexec_is_partial=self._noexec_is_partial))
 
-    async def _wake(self, stream: Stream, request: Note) -> None:
-        """Go on as a fork, or after a load or a suspension."""
-        await self._interpreters.wake(self._settle_in(request))
-        stream.write_note({"noexec_is_partial": self._noexec_is_partial})
+    async def _reconfigure(self, stream: Stream, request: messages.Reconfigure) -> None:
+        changed_variables = self._apply_settings(request.settings)
+        await self._interpreters.reconfigure(changed_variables)
+        stream.write_reply(request, Configured(noexec_is_partial=self._noexec_is_partial))
 
-    def _settle_in(self, request: Note) -> dict[str, str]:
-        """Returns the variables that have changed."""
+    def _apply_settings(self, settings: GuestSettings) -> dict[str, str]:
+        """Returns the environment variables that have changed."""
         if self._own_kernel:
-            system.refresh(request["time"], bytes.fromhex(request["entropy"]))
-        wanted = request["env"]
-        if request["network"]:
-            wanted = self._network.configure(request["network"]) | wanted
+            system.set_clock_and_reseed(settings.time, bytes.fromhex(settings.entropy))
+        wanted = settings.env
+        if settings.network is not None:
+            wanted = self._network.configure(settings.network) | wanted
         environment = self._processes.environment
         changed = {name: value for name, value in wanted.items() if environment.get(name) != value}
         environment |= changed
         return changed
 
-    async def _unpack(self, stream: Stream, request: Note) -> None:
-        await archives.unpack(stream, request)
-        self._reporter.overlook_outputs()
+    def _restrict_programs(self, allowed: list[str]) -> None:
+        interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
+        self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
+        self._noexec_is_partial = programs.noexec_files_can_be_mapped()
 
     def _set_disk_size(self, disk_mb: int) -> None:
-        """gVisor cannot resize a tmpfs, so another size than the snapshot's is a fresh mount."""
+        """gVisor cannot resize a tmpfs, so a size other than the snapshot's needs a new mount."""
         if disk_mb != self._disk_mb:
             self._disk_mb = disk_mb
             system.mount_writable(disk_mb)
             self._reporter.watch_new_mount()
 
-    async def _is_still(self, stream: Stream, request: Note) -> None:
-        """Whether all that runs here is waiting for the host."""
-        stream.write_note({"still": are_the_only_threads(self._interpreters.waiting())})
+    async def _unpack(self, stream: Stream, request: messages.UnpackFiles) -> None:
+        await archives.unpack(stream, request)
+        self._reporter.ignore_existing_outputs()
 
-    async def _relieve_memory(self, stream: Stream, request: Note) -> None:
+    async def _check_idle(self, stream: Stream, request: messages.CheckIdle) -> None:
+        is_idle = are_the_only_threads(self._interpreters.idle_pids())
+        stream.write_reply(request, messages.IdleStatus(is_idle=is_idle))
+
+    async def _relieve_memory(self, stream: Stream, request: messages.RelieveMemory) -> None:
         self._processes.kill_largest()
-        stream.write_note({})
+        stream.write_reply(request, Done())
 
 
-async def _ping(stream: Stream, request: Note) -> None:
-    stream.write_note({})
+async def _ping(stream: Stream, request: messages.Ping) -> None:
+    stream.write_reply(request, Done())
 
 
-async def _connect(stream: Stream, request: Note) -> None:
+async def _connect(stream: Stream, request: messages.Connect) -> None:
     try:
-        reader, writer = await asyncio.open_connection("127.0.0.1", request["port"])
+        reader, writer = await asyncio.open_connection("127.0.0.1", request.port)
     except OSError:
-        reader, writer = await asyncio.open_connection("::1", request["port"])
-    stream.on_peer_close = None  # what the host sent before it closed must still arrive
-    stream.write_note({})
+        reader, writer = await asyncio.open_connection("::1", request.port)
+    stream.on_peer_close = None  # What the host sent before it closed must still arrive.
+    stream.write_reply(request, Done())
     await splice(stream, reader, writer)
 
 
-async def serve(link: Link, *, own_kernel: bool) -> None:
-    gone = asyncio.Event()
+def _failure(number: int | None, problem: str) -> Failure:
+    """Stay within the message's bounds, because the host ends a guest that exceeds them."""
+    if number is None or not 0 < number <= messages.MAX_ERRNO:
+        number = errno.EIO
+    return Failure(errno=number, problem=problem[-_MAX_PROBLEM_LENGTH:])
+
+
+async def serve(link: HostLink, *, own_kernel: bool) -> None:
+    broken = asyncio.Event()
     channel = GuestChannel(link)
     channel.on_stream = Server(channel, own_kernel=own_kernel).accept
-    channel.on_broken = lambda _: gone.set()
+    channel.on_broken = lambda _: broken.set()
     channel.listen()
-    await gone.wait()
+    await broken.wait()

@@ -1,4 +1,4 @@
-"""The guest kernel's side of things: mounts, the clock and randomness."""
+"""Sets up the guest's kernel: mounts, limits, the clock and randomness."""
 
 import asyncio
 import ctypes
@@ -13,20 +13,40 @@ from contextlib import suppress
 
 from .layout import INPUTS, PRIVATE, PRIVILEGED, USER_ID, WRITABLE
 
-READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE = 1, 2, 4, 8, 32, 4096, 16384
+# These are flags for `mount`.
+READ_ONLY = 1
+NO_SUID = 2
+NO_DEVICES = 4
+NO_EXEC = 8
+REMOUNT = 32
+BIND = 4096
+RECURSIVE = 16384
+
 _DISK = f"{PRIVATE}/disk"
-_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SIOCSIFFLAGS, _IFF_UP_LOOPBACK_RUNNING = 0x8914, 0x49
-_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+_PR_SET_DUMPABLE = 4
+_PR_SET_NO_NEW_PRIVS = 38
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP_LOOPBACK_RUNNING = 0x49
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+_SYSCTLS = {
+    "user/max_user_namespaces": "0",  # They would let the code mount its way past disk_mb.
+    "vm/oom_dump_tasks": "0",
+    "kernel/printk": "1",  # The serial console is slow, and nobody reads it after the boot.
+}
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
+_libc.mount.argtypes = [ctypes.c_char_p] * 3 + [ctypes.c_ulong, ctypes.c_char_p]
 
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
-    if _libc.mount(*map(os.fsencode, (source, target, kind)), flags, options.encode()):
-        raise OSError(code := ctypes.get_errno(), f"mount: {os.strerror(code)}", target)
+    if _libc.mount(
+        os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode()
+    ):
+        number = ctypes.get_errno()
+        raise OSError(number, f"mount: {os.strerror(number)}", target)
 
 
 def mount_tmpfs(target: str, options: str) -> None:
@@ -44,7 +64,7 @@ def boot(*, own_kernel: bool) -> None:
         os.makedirs("/dev/shm", exist_ok=True)
     else:
         os.makedirs(PRIVATE, exist_ok=True)
-        _keep_own_user_out()
+        _protect_from_own_user()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (16384, 16384))
@@ -52,27 +72,28 @@ def boot(*, own_kernel: bool) -> None:
 
 
 def _keep_freed_buffers() -> None:
-    """Or glibc gives each frame of a transfer fresh pages, and a guest's page faults are dear."""
-    with suppress(AttributeError):  # musl has no such settings
+    """Otherwise glibc maps new pages for each frame, and page faults are slow in a guest."""
+    with suppress(AttributeError):  # musl has no such settings.
         _libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
-def _keep_own_user_out() -> None:
+def _protect_from_own_user() -> None:
     """The code may neither trace us nor open our files. Process 1 gets only signals it handles."""
     _prctl(_PR_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+    unused = ctypes.c_ulong(0)
+    if _libc.prctl(option, ctypes.c_ulong(value), unused, unused, unused):
         raise OSError(ctypes.get_errno(), f"prctl {option} failed")
 
 
-def keep_to_cpus(count: int) -> None:
+def restrict_to_cpus(count: int) -> None:
     """Under a quota, libraries would still start a thread for each of the host's processors."""
-    allowed = sorted(os.sched_getaffinity(0), key=lambda _: os.urandom(4))
-    os.sched_setaffinity(0, allowed[:count])
+    shuffled = sorted(os.sched_getaffinity(0), key=lambda _: os.urandom(4))
+    os.sched_setaffinity(0, shuffled[:count])
 
 
 def _boot_linux() -> None:
@@ -85,14 +106,9 @@ def _boot_linux() -> None:
         os.symlink(f"/proc/self/fd/{number}", f"/dev/{name}")
     socket.sethostname("sandbox")
     with socket.socket() as any_socket:
-        fcntl.ioctl(
-            any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_LOOPBACK_RUNNING)
-        )
-    for setting, value in {
-        "user/max_user_namespaces": "0",  # they would let the code mount its way past disk_mb
-        "vm/oom_dump_tasks": "0",
-        "kernel/printk": "1",  # the serial console is slow, and nobody reads it after the boot
-    }.items():
+        loopback_up = struct.pack("16sH22x", b"lo", _IFF_UP_LOOPBACK_RUNNING)
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, loopback_up)
+    for setting, value in _SYSCTLS.items():
         with suppress(FileNotFoundError), open(f"/proc/sys/{setting}", "w") as file:
             file.write(value)
     # Stay responsive under a fork bomb. Children start at the ordinary priority.
@@ -124,7 +140,7 @@ def _device_size(device: str) -> int:
         return drive.seek(0, os.SEEK_END)
 
 
-def refresh(now: float, entropy: bytes) -> None:
+def set_clock_and_reseed(now: float, entropy: bytes) -> None:
     """Give a restored Linux the right time, and randomness that no other clone has."""
     time.clock_settime(time.CLOCK_REALTIME, now)
     device = os.open("/dev/urandom", os.O_WRONLY)

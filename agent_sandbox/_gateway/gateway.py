@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from agent_sandbox._bridge import in_background, in_thread
 from agent_sandbox._errors import SandboxError
@@ -15,7 +15,15 @@ from agent_sandbox._policy import Policy
 from agent_sandbox._policy.addresses import literal
 from agent_sandbox._policy.network import canonical_host
 from agent_sandbox._policy.secrets import placeholder
-from agent_sandbox._protocol.frames import Note, ProtocolError
+from agent_sandbox._protocol.codec import ProtocolError
+from agent_sandbox._protocol.messages import (
+    AllowedPorts,
+    GatewayRequest,
+    NetworkSettings,
+    OpenConnection,
+    OpenPackageIndex,
+    ResolveHost,
+)
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 if TYPE_CHECKING:
@@ -29,17 +37,29 @@ _FAILED_IN_THE_GUEST = re.compile(
     r"Network is unreachable|ENETUNREACH|Connection refused|ECONNREFUSED|Couldn't connect to"
     r"|Could not connect to|Failed to connect to|All connection attempts failed"
 )
-_MAX_ENTRIES_TOLD = 10
+_MAX_ENTRIES_IN_NOTE = 10
+_MAX_HOST_LENGTH = 256
+
+
+class _Destination(NamedTuple):
+    host: str | None
+    """None if the name is malformed."""
+    port: int | None
+    """None for a lookup."""
 
 
 class Gateway:
-    """One sandbox's. What only some policies need is imported and made when one does."""
+    """One sandbox's gateway. The parts that only some policies need are loaded on first use."""
 
     def __init__(self, policy: Policy, log: Log) -> None:
         self.authority: Authority | None = None
-        self._policy, self._access, self._reports = policy, Access(policy), Reports(log)
-        bytes_a_second = policy.bandwidth_kbps and policy.bandwidth_kbps * 1000 / 8
-        self._paces = Pace(bytes_a_second), Pace(bytes_a_second)
+        self._policy = policy
+        self._access = Access(policy)
+        self._reports = Reports(log)
+        kbps = policy.bandwidth_kbps
+        bytes_per_second = None if kbps is None else kbps * 1000 / 8
+        self._upload_limit = Pace(bytes_per_second)
+        self._download_limit = Pace(bytes_per_second)
         self._connections: Connections | None = None
         self._index: Index | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -48,24 +68,25 @@ class Gateway:
     def environment(self) -> dict[str, str]:
         return {name: placeholder(name) for name in self._policy.secrets}
 
-    async def guest_settings(self) -> Note | None:
+    async def guest_settings(self) -> NetworkSettings | None:
         """What the guest needs before its clients can work. It is told no more of the policy."""
         if not self._access.rules:
             return None
-        # The guest never looks these up, so it listens for them from the start.
-        fixed = {
-            ("127.0.0.1" if rule.host == "localhost" else rule.host, port): rule.host
-            for rule in sorted(self._access.rules, key=lambda rule: rule.host != "localhost")
-            if rule.host == "localhost" or literal(rule.host)
-            for port in rule.ports
-        }
-        return {
-            "listen": [[address, port, host] for (address, port), host in fixed.items()],
-            "certificates": await in_thread(self._prepare_connections),
-        }
+        # Clients never look up localhost or an address, so the guest listens from the start.
+        listeners: dict[tuple[str, int], str] = {}
+        for rule in sorted(self._access.rules, key=lambda rule: rule.host != "localhost"):
+            if rule.host == "localhost" or literal(rule.host):
+                address = "127.0.0.1" if rule.host == "localhost" else rule.host
+                for port in rule.ports:
+                    listeners[address, port] = rule.host
+        return NetworkSettings(
+            listen=[(address, port, host) for (address, port), host in listeners.items()],
+            certificates=await in_thread(self._prepare_connections),
+        )
 
     def accept(self, stream: Stream) -> None:
-        self._tasks.add(task := in_background(self._serve(stream)))
+        task = in_background(self._serve(stream))
+        self._tasks.add(task)
         stream.on_peer_close = task.cancel
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: stream.close())
@@ -73,15 +94,16 @@ class Gateway:
     def notes(self, output: str) -> list[str]:
         """What the model should know of the network since it was last told."""
         notes = self._reports.take_notes()
-        # An address or a port that is not allowed fails in the guest's kernel, unseen by us.
-        entries = self._policy.network[:_MAX_ENTRIES_TOLD]
+        # An address or a port that is not allowed fails in the guest, before it gets here.
+        entries = self._policy.network[:_MAX_ENTRIES_IN_NOTE]
         if entries and not notes and _FAILED_IN_THE_GUEST.search(output[-2000:]):
             more = ", and others" if entries != self._policy.network else ""
             notes.append(f"Outside itself, the sandbox reaches only {', '.join(entries)}{more}.")
         return notes
 
     async def close(self) -> None:
-        if tasks := [*self._tasks]:
+        tasks = list(self._tasks)
+        if tasks:
             for task in tasks:
                 if not task.cancelling():
                     task.cancel()
@@ -99,20 +121,24 @@ class Gateway:
         self._connections = self._connections or Connections(
             self._policy, self._access, self.authority
         )
-        passes_tls_on = any(rule.is_plain_tcp for rule in self._access.rules)
-        more = trust.certificates_that_guests_lack() if passes_tls_on else ""
-        return self.authority.certificate + more
+        has_tls_passthrough = any(rule.is_plain_tcp for rule in self._access.rules)
+        extra = trust.certificates_that_guests_lack() if has_tls_passthrough else ""
+        return self.authority.certificate + extra
+
+    def _wire_for(self, stream: Stream) -> GuestWire:
+        return GuestWire(stream, self._upload_limit, self._download_limit)
 
     async def _serve(self, stream: Stream) -> None:
         try:
-            wants_packages, host, port = _read_request(await stream.receive_note())
-            if wants_packages:
-                await self._serve_packages(GuestWire(stream, *self._paces))
+            destination = _destination_of(await stream.receive_message(GatewayRequest))
+            if destination is None:
+                await self._serve_packages(self._wire_for(stream))
             else:
-                await self._serve_host(stream, host, port)
+                await self._serve_host(stream, destination.host, destination.port)
         except (ProtocolError, StreamClosed, ChannelBroken, OSError, SandboxError):
-            pass  # the guest sees its connection end
-        except Exception as error:  # only the kind is logged: the message might quote a secret
+            pass  # The guest sees its connection end.
+        except Exception as error:
+            # Only the type is logged, because the message might quote a secret.
             logger.error("The gateway dropped a connection after a %s.", type(error).__name__)
 
     async def _serve_host(self, stream: Stream, host: str | None, port: int | None) -> None:
@@ -122,10 +148,10 @@ class Gateway:
                 raise Blocked("no host has such a name")
             ports = self._access.ports_of(host)
             if port is None:
-                stream.write_note({"ports": ports})
+                stream.write_message(AllowedPorts(ports=ports))
                 await stream.drain()
             elif self._connections is not None:
-                await self._connections.carry(GuestWire(stream, *self._paces), attempt)
+                await self._connections.carry(self._wire_for(stream), attempt)
         except (Blocked, Unreachable) as error:
             await attempt.failed(error)
 
@@ -136,11 +162,13 @@ class Gateway:
         await self._index.serve(wire, Attempt(self._reports, "the package index"))
 
 
-def _read_request(request: Note) -> tuple[bool, str | None, int | None]:
-    """Only this is kept: a padded note takes twenty times its size once it is parsed."""
-    name, port = request.get("host"), request.get("port")
-    return (
-        request.get("op") == "packages",
-        canonical_host(name[:256]) if isinstance(name, str) else None,
-        port if type(port) is int and 0 < port < 65536 else None,
-    )
+def _destination_of(request: GatewayRequest) -> _Destination | None:
+    """None stands for the package index. The request is not kept, since its name may be huge."""
+    match request:
+        case ResolveHost():
+            return _Destination(canonical_host(request.host[:_MAX_HOST_LENGTH]), None)
+        case OpenConnection():
+            return _Destination(canonical_host(request.host[:_MAX_HOST_LENGTH]), request.port)
+        case OpenPackageIndex():
+            return None
+    raise ProtocolError("a message of an unexpected type")

@@ -1,4 +1,4 @@
-"""Byte streams of one shape: to the guest, to a server, and TLS on top of the first."""
+"""Byte streams with one interface: to the guest, to a server, and TLS over the guest's."""
 
 import asyncio
 import ssl
@@ -9,13 +9,13 @@ from agent_sandbox._gateway.pacing import Pace
 from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind
 from agent_sandbox._protocol.stream import Stream
 
-_MAX_UNSENT_TLS = 64 * 1024
+_MAX_UNSENT_TLS_BYTES = 64 * 1024
 
 
 class Wire(ABC):
     @abstractmethod
     async def read(self) -> bytes:
-        """Empty at the end. Cancelling it loses nothing."""
+        """Return the next bytes, which are empty at the end. Cancelling it loses nothing."""
 
     @abstractmethod
     async def write(self, data: bytes) -> None: ...
@@ -29,7 +29,8 @@ class PeekableWire(Wire):
     _put_back = b""
 
     async def read(self) -> bytes:
-        data, self._put_back = self._put_back, b""
+        data = self._put_back
+        self._put_back = b""
         return data or await self._read()
 
     def put_back(self, data: bytes) -> None:
@@ -44,8 +45,10 @@ class PeekableWire(Wire):
 
 
 class GuestWire(PeekableWire):
-    def __init__(self, stream: Stream, outward: Pace, inward: Pace) -> None:
-        self._stream, self._outward, self._inward = stream, outward, inward
+    def __init__(self, stream: Stream, upload_limit: Pace, download_limit: Pace) -> None:
+        self._stream = stream
+        self._upload_limit = upload_limit
+        self._download_limit = download_limit
         self._unread = memoryview(b"")
         self._ended = False
 
@@ -53,15 +56,16 @@ class GuestWire(PeekableWire):
         if not self._unread and not self._ended:
             self._unread = memoryview(await self._stream.receive_data())
             self._ended = not self._unread
-        size = min(len(self._unread), self._outward.step)
-        await self._outward.admit(size)
-        data, self._unread = bytes(self._unread[:size]), self._unread[size:]
+        size = min(len(self._unread), self._upload_limit.step)
+        await self._upload_limit.admit(size)
+        data = bytes(self._unread[:size])
+        self._unread = self._unread[size:]
         return data
 
     async def write(self, data: bytes) -> None:
-        for start in range(0, len(data), self._inward.step):
-            piece = data[start : start + self._inward.step]
-            await self._inward.admit(len(piece))
+        for start in range(0, len(data), self._download_limit.step):
+            piece = data[start : start + self._download_limit.step]
+            await self._download_limit.admit(len(piece))
             self._stream.write(Kind.DATA, piece)
             await self._stream.drain()
 
@@ -71,12 +75,13 @@ class GuestWire(PeekableWire):
 
 class ServerWire(PeekableWire):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self.writer = reader, writer
+        self._reader = reader
+        self.writer = writer
         self.proxy_headers: list[tuple[bytes, bytes]] | None = None
-        """Set where this leads to a proxy that takes whole URLs, with what that must be sent."""
+        """If the server is a proxy that takes whole URLs, the headers that it must be sent."""
 
     async def is_silent(self) -> bool:
-        """False where an idle server has closed, or has said something that nobody asked for."""
+        """Return False if an idle server has closed the connection or sent something unasked."""
         with suppress(OSError):
             try:
                 async with asyncio.timeout(0):
@@ -109,7 +114,8 @@ class TlsWire(Wire):
 
     def __init__(self, inner: Wire, context: ssl.SSLContext) -> None:
         self._inner = inner
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
 
     async def handshake(self) -> None:
@@ -129,7 +135,7 @@ class TlsWire(Wire):
             except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
                 return b""
             except ssl.SSLWantReadError:
-                if self._outgoing.pending > _MAX_UNSENT_TLS:
+                if self._outgoing.pending > _MAX_UNSENT_TLS_BYTES:
                     raise ConnectionError("a flood of TLS messages") from None
                 await self._fill()
 
@@ -138,7 +144,7 @@ class TlsWire(Wire):
         await self._flush()
 
     async def finish(self) -> None:
-        with suppress(ssl.SSLError):  # it would go on to wait for the other side's goodbye
+        with suppress(ssl.SSLError):  # It raises because the peer has not closed yet.
             self._tls.unwrap()
         await self._flush()
         await self._inner.finish()
@@ -147,7 +153,8 @@ class TlsWire(Wire):
         await self._inner.write(self._outgoing.read())
 
     async def _fill(self) -> None:
-        if data := await self._inner.read():
+        data = await self._inner.read()
+        if data:
             self._incoming.write(data)
         else:
             self._incoming.write_eof()
@@ -157,19 +164,21 @@ class Traffic:
     """Counts what an exchange carried, for the audit log."""
 
     def __init__(self) -> None:
-        self.sent = self.received = 0
+        self.sent = 0
+        self.received = 0
 
     async def join(self, guest: Wire, server: Wire) -> None:
         """Copy both ways until both have ended, passing a half-close on."""
 
-        async def outward() -> None:
-            with suppress(OSError):  # what the server said before it closed is still due
+        async def copy_to_server() -> None:
+            # What the server sent before it closed must still be delivered.
+            with suppress(OSError):
                 while data := await guest.read():
                     self.sent += len(data)
                     await server.write(data)
                 await server.finish()
 
-        sending = asyncio.create_task(outward())
+        sending = asyncio.create_task(copy_to_server())
         try:
             while data := await server.read():
                 self.received += len(data)
@@ -183,5 +192,11 @@ class Traffic:
 async def stop(task: asyncio.Task[object]) -> None:
     """End a task whose outcome no longer matters."""
     task.cancel()
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    task.add_done_callback(_ignore_exception)
     await asyncio.wait([task])
+
+
+def _ignore_exception(task: asyncio.Task[object]) -> None:
+    """Retrieve the exception, so that asyncio does not log it."""
+    if not task.cancelled():
+        task.exception()

@@ -19,6 +19,7 @@ from typing import (
     dataclass_transform,
     get_args,
     get_origin,
+    is_typeddict,
 )
 
 # The parser recurses in C, and overflows the stack where the application has raised Python's limit.
@@ -65,6 +66,7 @@ class Message:
     """Subclasses declare their fields as a dataclass does. The class's name goes on the wire."""
 
     _checkers: ClassVar[dict[str, _Checker]] = {}
+    _defaults: ClassVar[dict[str, object]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -72,8 +74,10 @@ class Message:
             raise TypeError(f"Two messages are named {cls.__name__}.")
         cls._checkers = dict(cls._checkers)
         for name, annotation in cls.__annotations__.items():
-            if get_origin(annotation) is not ClassVar:
+            origin: object = get_origin(annotation)
+            if origin is not ClassVar:
                 cls._checkers[name] = _checker_for(annotation)
+        cls._defaults = {name: getattr(cls, name) for name in cls._checkers if hasattr(cls, name)}
 
     def __init__(self, **fields: object) -> None:
         self.__dict__.update(fields)
@@ -89,8 +93,12 @@ class Message:
 
 
 def _as_json_object(message: Message) -> dict[str, object]:
-    """A field that was left at its default is not sent."""
-    return {"type": type(message).__name__, **message.__dict__}
+    """A field that has its default value is not sent."""
+    fields = {"type": type(message).__name__, **message.__dict__}
+    for name, default in message._defaults.items():
+        if name in fields and fields[name] is default:
+            del fields[name]
+    return fields
 
 
 _encoder = json.JSONEncoder(default=_as_json_object, separators=(",", ":"), check_circular=False)
@@ -113,6 +121,19 @@ def decode_message(payload: bytes, expected: type[M]) -> M:
     return _build(fields, expected)
 
 
+def validator_for(annotation: Any) -> Callable[[object], Any]:
+    """Make a function that returns a parsed JSON value as that type, or raises ProtocolError."""
+    check = _checker_for(annotation)
+
+    def validate(value: object) -> Any:
+        try:
+            return check(value)
+        except _WrongType:
+            raise ProtocolError("a message of an unexpected type") from None
+
+    return validate
+
+
 def _build(fields: dict[str, object], expected: type[M]) -> M:
     type_name = fields.pop("type", None)
     message_type = _message_types.get(type_name) if isinstance(type_name, str) else None
@@ -124,7 +145,7 @@ def _build(fields: dict[str, object], expected: type[M]) -> M:
         try:
             if name in fields:
                 fields[name] = check(fields[name])
-            elif not hasattr(message_type, name):
+            elif name not in message_type._defaults:
                 raise _WrongType
         except _WrongType:
             raise ProtocolError(f"a message without a proper {name!r}") from None
@@ -162,6 +183,8 @@ def _checker_for(annotation: Any) -> _Checker:
         return _exactly(int, float)
     if annotation in (NoneType, bool, int, str):
         return _exactly(annotation)
+    if is_typeddict(annotation):
+        return _typed_dict(annotation)
     if issubclass(annotation, Message):
         return lambda value: _build(_check_dict(value), annotation)
     raise TypeError(f"A message cannot hold {annotation}.")
@@ -220,6 +243,19 @@ def _list_of(check_item: _Checker) -> _Checker:
 
 def _dict_of(check_item: _Checker) -> _Checker:
     return lambda value: {key: check_item(item) for key, item in _check_dict(value).items()}
+
+
+def _typed_dict(annotation: Any) -> _Checker:
+    checkers = {name: _checker_for(hint) for name, hint in annotation.__annotations__.items()}
+    required = annotation.__required_keys__
+
+    def check(value: object) -> object:
+        fields = _check_dict(value)
+        if not required <= fields.keys() <= checkers.keys():
+            raise _WrongType
+        return {name: checkers[name](item) for name, item in fields.items()}
+
+    return check
 
 
 def _tuple_of(item_checkers: list[_Checker]) -> _Checker:

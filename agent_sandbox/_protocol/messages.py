@@ -14,6 +14,8 @@ MAX_MESSAGE_BYTES_TO_GUEST = 32 * MIB
 MAX_BLOB_BYTES = 16 * MIB
 MAX_PATH_LENGTH = 4096
 MAX_NAME_LENGTH = 255
+MAX_EXIT_CODE = 255
+MAX_ERRNO = 255
 MAX_OUTPUT_FILES = 10_000
 """A call reports one more than this if there are more, so that the host can tell."""
 
@@ -36,8 +38,8 @@ TranscriptPath = Annotated[
     str, matching(r"/run/sandbox/output/[0-9]{1,12}\.txt", "an output file in the wrong place")
 ]
 Size = Annotated[int, between(0, 2**63 - 1, "a size that no file can have")]
-ExitCode = Annotated[int, between(0, 255, "an exit code that no process has")]
-Errno = Annotated[int, between(0, 255, "an error number that no system has")]
+ExitCode = Annotated[int, between(0, MAX_EXIT_CODE, "an exit code that no process has")]
+Errno = Annotated[int, between(0, MAX_ERRNO, "an error number that no system has")]
 Port = Annotated[int, between(1, 65535, "a port that no host has")]
 FileInfo = tuple[RelativePath, Size, bool]
 """A path, a size, and whether it is a folder."""

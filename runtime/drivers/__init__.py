@@ -1,1 +1,1 @@
-"""One small program for each language; languages.py describes what they speak."""
+"""One small program for each language; messages.py describes the protocol."""

@@ -1,4 +1,4 @@
-# The driver for bash; languages.py describes the protocol.
+# The driver for bash; messages.py describes the protocol.
 # `exit`, `set -e` and an interruption all end this shell, which leaves its state for the next.
 
 exec 200<"$1" 201>"$2" 2>/dev/null
@@ -31,8 +31,8 @@ __sandbox_save() {
 }
 
 __sandbox_next() {
-    local verb size LC_ALL=C IFS=' '
-    builtin read -r -u 200 verb __sandbox_out __sandbox_err size || exit
+    local type size LC_ALL=C IFS=' '
+    builtin read -r -u 200 type __sandbox_out __sandbox_err size || exit
     __sandbox_code=
     ((size == 0)) || builtin read -r -N "$size" -u 200 __sandbox_code
     trap 'exit 130' INT
@@ -54,7 +54,7 @@ __sandbox_run_exit_trap() {
 
 __sandbox_reply() {
     trap : INT
-    builtin printf '{"exit_code": %d}\n' "$__sandbox_status" >&201
+    builtin printf '{"type": "result", "exit_code": %d}\n' "$__sandbox_status" >&201
 }
 
 # The inner loop absorbs a stray `break`.
@@ -67,4 +67,4 @@ source "$__sandbox_state"
 printf 'cd %q\n' "$PWD" >|"$__sandbox_state"
 trap '__sandbox_save 2>/dev/null' EXIT
 trap : INT
-echo '{}' >&201
+echo '{"type": "ready"}' >&201

@@ -1,4 +1,4 @@
-// The driver for JavaScript; languages.py describes the protocol.
+// The driver for JavaScript; messages.py describes the protocol.
 // The code runs on the main thread. A second reads requests, so that it can stop a busy loop.
 "use strict";
 
@@ -10,39 +10,39 @@ const { clearImmediate, clearTimeout, setImmediate, setTimeout } = globalThis;
 const { closeSync, fstatSync, openSync, statSync, writeSync } = fs;
 const { O_WRONLY } = fs.constants;
 
-const LONGEST_TEXT = 2 * 1024 * 1024;
+const MAX_TEXT_LENGTH = 2 * 1024 * 1024;
 const GRACE_MS = 100;
-const PLUMBING = /^node:(internal\/|vm$|async_hooks$)/;
+const NODE_INTERNALS = /^node:(internal\/|vm$|async_hooks$)/;
 const GUARD = "$stillWanted";
 
 async function watch({ path, answered }) {
   const requests = new (require("node:net").Socket)({ fd: openSync(path, "r"), writable: false });
   const inspector = new (require("node:inspector").Session)();
-  const tell = (message) => threads.parentPort.postMessage(message);
-  let asked = 0;
+  const post = (message) => threads.parentPort.postMessage(message);
+  let requestCount = 0;
 
   async function interrupt() {
-    tell({ verb: "interrupt" });
-    if (Atomics.wait(answered, 0, asked - 1, GRACE_MS) !== "timed-out") return;
+    post({ type: "interrupt" });
+    if (Atomics.wait(answered, 0, requestCount - 1, GRACE_MS) !== "timed-out") return;
     inspector.connectToMainThread();
     // The inspector answers once it has cut something short, so there must be something to cut.
-    const reminder = setInterval(tell, 10, { verb: "interrupt" });
+    const reminder = setInterval(post, 10, { type: "interrupt" });
     await new Promise((resolve) => inspector.post("Runtime.terminateExecution", resolve));
     clearInterval(reminder);
     inspector.disconnect();
-    tell({ verb: "interrupt", wasCutShort: true });
+    post({ type: "interrupt", wasCutShort: true });
   }
 
-  tell({ verb: "ready" });
+  post({ type: "ready" });
   let unread = Buffer.alloc(0);
   for await (const chunk of requests) {
     unread = Buffer.concat([unread, chunk]);
     for (let start; (start = unread.indexOf("\n") + 1); ) {
-      const [verb, ...words] = unread.toString("utf8", 0, start - 1).split(" ");
+      const [type, ...words] = unread.toString("utf8", 0, start - 1).split(" ");
       const end = start + Number(words.pop());
       if (unread.length < end) break;
-      if (verb === "interrupt") await interrupt();
-      else tell({ verb, number: ++asked, paths: words, code: unread.toString("utf8", start, end) });
+      if (type === "interrupt") await interrupt();
+      else post({ type, number: ++requestCount, paths: words, code: unread.toString("utf8", start, end) });
       unread = unread.subarray(end);
     }
   }
@@ -284,19 +284,20 @@ function serve(requestsPath, repliesPath) {
     const value = last?.wait && types.isPromise(last.value) ? await last.value : last?.value;
     await new Promise(setImmediate); // so that a rejection which nothing handles is noticed
     const reply = exitReply(process.exitCode);
-    const shown = { depth: 4, maxStringLength: LONGEST_TEXT };
-    if (value !== undefined) reply.value = bounded(inspect(value, shown));
+    const shown = { depth: 4, maxStringLength: MAX_TEXT_LENGTH };
+    if (value !== undefined) reply.value = truncate(inspect(value, shown));
     return reply;
   }
 
-  function bounded(text) {
-    const [excess, half] = [text.length - LONGEST_TEXT, LONGEST_TEXT / 2];
+  function truncate(text) {
+    const [excess, half] = [text.length - MAX_TEXT_LENGTH, MAX_TEXT_LENGTH / 2];
     if (excess <= 0) return text;
     return `${text.slice(0, half)}\n[... ${excess} characters dropped ...]\n${text.slice(-half)}`;
   }
 
   function failure(name, message, traceback = "", exit_code = 1) {
-    return { exit_code, error: { name, message: bounded(message), traceback: bounded(traceback) } };
+    const error = { name: String(name), message: truncate(message), traceback: truncate(traceback) };
+    return { exit_code, error };
   }
 
   function exitReply(given) {
@@ -328,18 +329,18 @@ function serve(requestsPath, repliesPath) {
     });
   }
 
-  // Every stack, also one that the code prints itself, leaves out our frames and Node's plumbing.
+  // Every stack, also one that the code prints itself, leaves out our frames and Node's internals.
   Error.stackTraceLimit = 30;
   Error.prepareStackTrace = (error, frames) => {
     const file = (frame) => frame.getFileName() ?? "";
-    const kept = frames.filter((f) => file(f) !== __filename && !PLUMBING.test(file(f)));
+    const kept = frames.filter((f) => file(f) !== __filename && !NODE_INTERNALS.test(file(f)));
     while (kept.length && /^(node:|$)/.test(file(kept.at(-1)))) kept.pop();
     return [Error.prototype.toString.call(error), ...kept].join("\n    at ");
   };
 
   function finish(call, reply) {
     if (call !== current) return;
-    send(reply);
+    send({ type: "result", ...reply });
     current = null;
     Atomics.store(answered, 0, call.number);
     Atomics.notify(answered, 0);
@@ -417,8 +418,8 @@ function serve(requestsPath, repliesPath) {
   watcher.on("error", () => process.reallyExit(1));
   watcher.on("message", (request) => {
     if (request.wasCutShort) countsPendingWork = false;
-    if (request.verb === "ready") send({});
-    else if (request.verb === "run") run(request);
+    if (request.type === "ready") send({ type: "ready" });
+    else if (request.type === "run") run(request);
     else if (current) abandon(current, failure("Interrupt", ""));
   });
 }

@@ -1,11 +1,11 @@
-# The driver for R; languages.py describes the protocol.
+# The driver for R; messages.py describes the protocol.
 # It is one expression, so that stdin() finds nothing left in this file, and it looks names up in
 # base alone, so that the code may define or remove whatever it likes.
 local(envir = new.env(parent = baseenv()), {
   pipes <- commandArgs(trailingOnly = TRUE)
   pid <- Sys.getpid()
-  longest_text <- 2^21
-  most_frames <- 20
+  max_text_length <- 2^21
+  max_frames <- 20
   cells <- devices <- pauses <- 0
 
   # The pipes are opened for each message, since the code may call closeAllConnections().
@@ -38,10 +38,10 @@ local(envir = new.env(parent = baseenv()), {
 
   bounded <- function(lines) {
     text <- paste(iconv(enc2utf8(as.character(lines)), "UTF-8", "UTF-8", "byte"), collapse = "\n")
-    if ((size <- nchar(text)) <= longest_text) return(text)
+    if ((size <- nchar(text)) <= max_text_length) return(text)
     sprintf(
-      "%s\n[... %.0f characters dropped ...]\n%s", substr(text, 1, longest_text / 2),
-      size - longest_text, substr(text, size - longest_text / 2 + 1, size)
+      "%s\n[... %.0f characters dropped ...]\n%s", substr(text, 1, max_text_length / 2),
+      size - max_text_length, substr(text, size - max_text_length / 2 + 1, size)
     )
   }
 
@@ -107,7 +107,8 @@ local(envir = new.env(parent = baseenv()), {
       if (isTRUE((size <- file.size(page)) > 2^23)) {
         to_stderr(sprintf("[image/png of %.0f bytes is too large to display]\n", size))
       } else if (isTRUE(size > 0)) {
-        send(list(display = "image/png", data = base64(readBin(page, "raw", size))))
+        encoded <- base64(readBin(page, "raw", size))
+        send(list(type = "display", mime = "image/png", base64 = encoded))
       }
     }
   }
@@ -152,18 +153,18 @@ local(envir = new.env(parent = baseenv()), {
     begins <- function(call) identical(call, entry) || identical(call, quote(print(x)))
     ours <- Position(begins, calls, nomatch = length(calls))
     calls <- calls[-seq_len(ours)]
-    is_plumbing <- function(call) {
+    is_internal <- function(call) {
       is.function(call[[1]]) || identical(call, entry) ||
         as.character(call[[1]])[1] %in% c(".handleSimpleError", "h")
     }
-    while (length(calls) && is_plumbing(calls[[length(calls)]])) calls <- calls[-length(calls)]
+    while (length(calls) && is_internal(calls[[length(calls)]])) calls <- calls[-length(calls)]
     calls <- Filter(function(call) !identical(call, entry), calls)
     first <- paste0(place(statement$srcref), strtrim(as.character(statement$srcref)[1], 200))
     lines <- vapply(calls, function(call) paste0(place(attr(call, "srcref")), one_line(call)), "")
     whole <- one_line(statement$expression)
     if (length(calls) && endsWith(whole, one_line(calls[[1]]))) lines <- lines[-1]
-    if ((excess <- length(lines) - most_frames) > 0) {
-      half <- seq_len(most_frames / 2)
+    if ((excess <- length(lines) - max_frames) > 0) {
+      half <- seq_len(max_frames / 2)
       lines <- c(lines[half], sprintf("[... %d calls ...]", excess), rev(rev(lines)[half]))
     }
     c("Traceback (most recent call last):", paste0("  ", c(first, lines)))
@@ -250,11 +251,11 @@ local(envir = new.env(parent = baseenv()), {
 
   options(device = open_device, keep.source = TRUE, warn = 1, width = 200)
   suspendInterrupts({
-    send(list())
+    send(list(type = "ready"))
     repeat {
       request <- receive()
       reply <- serve(request)
-      send(reply)
+      send(c(list(type = "result"), reply))
     }
   })
 })

@@ -1,4 +1,4 @@
-"""Runs one piece of code in the lasting namespace."""
+"""Runs one piece of code in the namespace that all calls share."""
 
 from __future__ import annotations
 
@@ -16,47 +16,49 @@ import types
 from collections.abc import Coroutine
 from typing import Any
 
+from ..messages import Error, Result
 from . import magics, tracebacks
 from .displays import Displays
+from .truncation import truncate
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-_LONGEST_TEXT = 2 * 1024 * 1024
 
 
 class Cells:
     def __init__(self) -> None:
         # A real __main__, so that pickle, dataclasses and multiprocessing find what is defined.
-        self._main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._main = types.ModuleType("__main__")
+        sys.modules["__main__"] = self._main
         self._count = 0
         self._loop: Any = None
         self._interruptible = False
         self.listen_for_interrupts()
         _find_classes_in_cells()
 
-    def run(self, source: str, displays: Displays) -> dict[str, Any]:
-        reply: dict[str, Any] = {"exit_code": 0}
+    def run(self, source: str, displays: Displays) -> Result:
+        result: Result = {"type": "result", "exit_code": 0}
         try:
             try:
                 self._interruptible = True
-                if (value := self._evaluate(source)) is not None:
+                value = self._evaluate(source)
+                if value is not None:
                     self._main.__dict__["_"] = value
-                    reply["value"] = _bounded(displays.present(value))
+                    result["value"] = truncate(displays.present(value))
                 displays.finish()
             finally:
                 self._interruptible = False
         except SystemExit as request:
-            reply = _exit_reply(request)
-            self._salvage_figures(displays)
+            result = _result_of_exit(request)
+            self._show_figures_after_failure(displays)
         except BaseException as error:
-            described = {key: _bounded(text) for key, text in tracebacks.describe(error).items()}
-            reply = {"exit_code": 1, "error": described}
+            result = {"type": "result", "exit_code": 1, "error": tracebacks.describe(error)}
             if isinstance(error, Exception) and not isinstance(error, MemoryError):
-                self._salvage_figures(displays)
+                self._show_figures_after_failure(displays)
         displays.discard_figures()
-        return reply
+        return result
 
     def listen_for_interrupts(self) -> None:
-        """After each call too: its choice to ignore them must not cost the next its variables."""
+        """Repeated after each call. If one ignores SIGINT, the next must still be interruptible."""
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def warm_up(self, displays: Displays) -> None:
@@ -72,12 +74,12 @@ class Cells:
         if self._interruptible:
             raise KeyboardInterrupt
 
-    def _salvage_figures(self, displays: Displays) -> None:
+    def _show_figures_after_failure(self, displays: Displays) -> None:
         try:
             self._interruptible = True
             displays.finish()
         except BaseException:
-            pass  # the code's own failure is the one to report
+            pass  # The code's own failure is the one to report.
         finally:
             self._interruptible = False
 
@@ -86,9 +88,9 @@ class Cells:
         name = f"<cell {self._count}>"
         # No modification time, so that linecache keeps the lines for tracebacks and `inspect`.
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-        self._main.__dict__.pop("__warningregistry__", None)  # every cell has a line 1
+        self._main.__dict__.pop("__warningregistry__", None)  # Every cell has a line 1.
         if "import" in source:
-            importlib.invalidate_caches()  # or a module written a moment ago could be missed
+            importlib.invalidate_caches()  # A module written a moment ago could be missed.
         tree = _parse(source, name)
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr):
@@ -115,26 +117,26 @@ class Cells:
         try:
             return self._loop.run_until_complete(task)
         except KeyboardInterrupt:
-            if task.cancel():  # or it would carry on during the next call that awaits
+            if task.cancel():  # Otherwise it would carry on during the next call that awaits.
                 self._loop.run_until_complete(asyncio.wait([task], timeout=0.2))
             else:
-                task.exception()  # seen, so that asyncio does not log it later
+                task.exception()  # Retrieve it, so that asyncio does not log it later.
             raise
 
 
 def _find_classes_in_cells() -> None:
     """`inspect` looks for a class in its module's file, and __main__ has one for each cell."""
-    plain_getfile = inspect.getfile
+    original_getfile = inspect.getfile
 
     def getfile(object: Any) -> str:
         if isinstance(object, type) and object.__module__ == "__main__":
             definition = re.compile(rf"\s*class\s+{re.escape(object.__name__)}\b")
             for name in reversed(linecache.cache):
-                if name.startswith("<cell") and any(
-                    map(definition.match, linecache.getlines(name))
-                ):
+                if not name.startswith("<cell"):
+                    continue
+                if any(definition.match(line) for line in linecache.getlines(name)):
                     return name
-        return plain_getfile(object)
+        return original_getfile(object)
 
     inspect.getfile = getfile
 
@@ -143,7 +145,8 @@ def _parse(source: str, name: str) -> ast.Module:
     try:
         return ast.parse(source, name)
     except SyntaxError:
-        if (translated := magics.translate(source)) == source:
+        translated = magics.translate(source)
+        if translated == source:
             raise
     return ast.parse(translated, name)
 
@@ -154,21 +157,18 @@ def _ends_in_semicolon(source: str) -> bool:
         tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
     except (tokenize.TokenError, SyntaxError):
         return False
-    return next((t.string for t in reversed(tokens) if t.type not in ignored), "") == ";"
+    significant = [token.string for token in tokens if token.type not in ignored]
+    return significant[-1:] == [";"]
 
 
-def _exit_reply(request: SystemExit) -> dict[str, Any]:
+def _result_of_exit(request: SystemExit) -> Result:
     code = request.code
     if code is None or code == 0:
-        return {"exit_code": 0}
-    if not isinstance(code, int):
+        return {"type": "result", "exit_code": 0}
+    if isinstance(code, int):
+        exit_code = code % 256 or 1
+    else:
+        exit_code = 1
         os.write(2, f"{code}\n".encode(errors="replace"))
-    error = {"name": "SystemExit", "message": _bounded(str(code))}
-    return {"exit_code": (code % 256 or 1) if isinstance(code, int) else 1, "error": error}
-
-
-def _bounded(text: str) -> str:
-    if (excess := len(text) - _LONGEST_TEXT) <= 0:
-        return text
-    half = _LONGEST_TEXT // 2
-    return f"{text[:half]}\n[... {excess} characters dropped ...]\n{text[-half:]}"
+    error: Error = {"name": "SystemExit", "message": truncate(str(code))}
+    return {"type": "result", "exit_code": exit_code, "error": error}

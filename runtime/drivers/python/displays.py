@@ -6,11 +6,11 @@ import binascii
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
 
+from ..messages import Display
 from . import figures
 
-_LARGEST = 8 * 1024 * 1024
+_MAX_DISPLAY_BYTES = 8 * 1024 * 1024
 _METHODS = {
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
@@ -23,13 +23,16 @@ _METHODS = {
 
 
 class Displays:
-    def __init__(self, send: Callable[[dict[str, Any]], None], wanted: Callable[[], bool]) -> None:
-        self._send, self._wanted = send, wanted
+    def __init__(
+        self, send: Callable[[Display], None], is_current_call: Callable[[], bool]
+    ) -> None:
+        self._send = send
+        self._is_current_call = is_current_call
         self._shown: list[object] = []
-        self._endings: list[Callable[[], object]] = []
+        self._end_callbacks: list[Callable[[], object]] = []
 
     def begin(self) -> None:
-        self._endings.clear()
+        self._end_callbacks.clear()
         figures.forget_warnings()
 
     def display(self, *values: object, **_: object) -> None:
@@ -53,12 +56,13 @@ class Displays:
                 self._show_figure(figure)
         self.discard_figures()
 
-    def at_the_end(self, action: Callable[[], object]) -> None:
-        self._endings.append(action)
+    def on_call_end(self, action: Callable[[], object]) -> None:
+        self._end_callbacks.append(action)
 
     def finish(self) -> None:
-        while self._endings:
-            self._endings.pop()()
+        while self._end_callbacks:
+            callback = self._end_callbacks.pop()
+            callback()
         self.show_figures()
 
     def discard_figures(self) -> None:
@@ -70,24 +74,25 @@ class Displays:
         self._emit("image/png", figures.figure_png(figure))
 
     def _emit(self, mime: str, data: bytes) -> None:
-        if len(data) > _LARGEST:
+        if len(data) > _MAX_DISPLAY_BYTES:
             print(f"[{mime} of {len(data)} bytes is too large to display]", file=sys.stderr)
-        elif self._wanted():
-            self._send({"display": mime, "data": binascii.b2a_base64(data, newline=False).decode()})
+        elif self._is_current_call():
+            encoded = binascii.b2a_base64(data, newline=False).decode()
+            self._send({"type": "display", "mime": mime, "base64": encoded})
 
 
 def _rich_forms(value: object) -> dict[str, bytes]:
-    bundle = _try(value, "_repr_mimebundle_", include=None, exclude=None)
+    bundle = _call_repr_method(value, "_repr_mimebundle_", include=None, exclude=None)
     forms = dict(bundle) if isinstance(bundle, dict) else {}
     for mime, method in _METHODS.items():
         if mime not in forms:
-            forms[mime] = _try(value, method)
+            forms[mime] = _call_repr_method(value, method)
     encoded = {mime: _encode(mime, data) for mime, data in forms.items() if mime != "text/plain"}
     return {mime: data for mime, data in encoded.items() if data}
 
 
-def _try(value: object, method: str, **arguments: object) -> object:
-    # Looked up on the class, because proxies and mocks claim to have every attribute.
+def _call_repr_method(value: object, method: str, **arguments: object) -> object:
+    # It is looked up on the class, because proxies and mocks appear to have every attribute.
     if not hasattr(type(value), method):
         return None
     try:
@@ -113,8 +118,8 @@ def _encode(mime: str, data: object) -> bytes | None:
 _installed: list[Displays] = []
 
 
-def install(send: Callable[[dict[str, Any]], None], wanted: Callable[[], bool]) -> Displays:
-    _installed.append(Displays(send, wanted))
+def install(send: Callable[[Display], None], is_current_call: Callable[[], bool]) -> Displays:
+    _installed.append(Displays(send, is_current_call))
     return current()
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import sys
-import warnings
 from typing import Any
 
 # Model providers scale larger images down, or refuse them.
-_LONGEST_SIDE = 2000
+_MAX_SIDE_PIXELS = 2000
 _modules: dict[str, Any] = sys.modules
-_told_of: set[str] = set()
+_reported_characters: set[str] = set()
 
 
 def is_figure(value: object) -> bool:
@@ -23,7 +21,7 @@ def is_image(value: object) -> bool:
 
 
 def is_blank(figure: Any) -> bool:
-    return len(figure.get_children()) <= 1  # its background
+    return len(figure.get_children()) <= 1  # The one child is its background.
 
 
 def open_figures() -> list[Any]:
@@ -39,50 +37,24 @@ def close_all() -> None:
 
 def figure_png(figure: Any) -> bytes:
     png = io.BytesIO()
-    dpi = min(figure.dpi, _LONGEST_SIDE / max(figure.get_size_inches()))
+    dpi = min(figure.dpi, _MAX_SIDE_PIXELS / max(figure.get_size_inches()))
     figure.savefig(png, format="png", dpi=dpi, bbox_inches="tight")
     return png.getvalue()
 
 
 def image_png(image: Any) -> bytes:
     image = image.copy() if image.mode in ("1", "L", "RGB", "RGBA") else image.convert("RGBA")
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.thumbnail((_MAX_SIDE_PIXELS, _MAX_SIDE_PIXELS))
     png = io.BytesIO()
     image.save(png, format="png")
     return png.getvalue()
 
 
-def capture_show(pyplot: Any) -> None:
-    from .displays import current
-
-    @functools.wraps(pyplot.show)
-    def show(*_: object, **__: object) -> None:
-        current().show_figures()
-
-    pyplot.show = show
-
-
-def mend_fonts_on_save(module: Any) -> None:
-    from .displays import current
-
-    plain_save = module.Figure.savefig
-
-    @functools.wraps(plain_save)
-    def savefig(figure: Any, *args: Any, **kwargs: Any) -> Any:
-        _find_fonts_for(figure)
-        return plain_save(figure, *args, **kwargs)
-
-    module.Figure.savefig = savefig
-    module.Figure.show = lambda figure, warn=True: current().present(figure) and None
-    # One line from `_find_fonts_for` stands in for a warning for each glyph and each layout pass.
-    warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from|Matplotlib currently does not")
-
-
 def forget_warnings() -> None:
-    _told_of.clear()
+    _reported_characters.clear()
 
 
-def _find_fonts_for(figure: Any) -> None:
+def add_fallback_fonts(figure: Any) -> None:
     """Give each text a fallback font for the characters that its own fonts lack."""
     fonts = _modules["matplotlib.font_manager"]
     missing: set[str] = set()
@@ -94,12 +66,15 @@ def _find_fonts_for(figure: Any) -> None:
         for font in fonts.fontManager.ttflist:
             if not lacking:
                 break
-            if "Last Resort" not in font.name and (found := _covered(font.fname, lacking)):
+            if "Last Resort" in font.name:
+                continue
+            found = _covered(font.fname, lacking)
+            if found:
                 text.set_fontfamily([*text.get_fontfamily(), font.name])
                 lacking -= found
         missing |= lacking
-    if missing - _told_of:
-        _told_of.update(missing)
+    if missing - _reported_characters:
+        _reported_characters.update(missing)
         sample = "".join(sorted(missing)[:20])
         print(f"[No font here can draw {sample}: label the plot in English.]", file=sys.stderr)
 

@@ -2,51 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+import warnings
 from typing import Any
 
-_pending: dict[str, Callable[[Any], None]] = {}
-
-
-def after_import(name: str, action: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        _pending[name] = action
+from . import displays, figures
+from .import_hooks import after_import
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder)
     os.system = _interruptible_system
     after_import("pandas", _show_every_column)
     after_import("matplotlib", _draw_without_a_screen)
     after_import("PIL.Image", _show_images_as_displays)
     after_import("multiprocessing", _fork_workers)
-
-
-class _Finder:
-    @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _pending:
-            return None
-        spec = PathFinder.find_spec(name, path, target)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_adjust(module: ModuleType) -> None:
-                execute(module)
-                if action := _pending.pop(name, None):
-                    action(module)
-
-            spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
-        return spec
 
 
 def _interruptible_system(command: Any) -> int:
@@ -67,16 +38,37 @@ def _show_every_column(pandas: Any) -> None:
 def _draw_without_a_screen(matplotlib: Any) -> None:
     if "MPLBACKEND" not in os.environ:
         matplotlib.rcParams["backend"] = "agg"
-    from . import figures
+    after_import("matplotlib.pyplot", _show_plots_as_displays)
+    after_import("matplotlib.figure", _patch_figure_class)
 
-    after_import("matplotlib.pyplot", figures.capture_show)
-    after_import("matplotlib.figure", figures.mend_fonts_on_save)
+
+def _show_plots_as_displays(pyplot: Any) -> None:
+    @functools.wraps(pyplot.show)
+    def show(*_: object, **__: object) -> None:
+        displays.current().show_figures()
+
+    pyplot.show = show
+
+
+def _patch_figure_class(module: Any) -> None:
+    original_savefig = module.Figure.savefig
+
+    @functools.wraps(original_savefig)
+    def savefig(figure: Any, *args: Any, **kwargs: Any) -> Any:
+        figures.add_fallback_fonts(figure)
+        return original_savefig(figure, *args, **kwargs)
+
+    def show(figure: Any, warn: bool = True) -> None:
+        displays.current().present(figure)
+
+    module.Figure.savefig = savefig
+    module.Figure.show = show
+    # One line from `add_fallback_fonts` replaces a warning for each glyph and each layout pass.
+    warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from|Matplotlib currently does not")
 
 
 def _show_images_as_displays(module: Any) -> None:
-    from .displays import current
-
-    module.Image.show = lambda image, title=None: current().display(image)
+    module.Image.show = lambda image, title=None: displays.current().display(image)
 
 
 def _fork_workers(multiprocessing: Any) -> None:

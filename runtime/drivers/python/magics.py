@@ -14,28 +14,32 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_HERE = f"__import__('sys').modules[{__name__!r}]"
+from . import displays
+
+_THIS_MODULE = f"__import__('sys').modules[{__name__!r}]"
 _LINE = re.compile(r"(\s*)(?:([A-Za-z_]\w*)\s*=\s*(?=!))?([!%])(?!=)(.*)")
-_NOTHING_TO_DO = {"matplotlib", "load_ext", "reload_ext", "autoreload", "config", "xmode"}
-_COMMANDS = {"pip", "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "pwd"}
+_IGNORED_MAGICS = {"matplotlib", "load_ext", "reload_ext", "autoreload", "config", "xmode"}
+_SHELL_MAGICS = {"pip", "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "pwd"}
 
 
 def translate(source: str) -> str:
-    """Plain Python with the same line numbers."""
+    """Return plain Python with the same line numbers."""
     first, _, body = source.lstrip("\n").partition("\n")
     if first.startswith("%%"):
-        return _cell_magic(*_split(first[2:]), body) or source
+        name, argument = _split(first[2:])
+        return _cell_magic(name, argument, body) or source
     lines: list[str] = []
     for line in source.split("\n"):
         match = _LINE.fullmatch(line)
         if match and _starts_a_statement(lines, match[1]):
             indent, target, sigil, rest = match.groups()
             if target:
-                line = f"{indent}{target} = {_HERE}.shell({rest!r}, capture=True)"
+                line = f"{indent}{target} = {_THIS_MODULE}.shell({rest!r}, capture=True)"
             elif sigil == "!":
-                line = f"{indent}{_HERE}.shell({rest!r})"
+                line = f"{indent}{_THIS_MODULE}.shell({rest!r})"
             else:
-                line = indent + _line_magic(*_split(rest))
+                name, argument = _split(rest)
+                line = indent + _line_magic(name, argument)
         lines.append(line)
     return "\n".join(lines)
 
@@ -61,26 +65,26 @@ def _starts_a_statement(earlier: list[str], indent: str) -> bool:
 
 
 def _line_magic(name: str, argument: str) -> str:
-    if name in _NOTHING_TO_DO:
+    if name in _IGNORED_MAGICS:
         return "pass"
-    if name in _COMMANDS:
-        return f"{_HERE}.shell({f'{name} {argument}'!r})"
+    if name in _SHELL_MAGICS:
+        return f"{_THIS_MODULE}.shell({f'{name} {argument}'!r})"
     if name == "time":
-        return f"with {_HERE}.timed(): {argument}"
+        return f"with {_THIS_MODULE}.timed(): {argument}"
     if name in ("cd", "env", "run", "timeit"):
-        return f"{_HERE}.magic_{name}({argument!r})"
+        return f"{_THIS_MODULE}.magic_{name}({argument!r})"
     return f"raise SyntaxError({f'%{name} is not available here: write plain Python'!r})"
 
 
 def _cell_magic(name: str, argument: str, body: str) -> str | None:
     if name in ("bash", "sh"):
-        return f"{_HERE}.shell({body!r}, expand=False)"
+        return f"{_THIS_MODULE}.shell({body!r}, expand=False)"
     if name == "writefile":
-        return f"{_HERE}.write_file({argument!r}, {body!r})"
+        return f"{_THIS_MODULE}.write_file({argument!r}, {body!r})"
     if name == "timeit":
-        return f"{_HERE}.magic_timeit({body!r})"
+        return f"{_THIS_MODULE}.magic_timeit({body!r})"
     if name == "time":
-        return f"{_HERE}.time_until_the_end()\n{translate(body)}"
+        return f"{_THIS_MODULE}.time_until_call_ends()\n{translate(body)}"
     if name == "capture":
         return f"\n{translate(body)}"
     return None
@@ -95,7 +99,7 @@ def shell(command: str, *, capture: bool = False, expand: bool = True) -> list[s
         try:
             value = eval(match[1] or match[2], _namespace())
         except Exception:
-            return match[0]  # it is the shell's, or awk's
+            return match[0]  # It is a variable of the shell's, or of awk's.
         return match[0] if callable(value) else str(value)
 
     if expand:
@@ -104,7 +108,8 @@ def shell(command: str, *, capture: bool = False, expand: bool = True) -> list[s
     if capture:
         done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return done.stdout.decode(errors="replace").splitlines()
-    if status := subprocess.run(argv).returncode:
+    status = subprocess.run(argv).returncode
+    if status:
         print(f"[the command exited with code {status}]", file=sys.stderr)
     return None
 
@@ -123,12 +128,10 @@ def timed() -> Iterator[None]:
     print(f"Wall time: {time.perf_counter() - start:.3g} s")
 
 
-def time_until_the_end() -> None:
-    from .displays import current
-
+def time_until_call_ends() -> None:
     timer = timed()
     timer.__enter__()
-    current().at_the_end(lambda: timer.__exit__(None, None, None))
+    displays.current().on_call_end(lambda: timer.__exit__(None, None, None))
 
 
 def magic_cd(argument: str) -> None:
@@ -145,12 +148,13 @@ def magic_env(argument: str) -> object:
 
 
 def magic_run(argument: str) -> None:
-    argv, sys.argv = sys.argv, shlex.split(argument)
+    original_argv = sys.argv
+    sys.argv = shlex.split(argument)
     try:
         with open(sys.argv[0], "rb") as script:
             exec(compile(script.read(), sys.argv[0], "exec"), _namespace())
     finally:
-        sys.argv = argv
+        sys.argv = original_argv
 
 
 def magic_timeit(statement: str) -> None:

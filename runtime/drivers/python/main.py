@@ -5,97 +5,105 @@ from __future__ import annotations
 import builtins
 import gc
 import importlib
-import json
 import os
 import signal
 import sys
 import time
 import traceback
-from typing import Any
 
-from . import displays, libraries, seeds, user_site
+from .. import messages
+from . import displays, import_hooks, libraries, seeds, user_site
 from .cells import Cells
 from .streams import Streams
 
+_READY: messages.Ready = {"type": "ready"}
+
 
 class Driver:
-    def __init__(self, requests: str, replies: str) -> None:
-        self._requests = open(requests, "rb")  # noqa: SIM115
-        self._replies = open(replies, "wb")  # noqa: SIM115
+    def __init__(self, requests_path: str, replies_path: str) -> None:
+        self._requests = open(requests_path, "rb")  # noqa: SIM115
+        self._replies = open(replies_path, "wb")  # noqa: SIM115
         self._pid = os.getpid()
         self._streams = Streams()
         self._cells = Cells()
         self._displays = displays.install(self._send, self._streams.is_current)
         builtins.display = self._displays.display  # type: ignore[attr-defined]
+        import_hooks.install()
         libraries.install()
         seeds.watch()
         user_site.watch()
 
     def serve(self) -> None:
-        self._send({})
-        while header := self._requests.readline().decode().split():
-            verb, *paths, size = header
-            body = self._requests.read(int(size)).decode()
-            if verb == "run":
-                self._run(body, *paths)
-            elif verb == "preload":
-                self._send(self._preload(_loads(body)))
-            elif verb == "wake":
-                self._send(_settle_in(_loads(body), is_new=False))
-            else:
-                self._cells.forget_warm_up()
-                self._send(_settle_in(_loads(body), is_new=True))
+        self._send(_READY)
+        while True:
+            request = messages.read_request(self._requests)
+            if request is None:
+                return
+            if isinstance(request, messages.Run):
+                self._run(request)
+            elif isinstance(request, messages.Preload):
+                self._send(self._preload(request))
+            elif isinstance(request, messages.Configure):
+                self._send(self._configure(request))
+            elif isinstance(request, messages.Reconfigure):
+                self._send(self._reconfigure(request))
 
-    def _run(self, code: str, stdout: str, stderr: str) -> None:
-        self._streams.attach(stdout, stderr)
+    def _run(self, request: messages.Run) -> None:
+        self._streams.attach(request.stdout_path, request.stderr_path)
         self._displays.begin()
-        reply = self._cells.run(code, self._displays)
+        result = self._cells.run(request.code.decode(), self._displays)
         self._streams.flush()
-        if os.getpid() != self._pid:  # the code forked, and this copy has reached its end
-            os._exit(reply["exit_code"])
-        self._write(reply)
-        # After the reply, so that the caller does not wait for it.
+        if os.getpid() != self._pid:
+            # The code forked, and this copy has reached its end.
+            os._exit(result["exit_code"])
+        self._write(result)
+        # These come after the reply, so that the caller does not wait for them.
         self._streams.repair()
         self._cells.listen_for_interrupts()
 
-    def _preload(self, modules: list[str]) -> dict[str, Any]:
-        for name in modules:
+    def _preload(self, request: messages.Preload) -> messages.Ready | messages.Problem:
+        for name in request.modules:
             try:
                 importlib.import_module(name)
             except BaseException as error:
                 reason = "".join(traceback.format_exception_only(type(error), error)).strip()
-                return {"problem": f"importing {name} failed with {reason}"}
+                return {"type": "problem", "message": f"importing {name} failed with {reason}"}
         self._cells.warm_up(self._displays)
         gc.collect()
-        gc.freeze()  # a collection would copy every page that the clones could share
-        return {}
+        gc.freeze()  # A collection would copy every page that the clones could share.
+        return _READY
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _configure(self, request: messages.Configure) -> messages.Ready:
+        self._cells.forget_warm_up()
+        os.chdir(os.environ["HOME"])  # A new mount may cover the folder that we started in.
+        _update_environment(request.environment)
+        seeds.reseed(keep_explicit_seeds=False)
+        return _READY
+
+    def _reconfigure(self, request: messages.Reconfigure) -> messages.Ready:
+        _update_environment(request.environment)
+        seeds.reseed(keep_explicit_seeds=True)
+        return _READY
+
+    def _send(self, reply: messages.Reply) -> None:
+        """Write a reply, unless this process is a copy that the code forked."""
         if os.getpid() == self._pid:
-            self._write(message)
+            self._write(reply)
 
-    def _write(self, message: dict[str, Any]) -> None:
-        self._replies.write(f"\n{_dumps(message)}\n".encode())
+    def _write(self, reply: messages.Reply) -> None:
+        self._replies.write(messages.encode_reply(reply))
         self._replies.flush()
 
 
-# Taken now, since the code may patch the module.
-_dumps, _loads = json.dumps, json.loads
-
-
-def _settle_in(environment: dict[str, str], *, is_new: bool) -> dict[str, Any]:
-    if is_new:
-        os.chdir(os.environ["HOME"])  # a fresh mount may cover the folder that we started in
+def _update_environment(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     if "TZ" in environment:
         time.tzset()
-    seeds.reseed(keep_chosen=not is_new)
-    return {}
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    driver = Driver(*sys.argv[1:3])
+    driver = Driver(requests_path=sys.argv[1], replies_path=sys.argv[2])
     sys.argv[:] = [""]
     sys.path.insert(0, "")
     driver.serve()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
 
-from .libraries import after_import
+from .import_hooks import after_import
 
 _ORDER_WAIT_SECONDS = 1.0
 _EMPTY = bytes(4)
@@ -35,7 +35,8 @@ class Streams:
         self._track_threads()
         after_import("concurrent.futures.thread", self._track_executors)
         self._restore()
-        sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[assignment, misc]
+        sys.__stdout__ = sys.stdout  # type: ignore[assignment, misc]
+        sys.__stderr__ = sys.stderr  # type: ignore[assignment, misc]
 
     def attach(self, stdout: str, stderr: str) -> None:
         self._call += 1
@@ -58,17 +59,18 @@ class Streams:
             os.dup2(fd, target)
 
     def is_current(self) -> bool:
-        return self._owner() == self._call
+        return self._call_of_thread() == self._call
 
     def write(self, fd: int, data: Any) -> int:
         rest = memoryview(data).cast("B")
         size = len(rest)
         if self.is_current():
             if fd == 2 or self._last_written == 2:
-                _await_read(3 - fd)
+                _wait_until_read(1 if fd == 2 else 2)
             self._last_written = fd
             while rest:
-                rest = rest[os.write(fd, rest) :]
+                written = os.write(fd, rest)
+                rest = rest[written:]
         return size
 
     def _restore(self) -> None:
@@ -78,32 +80,34 @@ class Streams:
                 self._texts[fd] = io.TextIOWrapper(raw, "utf-8", "sandbox", write_through=True)
         if self._stdin is None or not _usable(self._stdin):
             self._stdin = open(0, closefd=False)  # noqa: SIM115
-        sys.stdin, sys.stdout, sys.stderr = self._stdin, self._texts[1], self._texts[2]
+        sys.stdin = self._stdin
+        sys.stdout = self._texts[1]
+        sys.stderr = self._texts[2]
 
-    def _owner(self) -> int:
+    def _call_of_thread(self) -> int:
         return getattr(threading.current_thread(), "_sandbox_call", self._call)
 
     def _track_threads(self) -> None:
-        plain_start = threading.Thread.start
+        original_start = threading.Thread.start
 
         def start(thread: Any) -> None:
-            thread._sandbox_call = self._owner()
-            plain_start(thread)
+            thread._sandbox_call = self._call_of_thread()
+            original_start(thread)
 
         threading.Thread.start = start  # type: ignore[assignment, method-assign]
 
     def _track_executors(self, module: Any) -> None:
         """A pool's thread outlives the call that started it, and works for whoever submits."""
-        plain_submit = module.ThreadPoolExecutor.submit
+        original_submit = module.ThreadPoolExecutor.submit
 
         def submit(pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            owner = self._owner()
+            call = self._call_of_thread()
 
-            def for_owner() -> Any:
-                threading.current_thread()._sandbox_call = owner  # type: ignore[attr-defined]
+            def run_for_call() -> Any:
+                threading.current_thread()._sandbox_call = call  # type: ignore[attr-defined]
                 return job(*args, **kwargs)
 
-            return plain_submit(pool, for_owner)
+            return original_submit(pool, run_for_call)
 
         module.ThreadPoolExecutor.submit = submit
 
@@ -112,8 +116,9 @@ class _Raw(io.RawIOBase):
     """Unbuffered, so that nothing is lost to a kill or reordered against a child's output."""
 
     def __init__(self, fd: int, write: Callable[[int, Any], int]) -> None:
-        self._fd, self._write = fd, write
-        self.name = ("<stdout>", "<stderr>")[fd - 1]
+        self._fd = fd
+        self._write = write
+        self.name = "<stdout>" if fd == 1 else "<stderr>"
 
     def write(self, data: Any) -> int:
         return self._write(self._fd, data)
@@ -128,7 +133,7 @@ class _Raw(io.RawIOBase):
         """Stay open: logging handlers and the like hold this stream from one call to the next."""
 
 
-def _await_read(fd: int) -> None:
+def _wait_until_read(fd: int) -> None:
     """Let the other pipe be read first, since two pipes keep no order between them."""
     deadline = None
     with suppress(OSError):
@@ -142,7 +147,7 @@ def _await_read(fd: int) -> None:
 def _usable(text: TextIO | None) -> bool:
     try:
         return text is not None and not text.closed
-    except ValueError:  # detached
+    except ValueError:  # It has been detached.
         return False
 
 

@@ -11,8 +11,10 @@ def watch() -> None:
     folder = site.getusersitepackages()
     if not site.ENABLE_USER_SITE or folder in sys.path:
         return
-    others = [at for at, path in enumerate(sys.path) if os.path.basename(path).endswith("packages")]
-    sys.path.insert(others[0] if others else len(sys.path), folder)
+    site_indexes = (
+        index for index, path in enumerate(sys.path) if os.path.basename(path).endswith("packages")
+    )
+    sys.path.insert(next(site_indexes, len(sys.path)), folder)
     sys.path_importer_cache[folder] = machinery.FileFinder(
         folder,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),

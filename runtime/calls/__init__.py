@@ -1,0 +1,1 @@
+"""Runs code and commands, and reports their output and how they ended."""

@@ -1,0 +1,40 @@
+"""The languages, and how each one's driver is started. drivers/messages.py has the protocol."""
+
+import os
+import sys
+from typing import NamedTuple
+
+from .. import drivers
+from ..layout import PROGRAMS
+
+_DRIVERS = os.path.dirname(drivers.__file__)
+_START_PYTHON = (
+    f"import sys; sys.path[0] = {sys.path[0]!r}; "
+    f"from {drivers.__name__}.python.main import main; del sys.path[0]; main()"
+)
+# The loop runs from line 1 of no file, so that errors give line numbers within the code.
+_START_BASH = 'source "$0"; set --; eval "$__sandbox_loop"'
+_NODE_OPTIONS = (
+    "--expose-internals",  # The driver uses Node's own parser.
+    "--experimental-vm-modules",  # The code may use `import()`.
+    "--max-old-space-size=1048576",  # The heap's only limit is the sandbox's.
+)
+
+
+class Language(NamedTuple):
+    argv: tuple[str, ...]
+    exits_by_design: bool = False
+    """Its code may end the process. The driver then saves its state in a file, named by a third
+    argument, whose first line is `# complete`. The next process loads that file."""
+    interrupted_by_request: bool = False
+    """It is sent an `Interrupt` request instead of SIGINT."""
+
+
+LANGUAGES = {
+    "python": Language((PROGRAMS["python"], "-c", _START_PYTHON)),
+    "bash": Language(("/bin/bash", "-c", _START_BASH, f"{_DRIVERS}/bash.sh"), exits_by_design=True),
+    "javascript": Language(
+        (PROGRAMS["node"], *_NODE_OPTIONS, f"{_DRIVERS}/node.js"), interrupted_by_request=True
+    ),
+    "r": Language((PROGRAMS["Rscript"], "--no-init-file", f"{_DRIVERS}/r.R")),
+}

@@ -1,0 +1,75 @@
+"""Lists a folder, and finds what has changed in /outputs."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, FileBatch, FileInfo
+
+from ..change_detection import EmptyFolderDetector
+from ..layout import OUTPUTS
+
+_BATCH_CHARACTERS = 8192
+_ENTRY_OVERHEAD_CHARACTERS = 8
+
+
+class ChangedOutputs:
+    def __init__(self) -> None:
+        self._versions: dict[str, tuple[int, int, int]] = {}
+        self._folder = EmptyFolderDetector(OUTPUTS)
+
+    def take_changes(self) -> Iterable[FileBatch]:
+        """Return the files that are new or changed since this was last called."""
+        previous = self._versions
+        self._versions = {}
+        if self._folder.is_empty():
+            return ()
+        changed: list[FileInfo] = []
+        with suppress(OSError):
+            for path, status in walk(OUTPUTS, recursive=True):
+                if not stat.S_ISREG(status.st_mode):
+                    continue
+                version = (status.st_ino, status.st_size, status.st_ctime_ns)
+                self._versions[path] = version
+                if previous.get(path) != version and len(changed) <= MAX_OUTPUT_FILES:
+                    changed.append(file_info(path, status))
+        return in_batches(sorted(changed))
+
+
+def walk(top: str, *, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield paths relative to `top`. A recursive walk gives files and folders, but never links."""
+    folders = [""]
+    while folders:
+        folder = folders.pop()
+        for name in os.listdir(os.path.join(top, folder)):
+            path = os.path.join(folder, name)
+            try:
+                status = os.lstat(os.path.join(top, path))
+            except FileNotFoundError:
+                continue
+            if recursive and stat.S_ISDIR(status.st_mode):
+                folders.append(path)
+            elif recursive and not stat.S_ISREG(status.st_mode):
+                continue
+            yield path, status
+
+
+def file_info(path: str, status: os.stat_result) -> FileInfo:
+    is_folder = stat.S_ISDIR(status.st_mode)
+    size = 0 if is_folder else status.st_size
+    return path, size, is_folder
+
+
+def in_batches(entries: Iterable[FileInfo]) -> Iterator[FileBatch]:
+    batch: list[FileInfo] = []
+    characters = 0
+    for entry in entries:
+        batch.append(entry)
+        characters += len(entry[0]) + _ENTRY_OVERHEAD_CHARACTERS
+        if characters > _BATCH_CHARACTERS:
+            yield FileBatch(files=batch)
+            batch = []
+            characters = 0
+    if batch:
+        yield FileBatch(files=batch)
