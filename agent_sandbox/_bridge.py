@@ -19,7 +19,7 @@ _Job = Callable[[], Any]
 _SIGNAL_SECONDS = 0.2
 
 _loop: asyncio.AbstractEventLoop | None = None
-_starting = threading.Lock()
+_loop_lock = threading.Lock()
 # A forked child keeps these for ever: closing one would alter the epoll set of the parent.
 _parents_loops: list[asyncio.AbstractEventLoop | None] = []
 _background: set[asyncio.Task[Any]] = set()
@@ -29,7 +29,7 @@ _on_caller = contextvars.ContextVar("agent_sandbox.caller")
 
 def core_loop() -> asyncio.AbstractEventLoop:
     global _loop
-    with _starting:
+    with _loop_lock:
         if _loop is None:
             _loop = new_event_loop()
             thread = partial(contextvars.Context().run, _loop.run_forever)
@@ -43,36 +43,41 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
     def on_this_thread(job: _Job) -> Awaitable[Any]:
         outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        jobs.put(partial(_settle, outcome, partial(_finish_blocking, job)))
+        jobs.put(partial(_run_into, outcome, partial(_call_and_wait, job)))
         return asyncio.wrap_future(outcome)
 
-    with _Errand(work, on_this_thread, lambda: jobs.put(None)) as errand:
+    with _PortalCall(work, on_this_thread, lambda: jobs.put(None)) as call:
         while job := _next_job(jobs):
             job()
-        return errand.task.result()
+        return call.task.result()
 
 
 async def arun(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on the core loop, and its callbacks on the loop that awaits this."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    loop = asyncio.get_running_loop()
+    context = contextvars.copy_context()
 
     def on_this_loop(job: _Job) -> Awaitable[Any]:
         submit = asyncio.run_coroutine_threadsafe
-        return asyncio.wrap_future(context.copy().run(submit, _finish(job), loop))
+        return asyncio.wrap_future(context.copy().run(submit, _call_and_await(job), loop))
 
-    def announce_end() -> None:
-        with suppress(RuntimeError):  # the caller gave up, and its loop has closed since
+    def signal_end() -> None:
+        # The caller may have given up, and closed its loop since.
+        with suppress(RuntimeError):
             loop.call_soon_threadsafe(ended.set)
 
     ended = asyncio.Event()
-    with _Errand(work, on_this_loop, announce_end) as errand:
+    with _PortalCall(work, on_this_loop, signal_end) as call:
         await ended.wait()
-        return errand.task.result()
+        return call.task.result()
 
 
 async def call_on_caller(callback: Callable[..., Any], *arguments: object) -> Any:
-    """From the core, run the application's callback, sync or async, where its call came from."""
-    return await _on_caller.get()(partial(callback, *arguments))
+    """Run the application's callback, sync or async, on the thread or loop of its call."""
+    job = partial(callback, *arguments)
+    if asyncio.get_running_loop() is not _loop:
+        return await _call_and_await(job)
+    return await _on_caller.get()(job)
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -80,13 +85,14 @@ def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
     _background.add(task)
     task.add_done_callback(_background.discard)
-    task.add_done_callback(_mark_seen)
+    task.add_done_callback(_mark_exception_retrieved)
     return task
 
 
 def schedule(work: Callable[[], Coroutine[Any, Any, object]]) -> None:
     """From anywhere, even a finaliser, have the core do something if it has been started."""
-    if (loop := _loop) is not None:
+    loop = _loop
+    if loop is not None:
         loop.call_soon_threadsafe(lambda: in_background(work()))
 
 
@@ -97,7 +103,7 @@ async def first_of(*futures: asyncio.Future[Any]) -> None:
 async def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
     """A cancellation takes effect only once the work is over, so that it is never left running."""
     task = asyncio.ensure_future(work)
-    task.add_done_callback(_mark_seen)
+    task.add_done_callback(_mark_exception_retrieved)
     try:
         return await asyncio.shield(task)
     finally:
@@ -111,7 +117,7 @@ async def in_thread(job: Callable[..., T], *arguments: object) -> T:
     return await asyncio.wrap_future(_start_thread(partial(job, *arguments)))
 
 
-class _Errand(Generic[T]):
+class _PortalCall(Generic[T]):
     """A caller's work on the core. It is cancelled if the caller leaves early, as on Ctrl-C.
 
     `run_coroutine_threadsafe` does the same through two more futures, at a cost to each call.
@@ -125,10 +131,13 @@ class _Errand(Generic[T]):
         on_caller: Callable[[_Job], Awaitable[Any]],
         on_end: Callable[[], object],
     ) -> None:
-        self._work, self._on_caller, self._on_end = work, on_caller, on_end
-        self._loop, self._ended = core_loop(), False
+        self._work = work
+        self._on_caller = on_caller
+        self._on_end = on_end
+        self._loop = core_loop()
+        self._ended = False
 
-    def __enter__(self) -> "_Errand[T]":
+    def __enter__(self) -> "_PortalCall[T]":
         self._loop.call_soon_threadsafe(self._start)
         return self
 
@@ -137,12 +146,13 @@ class _Errand(Generic[T]):
             self._loop.call_soon_threadsafe(lambda: self.task.cancel())
 
     def _start(self) -> None:
-        _on_caller.set(self._on_caller)  # in a copy of the caller's context
+        # This runs in a copy of the caller's context, so the caller never sees the value.
+        _on_caller.set(self._on_caller)
         self.task = self._loop.create_task(self._work)
         self.task.add_done_callback(self._end)
 
     def _end(self, task: asyncio.Task[T]) -> None:
-        _mark_seen(task)
+        _mark_exception_retrieved(task)
         self._ended = True
         self._on_end()
 
@@ -156,8 +166,8 @@ def _next_job(jobs: queue.SimpleQueue[_Job | None]) -> _Job | None:
             pass
 
 
-def _mark_seen(task: asyncio.Task[Any]) -> None:
-    """Or asyncio would log a failure that nobody was left to hear of."""
+def _mark_exception_retrieved(task: asyncio.Task[Any]) -> None:
+    """Without this, asyncio would log a failure that nobody was left to hear of."""
     if not task.cancelled():
         task.exception()
 
@@ -167,7 +177,7 @@ def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
 
     def work() -> None:
         try:
-            _settle(outcome, job)
+            _run_into(outcome, job)
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -175,38 +185,43 @@ def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
     return outcome
 
 
-def _settle(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None:
+def _run_into(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None:
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(job())
-        except StopIteration as error:  # asyncio cannot carry it, and the waiter would never wake
-            outcome.set_exception(wrapped := RuntimeError("a callback raised StopIteration"))
+        except StopIteration as error:
+            # asyncio cannot carry this exception, and the waiter would never wake.
+            wrapped = RuntimeError("a callback raised StopIteration")
             wrapped.__cause__ = error
+            outcome.set_exception(wrapped)
         except Exception as error:
             outcome.set_exception(error)
 
 
-async def _finish(job: _Job) -> Any:
+async def _call_and_await(job: _Job) -> Any:
     value = job()
     return await value if inspect.isawaitable(value) else value
 
 
-def _finish_blocking(job: _Job) -> Any:
-    if not inspect.isawaitable(value := job()):
+def _call_and_wait(job: _Job) -> Any:
+    value = job()
+    if not inspect.isawaitable(value):
         return value
     # This thread may be inside a running loop already, as in Jupyter.
-    awaiting = partial(contextvars.copy_context().run, asyncio.run, _finish(lambda: value))
+    awaiting = partial(contextvars.copy_context().run, asyncio.run, _call_and_await(lambda: value))
     return _start_thread(awaiting).result()
 
 
 def _forget_parent() -> None:
-    global _loop, _starting
+    global _loop, _loop_lock
     _parents_loops.append(_loop)
-    _loop, _starting = None, threading.Lock()
+    _loop = None
+    _loop_lock = threading.Lock()
 
 
 def after_fork(action: Callable[[], object]) -> None:
-    with suppress(AttributeError):  # no fork on this platform
+    # Windows has no fork.
+    with suppress(AttributeError):
         os.register_at_fork(after_in_child=action)
 
 

@@ -15,6 +15,8 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_CHECK_THE_PATH = "Check the path and its permissions."
+
 
 class SandboxError(Exception):
     """The root of this library's exceptions."""
@@ -43,7 +45,7 @@ class SandboxLostError(SandboxError, ConnectionError):
 
 
 class SandboxTimeoutError(SandboxError, TimeoutError):
-    """A wait ran out: for a background process to end, or for room in a pool."""
+    """A wait ran out: for a background process to end, or for a full pool to free a sandbox."""
 
 
 class DeniedError(SandboxError, PermissionError):
@@ -84,16 +86,20 @@ def file_error(code: int | None, message: str) -> FileError:
     return _FILE_ERRORS.get(code, FileError)(code or errno.EIO, message)
 
 
+def host_file_error(error: OSError, doing: str, remedy: str = _CHECK_THE_PATH) -> FileError:
+    """A bare OSError from the host's file system, as one that says what was going on."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "Free some space on that disk."
+    where = f" ({error.filename})" if error.filename else ""
+    return file_error(error.errno, f"Cannot {doing}: {error.strerror or error}{where}. {remedy}")
+
+
 @contextmanager
-def host_files(doing: str, remedy: str = "Check the path and its permissions.") -> Iterator[None]:
-    """Turn a bare OSError from the host's file system into one that says what was going on."""
+def host_files(doing: str, remedy: str = _CHECK_THE_PATH) -> Iterator[None]:
+    """Raise `host_file_error` in place of a bare OSError."""
     try:
         yield
     except (SandboxError, TimeoutError):
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "Free some space on that disk."
-        where = f" ({error.filename})" if error.filename else ""
-        message = f"Cannot {doing}: {error.strerror or error}{where}. {remedy}"
-        raise file_error(error.errno, message) from error
+        raise host_file_error(error, doing, remedy) from error

@@ -16,13 +16,17 @@ from typing import IO
 
 from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.manifest import FORMAT, VERSION, Manifest
-from agent_sandbox._checkpoints.trees import Sink, Source
+from agent_sandbox._checkpoints.trees import Readable, Writable
 from agent_sandbox._errors import InvalidArgumentError, SandboxError, host_files
-from agent_sandbox._files.atomic import replacing
+from agent_sandbox._files.atomic import atomic_write
 
 # The first two and the manifest are the portable part.
-FILES, INPUTS, MEMORY, ROOT = "files.tar", "inputs.tar", "memory.runs", "root.runs"
-_MANIFEST, _SIGNATURE = "manifest.json", "manifest.hmac"
+FILES = "files.tar"
+INPUTS = "inputs.tar"
+MEMORY = "memory.runs"
+ROOT = "root.runs"
+_MANIFEST = "manifest.json"
+_SIGNATURE = "manifest.hmac"
 _NAME_IN_A_FOLDER = "sandbox.save"
 # A zip's first header, with the length of its first member's name, and that name.
 _START_OF_A_SAVE = re.compile(rb"PK\x03\x04.{22}\x09\0..files\.tar", re.DOTALL)
@@ -38,25 +42,30 @@ def check_replaceable(path: Path) -> None:
     with host_files(f"save to {path}"):
         if path.is_file():
             with path.open("rb") as file:
-                if not (start := file.read(64)) or _START_OF_A_SAVE.match(start):
-                    return
+                start = file.read(64)
+            if not start or _START_OF_A_SAVE.match(start):
+                return
         if path.exists():
             raise InvalidArgumentError(
                 f"{path} is not a saved sandbox, so it is not replaced. Choose another path."
             )
 
 
-def write(path: Path, manifest: Manifest, parts: Mapping[str, Callable[[Sink], object]]) -> None:
+def write(
+    path: Path, manifest: Manifest, parts: Mapping[str, Callable[[Writable], object]]
+) -> None:
     with (
         host_files(f"save to {path}"),
-        replacing(Path(os.path.realpath(path)), 0o600, durably=True) as file,
+        atomic_write(Path(os.path.realpath(path)), 0o600, durably=True) as file,
         zipfile.ZipFile(file, "w") as save,
     ):
         for name, fill in parts.items():
             with save.open(name, "w", force_zip64=True) as member:
-                fill(hashed := _Hashed(member))
+                hashed = _Hashed(member)
+                fill(hashed)
             manifest.parts[name] = hashed.hash.hexdigest()
-        save.writestr(_MANIFEST, text := manifest.model_dump_json(indent=1).encode())
+        text = manifest.model_dump_json(indent=1).encode()
+        save.writestr(_MANIFEST, text)
         save.writestr(_SIGNATURE, keys.signature(text))
 
 
@@ -68,27 +77,31 @@ class Save:
                 raise ValueError
             self._zip = stack.enter_context(zipfile.ZipFile(path))
             if any(member.compress_type != zipfile.ZIP_STORED for member in self._zip.infolist()):
-                raise ValueError  # so that nothing in it is larger than the file itself
+                # Without compression, nothing in it is larger than the file itself.
+                raise ValueError
             text = self._zip.open(_MANIFEST).read(_MAX_MANIFEST_BYTES)
-            self._check_version(fields := json.loads(text))
+            fields = json.loads(text)
+            self._check_version(fields)
             self.manifest = Manifest.model_validate(fields)
-            self.is_vouched_for = keys.vouches_for(text, self._zip.open(_SIGNATURE).read(64))
+            signature = self._zip.open(_SIGNATURE).read(64)
+            self.is_trusted = keys.is_signed_by_this_user(text, signature)
             stack.pop_all()
 
     def close(self) -> None:
         self._zip.close()
 
     @contextmanager
-    def part(self, name: str) -> Iterator[Source]:
+    def part(self, name: str) -> Iterator[Readable]:
         """What the block makes of it must not be used unless the block ends well."""
         with self._reading(), self._zip.open(name) as member:
-            yield (hashed := _Hashed(member))
+            hashed = _Hashed(member)
+            yield hashed
             while hashed.read(1 << 20):
                 pass
             if hashed.hash.hexdigest() != self.manifest.parts[name]:
                 raise ValueError
 
-    def copy(self, name: str, into: Sink) -> None:
+    def copy(self, name: str, into: Writable) -> None:
         with self.part(name) as source:
             while data := source.read(1 << 20):
                 into.write(data)
@@ -118,12 +131,14 @@ class Save:
 
 class _Hashed:
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.hash = stream, hashlib.sha256()
+        self._stream = stream
+        self.hash = hashlib.sha256()
 
     def write(self, data: bytes) -> None:
         self.hash.update(data)
         self._stream.write(data)
 
     def read(self, size: int) -> bytes:
-        self.hash.update(data := self._stream.read(size))
+        data = self._stream.read(size)
+        self.hash.update(data)
         return data

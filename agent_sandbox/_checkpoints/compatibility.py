@@ -1,4 +1,4 @@
-"""On what terms a save is loaded: its policy, its image, and whether its memory may be used."""
+"""Decides a loaded sandbox's policy and image, and whether the save's memory may be used."""
 
 import logging
 import math
@@ -6,73 +6,83 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from agent_sandbox._backends import backend_named, features
-from agent_sandbox._backends.base import Backend
+from agent_sandbox._backends.base import SnapshotBackend
+from agent_sandbox._backends.capabilities import require_isolation
+from agent_sandbox._backends.registry import backend_named
 from agent_sandbox._checkpoints.archive import Save
 from agent_sandbox._checkpoints.keys import key_path
 from agent_sandbox._checkpoints.manifest import LIMITS, conditions_of
 from agent_sandbox._config import arguments
-from agent_sandbox._config.arguments import SandboxConfig
+from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.manifest import from_manifest
 from agent_sandbox._policy import Policy, effective_disk_mb, packages, set_fields
 from agent_sandbox._templates import selection
+from agent_sandbox._templates.failures import cannot_start
+from agent_sandbox._warnings import warn_once
 
 logger = logging.getLogger("agent_sandbox")
 
 _FIXED_IN_MEMORY = ("cpus", "memory_mb", "max_processes", "allow_programs", "visible_inputs")
 
 
-def settings_for(save: Save, given: SandboxConfig, image: Image | None) -> SandboxConfig:
+def config_for(save: Save, requested: SandboxConfig, image: Image | None) -> SandboxConfig:
     """What the caller leaves unset is as it was saved."""
-    saved, own = set_fields(_saved_policy(save)), set_fields(given.policy)
-    fields = saved | own
-    if "disk_mb" not in own and fields.get("disk_mb", 0) >= fields.get("memory_mb", math.inf):
-        del fields["disk_mb"]  # it shrinks to fit
+    requested_fields = set_fields(requested.policy)
+    fields = set_fields(_saved_policy(save)) | requested_fields
+    disk_is_too_large = fields.get("disk_mb", 0) >= fields.get("memory_mb", math.inf)
+    if disk_is_too_large and "disk_mb" not in requested_fields:
+        # The default follows the memory, so it shrinks to fit.
+        del fields["disk_mb"]
     policy = _policy(save, fields)
-    kept = {name: value for name, value in save.manifest.env.items() if name not in policy.secrets}
-    env = arguments.environment(kept | given.env, policy)
-    return replace(given, policy=policy, image=image or _saved_image(save, policy), env=env)
+    saved_env = {
+        name: value for name, value in save.manifest.env.items() if name not in policy.secrets
+    }
+    env = arguments.environment(saved_env | requested.env, policy)
+    return replace(requested, policy=policy, image=image or _saved_image(save, policy), env=env)
 
 
-def backend_for_memory(save: Save, settings: SandboxConfig) -> Backend:
-    """Blocks."""
-    memory, saved = save.manifest.memory, _saved_policy(save)
-    if not save.is_vouched_for:
-        raise refusal(
+def backend_for_memory(save: Save, config: SandboxConfig) -> SnapshotBackend:
+    """The backend that can restore the save's memory here. Raises if there is none. Blocks."""
+    _check_memory_suits(save, config)
+    memory = save.manifest.memory
+    choices = selection.candidates(config.backend)
+    backend = backend_named(memory.backend) if memory.backend in choices else None
+    if not isinstance(backend, SnapshotBackend):
+        raise memory_refused(save, f"it was saved on the backend {memory.backend!r}")
+    try:
+        require_isolation(backend.isolation or "shared-kernel", config.policy.min_isolation)
+        backend.check_host()
+        conditions = conditions_of(backend)
+    except BackendUnavailableError as error:
+        raise memory_refused(save, str(cannot_start(backend, error))) from None
+    for name, value in conditions.items():
+        if value != memory.conditions.get(name):
+            raise memory_refused(save, f"{name} is not the one that it was saved with")
+    if backend.name != choices[0]:
+        warn_once(f"Using {backend.title} ({backend.isolation}), as the save was made on it.")
+    return backend
+
+
+def _check_memory_suits(save: Save, config: SandboxConfig) -> None:
+    saved = _saved_policy(save)
+    if not save.is_trusted:
+        raise memory_refused(
             save,
             f"this user's key ({key_path()}) does not vouch for it, so someone else made it or "
             "it was changed",
         )
     for name in _FIXED_IN_MEMORY:
-        if getattr(saved, name) != getattr(settings.policy, name):
-            raise refusal(save, f"it was saved with {name}={getattr(saved, name)!r}")
-    if effective_disk_mb(saved) != effective_disk_mb(settings.policy):
-        raise refusal(save, f"it was saved with disk_mb={effective_disk_mb(saved)}")
-    if settings.image != from_manifest(save.manifest.image):
-        raise refusal(save, "it was saved with another image")
-    if memory.backend not in (choices := selection.candidates(settings.backend)):
-        raise refusal(save, f"it was saved on the backend {memory.backend!r}")
-    backend = backend_named(memory.backend)
-    try:
-        features.require_isolation(
-            backend.isolation or "shared-kernel", settings.policy.min_isolation
-        )
-        backend.check_host()
-        here = conditions_of(backend)
-    except BackendUnavailableError as error:
-        raise refusal(save, f"{backend.title} cannot start: {error}") from None
-    if differing := [name for name in here if here[name] != memory.conditions.get(name)]:
-        raise refusal(save, f"{differing[0]} is not the one that it was saved with")
-    if backend.name != choices[0]:
-        selection.warn_once(
-            f"Using {backend.title} ({backend.isolation}), as the save was made on it."
-        )
-    return backend
+        if getattr(saved, name) != getattr(config.policy, name):
+            raise memory_refused(save, f"it was saved with {name}={getattr(saved, name)!r}")
+    if effective_disk_mb(saved) != effective_disk_mb(config.policy):
+        raise memory_refused(save, f"it was saved with disk_mb={effective_disk_mb(saved)}")
+    if config.image != from_manifest(save.manifest.image):
+        raise memory_refused(save, "it was saved with another image")
 
 
-def refusal(save: Save, reason: str) -> InvalidArgumentError:
+def memory_refused(save: Save, reason: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"Cannot restore the memory in {save.path}: {reason.rstrip('.')}. "
         "Pass files_only=True for a fresh sandbox with its files."
@@ -82,7 +92,7 @@ def refusal(save: Save, reason: str) -> InvalidArgumentError:
 def _saved_policy(save: Save) -> Policy:
     """A stranger's save can only tighten the defaults."""
     limits = {name: value for name, value in save.manifest.limits.items() if name in LIMITS}
-    if not save.is_vouched_for:
+    if not save.is_trusted:
         for name, default in Policy():
             if isinstance(default, int) and name in limits:
                 limits[name] = min(default, getattr(_policy(save, {name: limits[name]}), name))
@@ -103,7 +113,7 @@ def _policy(save: Save, fields: dict[str, object]) -> Policy:
 def _saved_image(save: Save, policy: Policy) -> Image:
     """A stranger's save gets no host file, program or registry, and only permitted packages."""
     described = save.manifest.image
-    if save.is_vouched_for:
+    if save.is_trusted:
         return from_manifest(described)
     plain = {name: described.get(name) for name in ("version", "packages", "preload")}
     if any(described[name] for name in described.keys() - plain.keys()):
@@ -115,7 +125,8 @@ def _saved_image(save: Save, policy: Policy) -> Image:
         plain["preload"] = None
     image = from_manifest(plain | {"programs": [], "files": {}})
     permitted = (*Image().packages, *policy.allow_install)
-    if refused := [name for name in image.packages if not packages.allows(permitted, name)]:
+    refused = [name for name in image.packages if not packages.allows(permitted, name)]
+    if refused:
         logger.warning(
             "%s names packages that the policy's allow_install does not, and is loaded without "
             "them: %.500s. Allow them, or pass `image`.",

@@ -1,4 +1,4 @@
-"""The key by which a user vouches for saves. A memory image is code that a VMM must trust."""
+"""The key that signs a user's saves. A memory image is code that a VMM must trust."""
 
 import hmac
 import os
@@ -28,12 +28,13 @@ def signature(manifest: bytes) -> bytes:
                 new.write(os.urandom(_KEY_BYTES))
                 new.flush()
                 os.fsync(new.fileno())
-                with suppress(FileExistsError):  # another process was first
+                # Another process may have been first.
+                with suppress(FileExistsError):
                     os.link(new.name, path)
         return _signed(manifest, path)
 
 
-def vouches_for(manifest: bytes, given: bytes) -> bool:
+def is_signed_by_this_user(manifest: bytes, given: bytes) -> bool:
     with host_files(f"read the key {key_path()}"), suppress(FileNotFoundError):
         return hmac.compare_digest(_signed(manifest, key_path()), given)
     return False
@@ -41,7 +42,8 @@ def vouches_for(manifest: bytes, given: bytes) -> bool:
 
 def _signed(manifest: bytes, path: Path) -> bytes:
     with path.open("rb") as file:
-        status, key = os.fstat(file.fileno()), file.read(_KEY_BYTES + 1)
+        status = os.fstat(file.fileno())
+        key = file.read(_KEY_BYTES + 1)
     is_private = os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o77)
     if not is_private or len(key) != _KEY_BYTES:
         raise InvalidArgumentError(

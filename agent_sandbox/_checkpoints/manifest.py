@@ -1,10 +1,10 @@
-"""What a save says of itself. It may come from anyone, unless the user's key vouches for it."""
+"""What a save says of itself. It may come from anyone, unless this user's key signed it."""
 
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from agent_sandbox._backends.base import Backend
+from agent_sandbox._backends.base import SnapshotBackend
 from agent_sandbox._cache.cache import digest
 from agent_sandbox._images import runtime
 
@@ -12,8 +12,17 @@ FORMAT = "agent-microvm save"
 VERSION = 1
 # What a policy restricts. What it grants is never saved.
 LIMITS = (
-    *("timeout", "cpus", "memory_mb", "disk_mb", "max_processes", "max_output_bytes"),
-    *("max_outputs_mb", "max_lifetime", "min_isolation", "bandwidth_kbps", "allow_programs"),
+    "timeout",
+    "cpus",
+    "memory_mb",
+    "disk_mb",
+    "max_processes",
+    "max_output_bytes",
+    "max_outputs_mb",
+    "max_lifetime",
+    "min_isolation",
+    "bandwidth_kbps",
+    "allow_programs",
     "visible_inputs",
 )
 
@@ -41,7 +50,7 @@ class Manifest(BaseModel):
     """Each other member's name, and its SHA-256."""
 
 
-def conditions_of(backend: Backend) -> dict[str, str]:
-    """Blocks."""
+def conditions_of(backend: SnapshotBackend) -> dict[str, str]:
+    """What must be the same wherever its memory images are restored. Blocks."""
     guest_program = digest(runtime.fingerprint(runtime.program_files("", "")))
     return {"the guest program": guest_program, **backend.snapshot_conditions()}

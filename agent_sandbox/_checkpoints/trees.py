@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 from typing import IO, Protocol, cast
 
-from agent_sandbox._config.inputs import DEEPEST
+from agent_sandbox._config.inputs import MAX_DEPTH
 
 _BLOCK = 64 * 1024
 _ZEROS = bytes(_BLOCK)
@@ -14,40 +14,45 @@ _RUN = struct.Struct("!II")
 _MAX_MEMBERS = 2_000_000
 
 
-class Sink(Protocol):
+class Writable(Protocol):
     def write(self, data: bytes, /) -> object: ...
 
 
-class Source(Protocol):
+class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-def pack(folder: Path, into: Sink) -> None:
+def pack(folder: Path, into: Writable) -> None:
     def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        member.uid = member.gid = 0
+        member.uname = member.gname = ""
         member.mtime = int(member.mtime)
         return member
 
     with tarfile.TarFile(
-        mode="w", fileobj=cast(IO[bytes], _Onward(into)), copybufsize=_BLOCK
+        mode="w", fileobj=cast(IO[bytes], _ForwardOnly(into)), copybufsize=_BLOCK
     ) as tar:
         for name in sorted(os.listdir(folder)):
             tar.add(folder / name, name, filter=without_owner)
 
 
-def unpack(source: Source, folder: Path, *, links: bool) -> int:
+def unpack(source: Readable, folder: Path, *, links: bool) -> int:
     """Returns the bytes of its files. What `pack` never writes is an error."""
-    folders, files, size = {""}, set(), 0
+    folders = {""}
+    files = set()
+    size = 0
     folder.chmod(0o755)
-    with tarfile.TarFile(fileobj=cast(IO[bytes], _Onward(source))) as tar:
+    with tarfile.TarFile(fileobj=cast(IO[bytes], _ForwardOnly(source))) as tar:
         for count, member in enumerate(tar):
             parent, _, name = member.name.rpartition("/")
             is_plain = name not in ("", ".", "..") and member.name[0] != "/"
             if parent not in folders or not is_plain or count > _MAX_MEMBERS:
                 raise ValueError("a name outside its folder")
-            if member.name.count("/") > DEEPEST:  # a snapshot holds the inputs in a folder
+            # A snapshot holds the inputs in a folder, so it is one level deeper than they are.
+            if member.name.count("/") > MAX_DEPTH:
                 raise ValueError("folders that are too deep")
-            if (path := folder / member.name).parent != folder / parent or os.path.lexists(path):
+            path = folder / member.name
+            if path.parent != folder / parent or os.path.lexists(path):
                 raise ValueError("a name that is taken")
             if member.isdir():
                 path.mkdir()
@@ -78,51 +83,61 @@ def _write_with_holes(content: IO[bytes] | None, path: Path) -> None:
         file.truncate()
 
 
-class _Onward:
+class _ForwardOnly:
     """What tarfile needs of a file, on a stream that only goes forward."""
 
-    def __init__(self, stream: Sink | Source) -> None:
-        self._stream, self._at = stream, 0
+    def __init__(self, stream: Writable | Readable) -> None:
+        self._stream = stream
+        self._position = 0
 
     def tell(self) -> int:
-        return self._at
+        return self._position
 
     def write(self, data: bytes) -> None:
-        cast(Sink, self._stream).write(data)
-        self._at += len(data)
+        cast(Writable, self._stream).write(data)
+        self._position += len(data)
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= 16 * _BLOCK:
             raise ValueError("an outsized header")
-        self._at += len(data := cast(Source, self._stream).read(size))
+        data = cast(Readable, self._stream).read(size)
+        self._position += len(data)
         return data
 
     def seek(self, position: int) -> None:
-        if position < self._at - 1:
+        if position < self._position - 1:
             raise ValueError("members that overlap")
-        while position > self._at and self.read(min(position - self._at, _BLOCK)):
+        while position > self._position and self.read(min(position - self._position, _BLOCK)):
             pass
 
 
-class ZerosLeftOut:
+class ZeroRunEncoder:
     """Most of a guest's memory is empty. Each run is a count of empty bytes, a size, and data."""
 
-    def __init__(self, into: Sink) -> None:
+    def __init__(self, into: Writable) -> None:
         self._into = into
 
     def write(self, data: bytes) -> None:
-        self._into.write(_RUN.pack(_BLOCK, 0) if data == _ZEROS else _RUN.pack(0, len(data)) + data)
+        if data == _ZEROS:
+            self._into.write(_RUN.pack(_BLOCK, 0))
+        else:
+            self._into.write(_RUN.pack(0, len(data)) + data)
 
 
-class ZerosPutBack:
-    def __init__(self, source: Source) -> None:
-        self._source, self._ready = source, b""
+class ZeroRunDecoder:
+    def __init__(self, source: Readable) -> None:
+        self._source = source
+        self._ready = b""
 
     def read(self, size: int) -> bytes:
-        while len(self._ready) < size and len(run := self._source.read(_RUN.size)) == _RUN.size:
-            zeros, length = _RUN.unpack(run)
+        while len(self._ready) < size:
+            header = self._source.read(_RUN.size)
+            if len(header) < _RUN.size:
+                break
+            zeros, length = _RUN.unpack(header)
             if max(zeros, length) > _BLOCK:
                 raise ValueError("an outsized run")
             self._ready += _ZEROS[:zeros] + self._source.read(length)
-        data, self._ready = self._ready[:size], self._ready[size:]
+        data = self._ready[:size]
+        self._ready = self._ready[size:]
         return data

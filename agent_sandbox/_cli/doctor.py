@@ -6,19 +6,21 @@ import typer
 from rich.text import Text
 
 from agent_sandbox import _settings
-from agent_sandbox._backends import AUTOMATIC, NAMES, backend_named
 from agent_sandbox._backends.base import Backend
+from agent_sandbox._backends.registry import automatic_backend_names, backend_named, backend_names
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._templates.selection import candidates, forget_verdicts
+from agent_sandbox._templates.probe_cache import forget_failures
+from agent_sandbox._templates.selection import candidates
 
 
 def doctor(
     only: Annotated[
-        str | None, typer.Option("--backend", help=f"Try only this one: {', '.join(NAMES)}.")
+        str | None,
+        typer.Option("--backend", help=f"Try only this one: {', '.join(backend_names())}."),
     ] = None,
 ) -> None:
     """Say what this host can run, why not the rest, and the remedy.
@@ -29,8 +31,8 @@ def doctor(
         Sandbox(backend=only)  # to refuse a name that is none
         raise typer.Exit(0 if _report(backend_named(only)) else 1)
     automatic = candidates("auto")
-    forget_verdicts()
-    working = [name for name in AUTOMATIC if _report(backend_named(name))]
+    forget_failures()
+    working = [name for name in automatic_backend_names() if _report(backend_named(name))]
     stdout.print(f"The cache is at {_settings.home()}")
     if chosen := next((backend_named(name) for name in automatic if name in working), None):
         stdout.print(f'backend="auto" uses {chosen.title}, with isolation "{chosen.isolation}".')

@@ -1,13 +1,13 @@
 """`agent-sandbox prepare`: does ahead of time what the first sandbox would do."""
 
-from agent_sandbox._backends import backend_named
 from agent_sandbox._backends.base import Backend
+from agent_sandbox._backends.registry import backend_named
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import showing_progress, stdout
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._templates.selection import forget_verdicts
+from agent_sandbox._templates.probe_cache import forget_failures
 
 
 def prepare(
@@ -22,7 +22,7 @@ def prepare(
     """
     image = options.image_from(packages, minimal)
     sandbox = Sandbox(options.policy_from(policy_file), image=image, backend=backend)
-    forget_verdicts()
+    forget_failures()
     with showing_progress("Preparing"):
         obstacle = (
             None if backend == "auto" else _build_without_booting(backend_named(backend), image)

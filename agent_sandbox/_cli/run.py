@@ -91,9 +91,9 @@ def run(
         pipes = CallPipes(policy.max_output_bytes, shown=not as_json)
         with started(sandbox):
             if command is None:
-                call = run_code(sandbox._session, cell, language, None, None, pipes)
+                call = run_code(sandbox._session, cell, language, pipes=pipes)
             else:
-                call = exec_command(sandbox._session, command, None, None, None, None, None, pipes)
+                call = exec_command(sandbox._session, command, pipes=pipes)
             result = _bridge.run(pipes.carry(call))
         if as_json:
             write_all(STDOUT, filter_for(STDOUT)(f"{result.model_dump_json()}\n".encode()))

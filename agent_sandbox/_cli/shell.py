@@ -19,6 +19,7 @@ from agent_sandbox._cli.escapes import Screen
 from agent_sandbox._cli.starting import check_alive, show_files, started
 from agent_sandbox._cli.streams import STDIN, STDOUT, attach, write_all
 from agent_sandbox._errors import FileError, InvalidArgumentError
+from agent_sandbox._protocol.messages import TerminalSize
 from agent_sandbox._sandbox.process import Process, spawn
 from agent_sandbox._sandbox.sandbox import Sandbox
 
@@ -78,16 +79,16 @@ def _terminal_type() -> dict[str, str]:
     return {"TERM": "xterm"}
 
 
-def _size() -> tuple[int, int]:
+def _size() -> TerminalSize:
     rows, columns = termios.tcgetwinsize(STDOUT)
-    return rows or 24, columns or 80
+    return TerminalSize(rows=rows or 24, columns=columns or 80)
 
 
 @contextmanager
 def _following_size(process: Process) -> Iterator[None]:
     def resize(*_: object) -> None:
         with suppress(termios.error):
-            schedule(partial(process.stdin._resize, *_size()))
+            schedule(partial(process.stdin._resize, _size()))
 
     before = signal.signal(signal.SIGWINCH, resize)
     resize()

@@ -24,7 +24,7 @@ def started(sandbox: Sandbox) -> Iterator[Guest]:
 
 def check_alive(guest: Guest) -> None:
     if guest.lost:
-        why = guest.why_lost
+        why = guest.loss_reason
         raise SandboxLostError(f"The sandbox ended because {why}. --policy sets its limits.")
 
 

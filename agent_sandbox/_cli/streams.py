@@ -13,7 +13,8 @@ from agent_sandbox._cli.endings import Stopped
 from agent_sandbox._cli.escapes import PlainText
 from agent_sandbox._client.capture import StreamName
 from agent_sandbox._errors import host_files
-from agent_sandbox._sandbox.process import Process, ProcessOutput
+from agent_sandbox._sandbox.process import Process
+from agent_sandbox._sandbox.process_pipes import ProcessOutput
 
 T = TypeVar("T")
 Filter = Callable[[bytes], bytes]

@@ -5,26 +5,38 @@ import re
 import signal
 import time
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from agent_sandbox._client.capture import Capture, LiveOutput, StreamName
-from agent_sandbox._client.guest import DeadlineMissed, Guest, deadline, field
-from agent_sandbox._client.listings import Listing
+from agent_sandbox._client.deadlines import DeadlineMissed, deadline
+from agent_sandbox._client.guest import Guest, as_reply
+from agent_sandbox._client.listings import FileEntry, Listing
+from agent_sandbox._client.state_loss import NEXT_CALL_IS_FRESH, describe_loss
 from agent_sandbox._errors import SandboxLostError
 from agent_sandbox._policy import MIB, Policy
-from agent_sandbox._protocol.frames import Kind, Note, ProtocolError
-from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
-from agent_sandbox._result import Display, ErrorInfo
+from agent_sandbox._protocol.codec import Message, ProtocolError
+from agent_sandbox._protocol.frames import Kind
+from agent_sandbox._protocol.messages import (
+    MAX_BLOB_BYTES,
+    MAX_OUTPUT_FILES,
+    CallDisplay,
+    CallEnded,
+    CallText,
+    Exec,
+    Failure,
+    FileBatch,
+    RunCode,
+    TextField,
+)
+from agent_sandbox._protocol.stream import ChannelBroken, Chunk, Stream, StreamClosed
+from agent_sandbox._result import Display, ErrorInfo, Result
 
 MAX_DISPLAYS = 32
-MAX_FILES = 10_000
 _MAX_DISPLAY_BYTES = 32 * MIB
-_MAX_BLOB_BYTES = 16 * MIB
+_MAX_ERROR_NAME_LENGTH = 200
 # The guest interrupts the code itself. If even that has not happened by then, the host ends it.
 _GRACE_SECONDS = 10
-_TEXTS = ("value", "name", "message", "traceback")
 _MIME = re.compile(r"[\w.+-]{1,64}/[\w.+-]{1,128}", re.ASCII)
-_OUTPUT_PATH = re.compile(r"/run/sandbox/output/[0-9]{1,12}\.txt")
 
 
 class Pipes(Protocol):
@@ -36,140 +48,160 @@ class Pipes(Protocol):
 
 class Call:
     def __init__(
-        self, policy: Policy, timeout: float, live: LiveOutput | None, pipes: Pipes | None = None
+        self, policy: Policy, live: LiveOutput | None = None, pipes: Pipes | None = None
     ) -> None:
+        self._policy = policy
+        self._live = live
         self._pipes = pipes
-        self.files = Listing(MAX_FILES)
-        self._policy, self._timeout, self._live = policy, timeout, live
         self._capture = Capture(policy.max_output_bytes)
+        self._files = Listing(MAX_OUTPUT_FILES)
         self._blob = bytearray()
-        self._texts: dict[str, str] = {}
+        self._texts: dict[TextField, str] = {}
         self._displays: list[Display] = []
-        self._display_bytes = self._displays_left_out = 0
-        self._ended: Note = {}
-        self._loss = ""
+        self._display_bytes = 0
+        self._displays_left_out = 0
+        self._ended = CallEnded()
+        self._loss_reason: str | None = None
+        self._timeout = 0.0
         self._duration = 0.0
-
-    async def run(self, guest: Guest, op: str, stdin: bytes | None, **fields: object) -> None:
-        started = time.perf_counter()
-        try:
-            async with guest.request(op, timeout=self._timeout, **fields) as stream:
-                feeding = None
-                if stdin is not None and self._pipes is not None:
-                    feeding = asyncio.create_task(_feed(stream, self._pipes))
-                elif stdin is not None:
-                    for piece in (stdin, b"") if stdin else (b"",):
-                        stream.write(Kind.DATA, piece)
-                try:
-                    async with deadline(self._timeout + _GRACE_SECONDS):
-                        await self._read(stream)
-                except DeadlineMissed:
-                    self._ended = {"timed_out": True}
-                    raise
-                finally:
-                    if feeding is not None:
-                        feeding.cancel()
-        except SandboxLostError:
-            self._loss = guest.channel.broken or ""
-            self.files.entries.clear()  # they went with the guest
-            self._ended |= {"state_lost": True, "killed_for_memory": guest.ran_out_of_memory}
-        self._duration = time.perf_counter() - started
 
     @property
     def memory_ran_out(self) -> bool:
-        return bool(self._ended.get("memory_ran_out"))
+        return self._ended.memory_ran_out
 
-    async def _read(self, stream: Stream) -> None:
-        while not self._ended:
-            if (item := await stream.receive()) is None:
+    @property
+    def changed_outputs(self) -> list[FileEntry]:
+        """The files under /outputs that it made or changed, unless they went with the guest."""
+        if self._loss_reason is not None:
+            return []
+        return self._files.entries[:MAX_OUTPUT_FILES]
+
+    async def run(self, guest: Guest, request: RunCode | Exec, stdin: bytes | None = None) -> None:
+        self._timeout = request.timeout
+        started = time.perf_counter()
+        try:
+            async with guest.request(request) as stream:
+                await self._exchange(stream, stdin)
+        except SandboxLostError:
+            self._loss_reason = guest.channel.broken
+            self._ended = CallEnded(
+                timed_out=self._ended.timed_out,
+                state_lost=True,
+                killed_for_memory=guest.ran_out_of_memory,
+            )
+        self._duration = time.perf_counter() - started
+
+    def result(self) -> Result:
+        """A Result with the fields that this call alone decides."""
+        output = self._capture.finish()
+        status, error = self._status()
+        value = self._texts.get("value")
+        traceback = error.traceback if error is not None else ""
+        return Result(
+            status=status,
+            stdout=output.stdout,
+            stderr=output.stderr,
+            value=value,
+            text=_joined(output.in_order, traceback or value),
+            error=error,
+            exit_code=None if status == "timeout" else self._ended.exit_code,
+            duration=self._duration,
+            displays=self._displays,
+            output_path=self._ended.output_path,
+            state_lost=self._ended.state_lost,
+            dropped_bytes=output.dropped_bytes,
+            notes=self._notes(status),
+        )
+
+    async def _exchange(self, stream: Stream, stdin: bytes | None) -> None:
+        feeding = None
+        if stdin is not None and self._pipes is not None:
+            feeding = asyncio.create_task(_feed(stream, self._pipes))
+        elif stdin is not None:
+            if stdin:
+                stream.write(Kind.DATA, stdin)
+            stream.write(Kind.DATA, b"")
+        try:
+            async with deadline(self._timeout + _GRACE_SECONDS):
+                self._ended = await self._read_to_the_end(stream)
+        except DeadlineMissed:
+            self._ended = CallEnded(timed_out=True)
+            raise
+        finally:
+            if feeding is not None:
+                feeding.cancel()
+
+    async def _read_to_the_end(self, stream: Stream) -> CallEnded:
+        while True:
+            item = await stream.receive()
+            if isinstance(item, CallEnded):
+                return item
+            if item is None:
                 raise ProtocolError("a call that ended without a result")
-            if isinstance(item, dict):
-                self._take_note(item)
-            elif item[0] is Kind.BLOB:
-                self._blob += item[1]
-                if len(self._blob) > _MAX_BLOB_BYTES:
-                    raise ProtocolError("a value that is too large")
+            if isinstance(item, Message):
+                self._take_message(item)
+            elif item.kind is Kind.BLOB:
+                self._take_blob(item.data)
             else:
-                name: StreamName = "stderr" if item[0] is Kind.STDERR else "stdout"
-                self._capture.add(name, item[1])
-                if self._live is not None:
-                    self._live.add(name, item[1])
-                if self._pipes is not None:
-                    await self._pipes.write(name, item[1])
+                await self._take_output(item)
 
-    def _take_note(self, note: Note) -> None:
-        blob, self._blob = self._blob, bytearray()
-        if note.get("text") in _TEXTS:
-            self._texts[note["text"]] = blob.decode(errors="replace")
-        elif "display" in note:
-            self._take_display(field(note, "display", str), bytes(blob))
-        elif "files" in note:
-            self.files.add(note)
-        elif "errno" in note:
-            raise ProtocolError(f"a failure of its own: {field(note, 'problem', str)[-300:]!r}")
+    def _take_blob(self, data: bytes) -> None:
+        self._blob += data
+        if len(self._blob) > MAX_BLOB_BYTES:
+            raise ProtocolError("a value that is too large")
+
+    async def _take_output(self, chunk: Chunk) -> None:
+        name: StreamName = "stderr" if chunk.kind is Kind.STDERR else "stdout"
+        self._capture.add(name, chunk.data)
+        if self._live is not None:
+            self._live.add(name, chunk.data)
+        if self._pipes is not None:
+            await self._pipes.write(name, chunk.data)
+
+    def _take_message(self, message: Message) -> None:
+        blob = self._blob
+        self._blob = bytearray()
+        if isinstance(message, CallText):
+            self._texts[message.field] = blob.decode(errors="replace")
+        elif isinstance(message, CallDisplay):
+            self._take_display(message.mime, bytes(blob))
+        elif isinstance(message, Failure):
+            raise ProtocolError(f"a failure of its own: {message.problem[-300:]!r}")
         else:
-            self._ended = _checked_ending(field(note, "ended", dict))
+            self._files.add(as_reply(message, FileBatch))
 
     def _take_display(self, mime: str, data: bytes) -> None:
-        has_room = self._display_bytes + len(data) <= _MAX_DISPLAY_BYTES
-        if has_room and len(self._displays) < MAX_DISPLAYS and _MIME.fullmatch(mime):
+        fits = self._display_bytes + len(data) <= _MAX_DISPLAY_BYTES
+        if fits and len(self._displays) < MAX_DISPLAYS and _MIME.fullmatch(mime):
             self._displays.append(Display(mime=mime, data=data))
             self._display_bytes += len(data)
         else:
             self._displays_left_out += 1
 
-    def outcome(self) -> dict[str, Any]:
-        """The fields of the Result that this call alone decides."""
-        output = self._capture.finish()
-        status, error = self._verdict()
-        value = self._texts.get("value")
-        text = output.in_order
-        if ending := (error and error.traceback) or value:
-            text += ending if not text or text.endswith("\n") else f"\n{ending}"
-        return {
-            "status": status,
-            "stdout": output.stdout,
-            "stderr": output.stderr,
-            "value": value,
-            "text": text,
-            "error": error,
-            "exit_code": None if status == "timeout" else self._ended.get("exit_code"),
-            "duration": self._duration,
-            "displays": self._displays,
-            "output_path": self._ended.get("output_path"),
-            "state_lost": self._ended.get("state_lost", False),
-            "dropped_bytes": output.dropped_bytes,
-            "notes": self._notes(status),
-        }
-
-    def _verdict(self) -> tuple[str, ErrorInfo | None]:
-        ended, texts = self._ended, self._texts
-        traceback = texts.get("traceback", "")
-
-        def failure(status: str, name: str, message: str) -> tuple[str, ErrorInfo]:
-            if self._loss:
-                message += " The next call starts a fresh sandbox, without this one's files."
-            return status, ErrorInfo(name=name, message=message, traceback=traceback)
-
-        if ended.get("timed_out"):
-            return failure(
-                "timeout",
-                "Timeout",
+    def _status(self) -> tuple[str, ErrorInfo | None]:
+        ended = self._ended
+        error_name = self._texts.get("name")
+        if ended.timed_out:
+            message = (
                 f"The code ran past the time limit of {self._timeout:g} s and was stopped. "
-                "Do less in each call, or run it in the background.",
+                "Do less in each call, or run it in the background."
             )
-        if ended.get("killed_for_memory") or texts.get("name", "").endswith("MemoryError"):
-            return failure("out_of_memory", "OutOfMemory", self._memory_advice())
-        if self._loss:
-            return failure("lost", "SandboxLost", f"The sandbox was lost because {self._loss}.")
-        if ended["died"]:
-            return failure("error", "InterpreterDied", _death(ended["exit_code"] or 0))
-        if "name" in texts:
-            message = texts.get("message", "")
-            return "error", ErrorInfo(
-                name=texts["name"][:200], message=message, traceback=traceback
-            )
-        return "ok" if ended["exit_code"] == 0 else "error", None
+            return "timeout", self._error("Timeout", message)
+        if ended.killed_for_memory or (error_name or "").endswith("MemoryError"):
+            return "out_of_memory", self._error("OutOfMemory", self._memory_advice())
+        if self._loss_reason is not None:
+            return "lost", self._error("SandboxLost", describe_loss(self._loss_reason))
+        if ended.died:
+            return "error", self._error("InterpreterDied", _describe_death(ended.exit_code or 0))
+        if error_name is not None:
+            message = self._texts.get("message", "")
+            return "error", self._error(error_name[:_MAX_ERROR_NAME_LENGTH], message)
+        return ("ok" if ended.exit_code == 0 else "error"), None
+
+    def _error(self, name: str, message: str) -> ErrorInfo:
+        if self._loss_reason is not None:
+            message = f"{message} {NEXT_CALL_IS_FRESH}"
+        return ErrorInfo(name=name, message=message, traceback=self._texts.get("traceback", ""))
 
     def _memory_advice(self) -> str:
         return (
@@ -186,9 +218,10 @@ class Call:
                 f"{self._displays_left_out} displays were left out: a call keeps at most "
                 f"{MAX_DISPLAYS}, of {_MAX_DISPLAY_BYTES // MIB} MiB in all."
             )
-        if self.files.overflowed:
-            del self.files.entries[MAX_FILES:]
-            notes.append(f"Only the first {MAX_FILES} files in /outputs were taken: pack them.")
+        if self._files.overflowed and self._loss_reason is None:
+            notes.append(
+                f"Only the first {MAX_OUTPUT_FILES} files in /outputs were taken: pack them."
+            )
         return notes
 
 
@@ -199,22 +232,16 @@ async def _feed(stream: Stream, pipes: Pipes) -> None:
         await stream.send(b"")
 
 
-def _checked_ending(ended: Note) -> Note:
-    flags = ("timed_out", "died", "state_lost", "killed_for_memory", "memory_ran_out")
-    checked: Note = {flag: field(ended, flag, bool) for flag in flags}
-    checked["exit_code"] = (
-        None if ended.get("exit_code") is None else field(ended, "exit_code", int)
-    )
-    if not 0 <= (checked["exit_code"] or 0) < 256:
-        raise ProtocolError("an exit code that no process has")
-    if ended.get("output_path") is not None:
-        checked["output_path"] = field(ended, "output_path", str)
-        if not _OUTPUT_PATH.fullmatch(checked["output_path"]):
-            raise ProtocolError("an output file in the wrong place")
-    return checked
+def _joined(output: str, ending: str | None) -> str:
+    """The output, and then the ending on a line of its own."""
+    if not ending:
+        return output
+    if not output or output.endswith("\n"):
+        return output + ending
+    return f"{output}\n{ending}"
 
 
-def _death(exit_code: int) -> str:
+def _describe_death(exit_code: int) -> str:
     how = f"exited with code {exit_code}"
     with suppress(ValueError):
         killer = signal.Signals(exit_code - 128)

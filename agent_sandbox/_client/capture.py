@@ -13,10 +13,10 @@ from agent_sandbox._result import OutputChunk
 StreamName = Literal["stdout", "stderr"]
 OnOutput = Callable[[OutputChunk], object]
 
-# A run is output that one stream wrote without the other between. Each costs more than its bytes.
-_MAX_RUNS = 100_000
+# A segment is output of one stream with none of the other between. Each has an overhead.
+_MAX_SEGMENTS = 100_000
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-_Runs = deque[tuple[StreamName, bytearray]]
+_Segments = deque[tuple[StreamName, bytearray]]
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,29 @@ class Capture:
     """Keeps the head and the tail, half of the limit each."""
 
     def __init__(self, limit: int) -> None:
-        self._head: _Runs = deque()
-        self._tail: _Runs = deque()
-        self._head_room, self._tail_room = limit // 2, limit - limit // 2
+        self._head: _Segments = deque()
+        self._tail: _Segments = deque()
+        self._head_bytes_left = limit // 2
+        self._tail_bytes_left = limit - limit // 2
         self._dropped = 0
 
     def add(self, stream: StreamName, data: bytes) -> None:
-        if self._head_room > 0:
-            first, data = data[: self._head_room], data[self._head_room :]
+        if self._head_bytes_left > 0:
+            first = data[: self._head_bytes_left]
+            data = data[len(first) :]
             _append(self._head, stream, first)
-            self._head_room = self._head_room - len(first) if len(self._head) < _MAX_RUNS else 0
+            self._head_bytes_left -= len(first)
+            if len(self._head) >= _MAX_SEGMENTS:
+                self._head_bytes_left = 0
         _append(self._tail, stream, data)
-        self._tail_room -= len(data)
-        while self._tail_room < 0 or len(self._tail) > _MAX_RUNS:
+        self._tail_bytes_left -= len(data)
+        while self._tail_bytes_left < 0 or len(self._tail) > _MAX_SEGMENTS:
             oldest = self._tail[0][1]
-            excess = min(len(oldest), -self._tail_room) if self._tail_room < 0 else len(oldest)
+            excess = len(oldest)
+            if self._tail_bytes_left < 0:
+                excess = min(excess, -self._tail_bytes_left)
             del oldest[:excess]
-            self._tail_room += excess
+            self._tail_bytes_left += excess
             self._dropped += excess
             if not oldest:
                 self._tail.popleft()
@@ -79,7 +85,8 @@ class Capture:
         for stream, decoder in decoders.items():
             self._dropped += len(decoder.getstate()[0])
             decoder.reset()
-            if first := next((data for s, data in self._tail if s == stream), None):
+            first = next((data for name, data in self._tail if name == stream), None)
+            if first:
                 partial = len(first[:3]) - len(first[:3].lstrip(_CONTINUATION_BYTES))
                 del first[:partial]
                 self._dropped += partial
@@ -89,15 +96,16 @@ class LiveOutput:
     """Feeds `on_output`. A slow callback gets larger chunks, and never holds the guest up."""
 
     def __init__(self, on_output: OnOutput, limit: int) -> None:
-        self._on_output, self._limit = on_output, limit
-        self._waiting: _Runs = deque()
+        self._on_output = on_output
+        self._limit = limit
+        self._waiting: _Segments = deque()
         self._waiting_bytes = 0
         self._decoders = new_decoders()
         self._arrived = asyncio.Event()
         self._ended = False
 
     def add(self, stream: StreamName, data: bytes) -> None:
-        if self._waiting_bytes < self._limit and len(self._waiting) < _MAX_RUNS:
+        if self._waiting_bytes < self._limit and len(self._waiting) < _MAX_SEGMENTS:
             _append(self._waiting, stream, data)
             self._waiting_bytes += len(data)
             self._arrived.set()
@@ -128,18 +136,19 @@ def new_decoders() -> dict[StreamName, codecs.IncrementalDecoder]:
     return {"stdout": new("replace"), "stderr": new("replace")}
 
 
-def _append(runs: _Runs, stream: StreamName, data: bytes) -> None:
-    if runs and runs[-1][0] == stream:
-        runs[-1][1].extend(data)
+def _append(segments: _Segments, stream: StreamName, data: bytes) -> None:
+    if segments and segments[-1][0] == stream:
+        segments[-1][1].extend(data)
     elif data:
-        runs.append((stream, bytearray(data)))
+        segments.append((stream, bytearray(data)))
 
 
 def _decode(
-    runs: _Runs, decoders: dict[StreamName, codecs.IncrementalDecoder]
+    segments: _Segments, decoders: dict[StreamName, codecs.IncrementalDecoder]
 ) -> list[tuple[StreamName, str]]:
     pieces = []
-    while runs:  # consumed as it goes, so that bytes and text are not both held in full
-        stream, data = runs.popleft()
+    # They are consumed one by one, so that bytes and text are not both held in full.
+    while segments:
+        stream, data = segments.popleft()
         pieces.append((stream, decoders[stream].decode(data)))
     return pieces

@@ -2,61 +2,84 @@
 
 import asyncio
 import os
-import socket
-import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Self, TypeVar
 
-from agent_sandbox._backends.base import Machine, MachineFailed
+from agent_sandbox._backends.base import Freezable, Machine, MachineFailed, Pausable
 from agent_sandbox._bridge import in_background, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
-from agent_sandbox._client.idle_freeze import Dozer
+from agent_sandbox._client.activity import Activity
+from agent_sandbox._client.deadlines import (
+    ANSWER_SECONDS,
+    START_SECONDS,
+    DeadlineMissed,
+    deadline,
+)
+from agent_sandbox._client.idle_freeze import FREEZE_AFTER_SECONDS, IdleFreezer
+from agent_sandbox._client.state_loss import lost_error
 from agent_sandbox._errors import InvalidArgumentError, SandboxLostError
+from agent_sandbox._protocol.byte_stream import ByteStream
 from agent_sandbox._protocol.channel import HostChannel
-from agent_sandbox._protocol.frames import Kind, Note, ProtocolError, encode_note
+from agent_sandbox._protocol.codec import ProtocolError, encode_message
+from agent_sandbox._protocol.frames import Kind
+from agent_sandbox._protocol.messages import (
+    MAX_MESSAGE_BYTES_TO_GUEST,
+    CheckIdle,
+    Connect,
+    Done,
+    Failure,
+    Kill,
+    RelieveMemory,
+    Request,
+    Spawn,
+    ToHost,
+)
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
-T = TypeVar("T")
+Reply = TypeVar("Reply", bound=ToHost)
 OnStream = Callable[[Stream], object] | None
 
-# Generous, because a host may be emulated or overloaded. A dead guest is noticed without them.
-START_SECONDS = 120
-ANSWER_SECONDS = 60
-_MAX_REQUEST_BYTES = 32 * 1024 * 1024
 # Well below the channel's own bound, which also counts closed streams and ends the guest.
 MAX_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
-_LASTING = ("spawn", "connect")
-_NEVER_REFUSED = ("kill", "relieve_memory")
-# Not the application's doing, so they must not keep an idle sandbox alive.
-_HOUSEKEEPING = ("relieve_memory", "is_still")
+_LONG_LIVED = (Spawn, Connect)
+_NEVER_REFUSED = (Kill, RelieveMemory)
+# The application did not ask for these, so they must not keep an idle sandbox alive.
+_HOUSEKEEPING = (RelieveMemory, CheckIdle)
+_MAX_PROBLEM_LENGTH = 2000
 
 
 class GuestRefused(Exception):
     """The guest program answered a request with an error number."""
 
-    def __init__(self, note: Note) -> None:
-        problem = field(note, "problem", str)[-2000:]
+    def __init__(self, failure: Failure) -> None:
+        problem = failure.problem[-_MAX_PROBLEM_LENGTH:]
         super().__init__("".join(c for c in problem if c.isprintable() or c == "\n"))
-        self.errno = field(note, "errno", int) % 256
+        self.errno = failure.errno
 
 
 class Guest:
-    connection: socket.socket
+    byte_stream: ByteStream
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        self.channel = HostChannel(session=os.urandom(16).hex())
-        self.channel.on_broken = lambda _: in_background(machine.close())
+        self.channel = HostChannel(os.urandom(16).hex())
+        self.channel.on_broken = self._channel_broke
+        self.activity = Activity()
+        """Its own while it is warm, and then its sandbox's."""
+        self.on_change: Callable[[], object] = lambda: None
+        """Called when `lost` or `is_paused` has changed."""
         self.added_input_bytes = 0
         self.is_paused = False
-        self.last_used = time.monotonic()
-        self._relieving: asyncio.Task[Note] | None = None
-        self._dozer: Dozer | None = None
-        self._calls = self._requests = self._idle_messages = 0
-        self._no_calls, self._resting = asyncio.Event(), asyncio.Lock()
+        self._relieving_memory: asyncio.Task[Done] | None = None
+        self._freezer: IdleFreezer | None = None
+        self._open_requests = 0
+        self._open_calls = 0
+        self._idle_check_messages = 0
+        self._calls_ended = asyncio.Event()
+        self._exclusive = asyncio.Lock()
 
     @classmethod
     async def start(
@@ -68,8 +91,7 @@ class Guest:
             await machine.place()
             async with asyncio.timeout(START_SECONDS):
                 with writing_cache():
-                    guest.connection = await machine.start(snapshot)
-                guest.channel.connect(guest.connection)
+                    guest.connect(await machine.start(snapshot))
         except BaseException:
             await guest.close()
             raise
@@ -87,154 +109,159 @@ class Guest:
         return exited.done() and exited.result().out_of_memory
 
     @property
-    def why_lost(self) -> str:
-        return "it ran out of memory" if self.ran_out_of_memory else self.channel.broken or ""
+    def loss_reason(self) -> str:
+        if self.ran_out_of_memory:
+            return "it ran out of memory"
+        return self.channel.broken or ""
 
     @property
-    def is_in_use(self) -> bool:
-        return bool(self._requests or self._resting.locked() or self.channel.peer_streams)
+    def can_be_stopped(self) -> bool:
+        """Whether it is idle, and has no connection out that a freeze or a suspension would cut."""
+        return self.activity.is_idle and not self.channel.peer_streams
 
     @property
-    def messages(self) -> int:
+    def message_count(self) -> int:
         """How many have passed that could have changed it."""
-        return self.channel.messages - self._idle_messages
+        return self.channel.messages - self._idle_check_messages
 
-    def doze_when_idle(self) -> None:
-        if self.machine.is_dear_when_idle:
-            self._dozer = self._dozer or Dozer(self)
+    def connect(self, byte_stream: ByteStream) -> None:
+        self.byte_stream = byte_stream
+        self.channel.connect(byte_stream)
 
-    async def says_it_is_still(self) -> bool:
-        reply = await self.ask("is_still")
-        self._idle_messages += 2
-        return reply.get("still") is True
+    def freeze_when_idle(self) -> None:
+        if self._freezer is None and isinstance(self.machine, Freezable) and not self.lost:
+            self._freezer = IdleFreezer(self.machine, self._host_is_quiet, self._guest_is_waiting)
 
     async def close(self, reason: str = "it was closed") -> None:
-        if self._dozer is not None:
-            self._dozer.stop()
         self.channel.abort(reason)
         await self.machine.close()
 
+    async def lose(self, reason: str) -> SandboxLostError:
+        """End the guest, and return the error to raise. An earlier reason wins."""
+        await self.close(reason)
+        return lost_error(self.channel.broken or reason)
+
+    async def ask(self, request: Request[Reply], *, seconds: float = ANSWER_SECONDS) -> Reply:
+        async with self.request(request) as stream, deadline(seconds):
+            return await receive_reply(stream, request.reply_type)
+
     @asynccontextmanager
-    async def request(self, op: str, **fields: object) -> AsyncIterator[Stream]:
+    async def request(self, request: Request[Reply]) -> AsyncIterator[Stream]:
         """A stream for one request. A guest that breaks the protocol or a deadline is ended."""
-        if len(note := encode_note({"op": op, **fields})) > _MAX_REQUEST_BYTES:
-            raise InvalidArgumentError(
-                f"The request is {len(note)} bytes, and the most is {_MAX_REQUEST_BYTES}. "
-                "Pass large data by `files.write` or `inputs`."
-            )
-        if is_use := op not in _HOUSEKEEPING:
-            self.last_used = time.monotonic()
-        if op != "is_still":
-            self._rouse()
-        if self.is_paused or self._resting.locked():
+        payload = _encode(request)
+        with nullcontext() if isinstance(request, _HOUSEKEEPING) else self.activity:
+            await self._admit(request)
+            is_call = not isinstance(request, _LONG_LIVED)
+            self._open_requests += 1
+            self._open_calls += is_call
+            try:
+                with self.channel.open() as stream:
+                    stream.write(Kind.MESSAGE, payload)
+                    yield stream
+            except DeadlineMissed:
+                raise await self.lose("it stopped answering") from None
+            except (ProtocolError, StreamClosed, ChannelBroken) as error:
+                violation = str(error) or "a stream that ended early"
+                raise await self.lose(f"it broke the protocol with {violation}") from None
+            finally:
+                self._open_requests -= 1
+                self._open_calls -= is_call
+                if not self._open_calls:
+                    self._calls_ended.set()
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Wait until no call is under way, and make new ones wait until the block ends."""
+        while True:
+            async with self._exclusive:
+                if not self._open_calls:
+                    self._thaw()
+                    yield
+                    return
+                self._calls_ended.clear()
+            await self._calls_ended.wait()
+
+    async def pause(self) -> None:
+        async with self.exclusive():
+            await run_to_completion(self.set_paused(True))
+
+    async def resume(self) -> None:
+        async with self._exclusive:
+            if self.is_paused:
+                self._thaw()
+                await run_to_completion(self.set_paused(False))
+
+    async def set_paused(self, paused: bool) -> None:
+        """Call this only within `exclusive`."""
+        if paused == self.is_paused:
+            return
+        if not self.lost:
+            assert isinstance(self.machine, Pausable)
+            change = self.machine.pause if paused else self.machine.resume
+            try:
+                async with deadline(ANSWER_SECONDS):
+                    await change()
+            except (MachineFailed, DeadlineMissed):
+                raise await self.lose("it could not be paused or resumed") from None
+        self.is_paused = paused
+        self.on_change()
+
+    async def _admit(self, request: Request[Reply]) -> None:
+        """Return once the guest can take the request."""
+        if not isinstance(request, CheckIdle):
+            self._thaw()
+        if self.is_paused or self._exclusive.locked():
             await self.resume()
-        if self._requests >= MAX_REQUESTS and op not in _NEVER_REFUSED:
+        if self._open_requests >= MAX_REQUESTS and not isinstance(request, _NEVER_REFUSED):
             raise InvalidArgumentError(
                 f"This sandbox has {MAX_REQUESTS} calls, transfers, processes and connections "
                 "under way, which is the most. Wait for some of them to end."
             )
-        self._requests += 1
-        self._calls += (is_call := op not in _LASTING)
-        try:
-            with self.channel.open() as stream:
-                stream.write(Kind.NOTE, note)
-                yield stream
-        except (ProtocolError, StreamClosed, ChannelBroken, DeadlineMissed) as error:
-            raise await self.lose(_why(error)) from None
-        finally:
-            if is_use:
-                self.last_used = time.monotonic()
-            self._requests -= 1
-            self._calls -= is_call
-            if not self._calls:
-                self._no_calls.set()
 
-    async def lose(self, reason: str) -> SandboxLostError:
-        await self.close(reason)
-        error = SandboxLostError(
-            f"The sandbox was lost because {self.channel.broken}. The next call starts a fresh "
-            "one, without its variables or files."
-        )
-        error._reason = self.channel.broken
-        return error
+    def _channel_broke(self, reason: str) -> None:
+        if self._freezer is not None:
+            self._freezer.stop()
+        in_background(self.machine.close())
+        self.on_change()
 
-    @asynccontextmanager
-    async def at_rest(self) -> AsyncIterator[None]:
-        """Wait until no call is under way, and make new ones wait until the block ends."""
-        while True:
-            async with self._resting:
-                if not self._calls:
-                    self._rouse()
-                    yield
-                    return
-                self._no_calls.clear()
-            await self._no_calls.wait()
+    def _thaw(self) -> None:
+        if self._freezer is not None:
+            self._freezer.thaw()
 
-    async def pause(self) -> None:
-        async with self.at_rest():
-            await run_to_completion(self.set_paused(True))
+    def _host_is_quiet(self) -> bool:
+        if self._open_requests or self._exclusive.locked():
+            return False
+        return self.can_be_stopped and self.activity.idle_seconds >= FREEZE_AFTER_SECONDS
 
-    async def resume(self) -> None:
-        async with self._resting:
-            if self.is_paused:
-                self._rouse()
-                await run_to_completion(self.set_paused(False))
-
-    async def set_paused(self, paused: bool) -> None:
-        """Only while it is at rest."""
-        if paused != self.is_paused and not self.lost:
-            try:
-                async with deadline(ANSWER_SECONDS):
-                    await (self.machine.pause() if paused else self.machine.resume())
-            except (MachineFailed, DeadlineMissed):
-                raise await self.lose("it could not be paused or resumed") from None
-        self.is_paused = paused
-
-    async def ask(self, op: str, *, seconds: float = ANSWER_SECONDS, **fields: object) -> Note:
-        async with self.request(op, **fields) as stream, deadline(seconds):
-            return await answer(stream)
-
-    def _rouse(self) -> None:
-        if self._dozer is not None:
-            self._dozer.note_use()
+    async def _guest_is_waiting(self) -> bool:
+        if self.is_paused:
+            return True
+        status = await self.ask(CheckIdle())
+        self._idle_check_messages += 2
+        return status.is_idle
 
     def _relieve_memory(self) -> None:
-        if self._relieving is None or self._relieving.done():
-            self._relieving = in_background(self.ask("relieve_memory"))
+        if self._relieving_memory is None or self._relieving_memory.done():
+            self._relieving_memory = in_background(self.ask(RelieveMemory()))
 
 
-class DeadlineMissed(Exception):
-    """Apart from TimeoutError, which the application's callbacks and files may raise too."""
+async def receive_reply(stream: Stream, expected: type[Reply]) -> Reply:
+    return as_reply(await stream.receive_message(ToHost), expected)
 
 
-@asynccontextmanager
-async def deadline(seconds: float) -> AsyncIterator[asyncio.Timeout]:
-    try:
-        async with asyncio.timeout(seconds) as timer:
-            yield timer
-    except TimeoutError:
-        if timer.expired():
-            raise DeadlineMissed from None
-        raise
+def as_reply(message: object, expected: type[Reply]) -> Reply:
+    if isinstance(message, Failure):
+        raise GuestRefused(message)
+    if not isinstance(message, expected):
+        raise ProtocolError("a message of an unexpected type")
+    return message
 
 
-async def answer(stream: Stream) -> Note:
-    return accepted(await stream.receive_note())
-
-
-def accepted(note: Note) -> Note:
-    if "errno" in note:
-        raise GuestRefused(note)
-    return note
-
-
-def field(note: Note, name: str, kind: type[T]) -> T:
-    if type(value := note.get(name)) is not kind or not isinstance(value, kind):
-        raise ProtocolError(f"a note without a proper {name!r}")
-    return value
-
-
-def _why(error: Exception) -> str:
-    if isinstance(error, DeadlineMissed):
-        return "it stopped answering"
-    return f"it broke the protocol with {str(error) or 'a stream that ended early'}"
+def _encode(request: Request[Reply]) -> bytes:
+    payload = encode_message(request)
+    if len(payload) > MAX_MESSAGE_BYTES_TO_GUEST:
+        raise InvalidArgumentError(
+            f"The request is {len(payload)} bytes, and the most is {MAX_MESSAGE_BYTES_TO_GUEST}. "
+            "Pass large data by `files.write` or `inputs`."
+        )
+    return payload

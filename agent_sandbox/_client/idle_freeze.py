@@ -1,60 +1,62 @@
-"""Freezes a guest in which nothing can happen until the host speaks.
+"""Freezes an idle guest in which nothing can happen until the host speaks.
 
 gVisor wakes every 400 µs to tune itself, even with nothing to run. That takes about 3% of a core
 for each sandbox, so a hundred idle ones would fill a small host.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextvars import Context
-from typing import TYPE_CHECKING
 
+from agent_sandbox._backends.base import Freezable
 from agent_sandbox._bridge import in_background
 
-if TYPE_CHECKING:
-    from agent_sandbox._client.guest import Guest
-
-_LOOK_SECONDS = 0.5
+FREEZE_AFTER_SECONDS = 0.5
 
 
-class Dozer:
-    def __init__(self, guest: "Guest") -> None:
-        self._guest = guest
-        self._is_dozing = self._was_used = False
+class IdleFreezer:
+    def __init__(
+        self,
+        machine: Freezable,
+        host_is_quiet: Callable[[], bool],
+        guest_is_waiting: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self._machine = machine
+        self._host_is_quiet = host_is_quiet
+        self._guest_is_waiting = guest_is_waiting
+        self._is_frozen = False
+        self._is_stopped = False
         self._timer: asyncio.TimerHandle | None = None
-        self.note_use()
+        self._check_later()
 
-    def note_use(self) -> None:
-        """Before the guest is sent anything. It need not be waited for."""
-        self._was_used = True
-        if self._is_dozing:
-            self._is_dozing = False
-            self._guest.machine.set_frozen(False)
-        if self._timer is None:
-            self._look_later()
+    def thaw(self) -> None:
+        """Call this before the guest is sent anything. It does not wait."""
+        if self._is_frozen:
+            self._is_frozen = False
+            self._machine.set_frozen(False)
+        self._check_later()
 
     def stop(self) -> None:
+        self._is_stopped = True
         if self._timer is not None:
             self._timer.cancel()
 
-    def _look_later(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_LOOK_SECONDS, self._look, context=Context())
+    def _check_later(self) -> None:
+        if self._timer is None and not self._is_stopped:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(FREEZE_AFTER_SECONDS, self._check, context=Context())
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         self._timer = None
-        if self._guest.lost:
-            return
-        if self._was_used or self._guest.is_in_use:
-            self._was_used = self._guest.is_in_use
-            self._look_later()
-        else:
-            in_background(self._doze())
+        in_background(self._freeze_if_idle())
 
-    async def _doze(self) -> None:
-        """A guest that lies about being still harms only itself."""
-        guest = self._guest
-        if guest.is_in_use or not (guest.is_paused or await guest.says_it_is_still()):
+    async def _freeze_if_idle(self) -> None:
+        """A guest that lies about waiting harms only itself."""
+        if self._host_is_quiet() and not await self._guest_is_waiting():
             return
-        if not (self._was_used or guest.is_in_use):
-            self._is_dozing = True
-            guest.machine.set_frozen(True)
+        # A timer means that something was sent to the guest while it was being asked.
+        if self._timer is None and self._host_is_quiet() and not self._is_stopped:
+            self._is_frozen = True
+            self._machine.set_frozen(True)
+        else:
+            self._check_later()

@@ -3,105 +3,144 @@
 import asyncio
 import errno
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import BinaryIO
 
-from agent_sandbox._client.guest import (
-    ANSWER_SECONDS,
-    Guest,
-    GuestRefused,
-    accepted,
-    answer,
-    deadline,
-    field,
-)
+from agent_sandbox._client.deadlines import ANSWER_SECONDS, deadline
+from agent_sandbox._client.guest import Guest, GuestRefused, as_reply, receive_reply
 from agent_sandbox._client.listings import FileEntry, Listing
-from agent_sandbox._errors import file_error
-from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind, ProtocolError
+from agent_sandbox._errors import FileError, file_error
+from agent_sandbox._protocol.codec import Message, ProtocolError
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind
+from agent_sandbox._protocol.messages import (
+    AddInputFile,
+    AddInputFolder,
+    Done,
+    FileBatch,
+    FileSize,
+    ListFolder,
+    MakeFolder,
+    PackFiles,
+    PublishInputs,
+    ReadFile,
+    Remove,
+    Request,
+    ToHost,
+    UnpackFiles,
+    WriteFile,
+)
 from agent_sandbox._protocol.stream import Stream, StreamClosed
 
 MAX_ENTRIES = 100_000
-# The deadline grows with each byte, so a large file has time and a trickle does not. It is never
-# further off than one answer may take, or a fast start would pay for an hour of silence.
-_SLOWEST_BYTES_PER_SECOND = 256 * 1024
+_MIN_BYTES_PER_SECOND = 256 * 1024
 _REMEDIES = {
     errno.ENOSPC: " Remove files there, or raise the policy's disk_mb.",
     errno.EROFS: " Only /workspace, /outputs and /tmp can be written.",
     errno.EINVAL: " It is not a regular file.",
 }
+_ACTIONS: dict[type[Request[Done]], str] = {
+    ReadFile: "read",
+    WriteFile: "write",
+    ListFolder: "list",
+    MakeFolder: "make folder",
+    Remove: "remove",
+    PackFiles: "pack the files",
+    UnpackFiles: "unpack the files",
+    AddInputFile: "add the input",
+    AddInputFolder: "add the input",
+    PublishInputs: "show the new inputs",
+}
 
 
-@asynccontextmanager
-async def _transfer(
-    guest: Guest, op: str, path: str, **fields: object
-) -> AsyncIterator[tuple[Stream, Callable[[int], None]]]:
-    def progressed(size: int) -> None:
-        earned = (timer.when() or 0) + size / _SLOWEST_BYTES_PER_SECOND
-        if not timer.expired():
-            timer.reschedule(min(earned, asyncio.get_running_loop().time() + ANSWER_SECONDS))
-
+@dataclass(frozen=True)
+class _Transfer:
+    stream: Stream
     timer: asyncio.Timeout
-    try:
-        async with (
-            guest.request(op, path=path, **fields) as stream,
-            deadline(ANSWER_SECONDS) as timer,
-        ):
-            yield stream, progressed
-    except GuestRefused as refusal:
-        code = refusal.errno
-        reason = f"{os.strerror(code)}.{_REMEDIES.get(code, '')}"
-        verb = op.replace("_", " ")
-        raise file_error(code, f"Cannot {verb} {path!r} in the sandbox: {reason}") from None
+
+    def progressed(self, size: int) -> None:
+        """Extend the deadline, so that a large file has time and a trickle does not.
+
+        It is never further off than one answer may take, or a fast start would pay for an hour of
+        silence.
+        """
+        if not self.timer.expired():
+            earned = (self.timer.when() or 0) + size / _MIN_BYTES_PER_SECOND
+            latest = asyncio.get_running_loop().time() + ANSWER_SECONDS
+            self.timer.reschedule(min(earned, latest))
 
 
-async def pull(guest: Guest, path: str, into: BinaryIO, most: int, op: str = "read") -> int:
-    too_large = file_error(
-        errno.EFBIG, f"Cannot {op} {path!r} in the sandbox: it is over the limit of {most} bytes."
-    )
-    async with _transfer(guest, op, path) as (stream, progressed):
-        if field(await answer(stream), "size", int) > most:
+async def pull(guest: Guest, request: ReadFile | PackFiles, into: BinaryIO, max_bytes: int) -> int:
+    """Returns the number of bytes."""
+    too_large = _error(request, errno.EFBIG, f"it is over the limit of {max_bytes} bytes.")
+    async with _transfer(guest, request) as transfer:
+        announced = await receive_reply(transfer.stream, FileSize)
+        if announced.size > max_bytes:
             raise too_large
         size = 0
-        while not isinstance(item := await stream.receive(), dict):
-            if item is None or item[0] is not Kind.DATA:
+        while True:
+            item = await transfer.stream.receive()
+            if isinstance(item, Message):
+                as_reply(item, Done)
+                return size
+            if item is None or item.kind is not Kind.DATA:
                 raise ProtocolError("a file that ended early")
-            if (size := size + len(item[1])) > most:
+            size += len(item.data)
+            if size > max_bytes:
                 raise too_large
-            into.write(item[1])
-            progressed(len(item[1]))
-        accepted(item)
-    return size
+            into.write(item.data)
+            transfer.progressed(len(item.data))
 
 
 async def push(
-    guest: Guest, path: str, source: BinaryIO, *, executable: bool = False, op: str = "write"
+    guest: Guest, request: WriteFile | AddInputFile | UnpackFiles, source: BinaryIO
 ) -> None:
-    async with _transfer(guest, op, path, executable=executable) as (stream, progressed):
-        try:
+    async with _transfer(guest, request) as transfer:
+        # If the guest closes the stream early, its reply says why.
+        with suppress(StreamClosed):
             while data := source.read(MAX_PAYLOAD):
-                await stream.send(data)
-                progressed(len(data))
-            await stream.send(b"")
-        except StreamClosed:
-            pass  # its answer says why
-        await answer(stream)
+                await transfer.stream.send(data)
+                transfer.progressed(len(data))
+            await transfer.stream.send(b"")
+        await receive_reply(transfer.stream, Done)
 
 
-async def act(guest: Guest, op: str, path: str, **fields: object) -> None:
-    async with _transfer(guest, op, path, **fields) as (stream, _):
-        await answer(stream)
+async def perform(
+    guest: Guest, request: MakeFolder | Remove | AddInputFolder | PublishInputs
+) -> None:
+    """For a file operation that has no content."""
+    async with _transfer(guest, request) as transfer:
+        await receive_reply(transfer.stream, Done)
 
 
 async def list_folder(guest: Guest, path: str, *, recursive: bool) -> list[FileEntry]:
     listing = Listing(MAX_ENTRIES)
-    async with _transfer(guest, "list", path, recursive=recursive, most=MAX_ENTRIES) as (
-        stream,
-        _,
-    ):
-        while note := await answer(stream):
-            listing.add(note)
+    request = ListFolder(path=path, recursive=recursive, max_entries=MAX_ENTRIES)
+    async with _transfer(guest, request) as transfer:
+        while True:
+            message = await transfer.stream.receive_message(ToHost)
+            if isinstance(message, Done):
+                break
+            listing.add(as_reply(message, FileBatch))
     if listing.overflowed:
-        message = f"{path!r} has more than {MAX_ENTRIES} entries. Pack it with tar first."
-        raise file_error(errno.E2BIG, message)
+        problem = f"{path!r} has more than {MAX_ENTRIES} entries. Pack it with tar first."
+        raise file_error(errno.E2BIG, problem)
     return sorted(listing.entries)
+
+
+@asynccontextmanager
+async def _transfer(guest: Guest, request: Request[Done]) -> AsyncIterator[_Transfer]:
+    try:
+        async with guest.request(request) as stream, deadline(ANSWER_SECONDS) as timer:
+            yield _Transfer(stream, timer)
+    except GuestRefused as refusal:
+        remedy = _REMEDIES.get(refusal.errno, "")
+        raise _error(request, refusal.errno, f"{os.strerror(refusal.errno)}.{remedy}") from None
+
+
+def _error(request: Request[Done], code: int, reason: str) -> FileError:
+    action = _ACTIONS[type(request)]
+    if path := getattr(request, "path", None):
+        action += f" {path!r}"
+    return file_error(code, f"Cannot {action} in the sandbox: {reason}")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 Command = str | Sequence[StrPath]
 
-# Lone surrogates, but for those by which Python stands for bytes that are not UTF-8.
+# These are the lone surrogates, except those that Python uses for bytes that are not UTF-8.
 _HALF_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _VARIABLE_NAME = re.compile(r"[^=\0]+")
 
@@ -49,6 +50,12 @@ def path_text(name: str, value: object) -> str:
 
 def host_path(name: str, value: object) -> Path:
     return Path(path_text(name, value)).expanduser().absolute()
+
+
+def guest_path(value: object) -> str:
+    """Absolute and without `..`, so that the gate is shown the path that is used."""
+    joined = posixpath.join("/workspace", path_text("path", value))
+    return "/" + posixpath.normpath(joined).lstrip("/")
 
 
 def content(name: str, value: object) -> bytes:
@@ -88,7 +95,9 @@ def command(value: object) -> str | list[str]:
             "command must be a string for bash, or a list of a program and its arguments, "
             f"with no NUL in it; not {value!r:.200}."
         )
-    return _encodable(value) if isinstance(value, str) else [_encodable(str(w)) for w in words]
+    if isinstance(value, str):
+        return _encodable(value)
+    return [_encodable(str(word)) for word in words]
 
 
 def _encodable(text: str) -> str:

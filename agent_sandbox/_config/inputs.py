@@ -14,7 +14,7 @@ from agent_sandbox._errors import InvalidArgumentError, file_error, host_files
 Inputs = Iterable[str | os.PathLike[str]] | Mapping[str, str | os.PathLike[str] | bytes]
 NamedInputs = dict[str, Path | bytes]
 # Copying and removing a tree recurse, so one that is much deeper could never be cleared away.
-DEEPEST = 128
+MAX_DEPTH = 128
 
 
 def named_inputs(inputs: object) -> NamedInputs:
@@ -26,7 +26,7 @@ def named_inputs(inputs: object) -> NamedInputs:
             f"not {inputs!r:.200}."
         )
     if isinstance(inputs, Mapping):
-        pairs = [(name, s if isinstance(s, bytes) else _source(s)) for name, s in inputs.items()]
+        pairs = [(name, _content_or_source(given)) for name, given in inputs.items()]
     else:
         pairs = [(path.name, path) for path in map(_source, inputs)]
     named: NamedInputs = {}
@@ -38,9 +38,16 @@ def named_inputs(inputs: object) -> NamedInputs:
                 f"Two inputs are both named {name!r}. Pass a mapping that gives each its own name."
             )
     for name in named:
-        if clash := next((str(p) for p in Path(name).parents if str(p) in named), None):
-            raise InvalidArgumentError(f"The input {name!r} would lie inside the input {clash!r}.")
+        for parent in map(str, Path(name).parents):
+            if parent in named:
+                raise InvalidArgumentError(
+                    f"The input {name!r} would lie inside the input {parent!r}."
+                )
     return named
+
+
+def _content_or_source(given: object) -> Path | bytes:
+    return given if isinstance(given, bytes) else _source(given)
 
 
 def _source(given: object) -> Path:
@@ -58,13 +65,18 @@ def _source(given: object) -> Path:
 
 
 def visible(inputs: NamedInputs, patterns: Iterable[str]) -> NamedInputs:
-    return {n: s for n, s in inputs.items() if any(fnmatch.fnmatchcase(n, p) for p in patterns)}
+    return {name: source for name, source in inputs.items() if _matches(name, patterns)}
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def keep_visible(folder: Path, patterns: Iterable[str], beneath: str = "") -> None:
     """Remove from staged inputs what no pattern names. Blocks."""
     for path in list(folder.iterdir()):
-        if not visible({(name := beneath + path.name): path}, patterns):
+        name = beneath + path.name
+        if not _matches(name, patterns):
             if path.is_dir():
                 keep_visible(path, patterns, f"{name}/")
                 with suppress(OSError):
@@ -73,37 +85,38 @@ def keep_visible(folder: Path, patterns: Iterable[str], beneath: str = "") -> No
                 path.unlink()
 
 
-def stage(inputs: NamedInputs, folder: Path) -> int:
+def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
     """Copy the inputs into a private folder, and return their size. Blocks."""
     with host_files("copy the inputs"):
         for name, source in inputs.items():
             _check_depth(Path(name))
-            place = folder / name
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if place.is_dir():
-                shutil.rmtree(place)
-            place.unlink(missing_ok=True)  # a running guest may hold a hard link to the old copy
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.is_dir():
+                shutil.rmtree(target)
+            # A running guest may hold a hard link to the old copy, which must not change.
+            target.unlink(missing_ok=True)
             if isinstance(source, bytes):
-                place.write_bytes(source)
+                target.write_bytes(source)
                 continue
             for relative, path in host_tree(source, skip=folder.parent):
                 _check_depth(name / relative)
                 if path.is_dir():
-                    (place / relative).mkdir()
+                    (target / relative).mkdir()
                 else:
-                    shutil.copyfile(path, place / relative)
-                    (place / relative).chmod(0o755 if is_executable(path) else 0o644)
+                    shutil.copyfile(path, target / relative)
+                    (target / relative).chmod(0o755 if is_executable(path) else 0o644)
         staged = [(path, path.stat()) for path in (folder, *folder.rglob("*"))]
         for path, status in staged:
             path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
     return sum(status.st_size for _, status in staged if stat.S_ISREG(status.st_mode))
 
 
-def _check_depth(place: Path) -> None:
-    if len(place.parts) > DEEPEST:
+def _check_depth(target: Path) -> None:
+    if len(target.parts) > MAX_DEPTH:
         raise file_error(
             errno.ENAMETOOLONG,
-            f"The input {place.parts[0]!r} is more than {DEEPEST} folders deep. Pack it with tar.",
+            f"The input {target.parts[0]!r} is more than {MAX_DEPTH} folders deep. Pack it with tar.",
         )
 
 
@@ -118,10 +131,12 @@ def host_tree(source: Path, *, skip: Path | None = None) -> Iterator[tuple[Path,
         path = pending.pop()
         yield path.relative_to(top), path
         if path.is_dir():
-            pending += [entry for entry in path.iterdir() if entry != skip and _kept(entry, top)]
+            pending += [
+                entry for entry in path.iterdir() if entry != skip and _is_copied(entry, top)
+            ]
 
 
-def _kept(entry: Path, top: Path) -> bool:
+def _is_copied(entry: Path, top: Path) -> bool:
     if entry.is_symlink():
         return os.path.isfile(entry) and entry.resolve().is_relative_to(top)
     return entry.is_file() or entry.is_dir()

@@ -27,7 +27,8 @@ def plain_code(code: str, language: str, available: tuple[str, ...]) -> tuple[st
     """The code without a Markdown fence, CRLF or an indent of the whole; and its language."""
     code = code.removeprefix("\ufeff").replace("\r\n", "\n")
     stripped = code.strip()
-    if (fence := _OPENING_FENCE.match(stripped)) and stripped.endswith(fence[1]):
+    fence = _OPENING_FENCE.match(stripped)
+    if fence and stripped.endswith(fence[1]):
         code = stripped[fence.end() : -len(fence[1])].rstrip(" \t")
         # Python is what a caller gets by saying nothing, so a fence that says more wins.
         if language == "python" and _ALIASES.get(fence[2].lower()) in available:
@@ -35,5 +36,6 @@ def plain_code(code: str, language: str, available: tuple[str, ...]) -> tuple[st
     if code.lstrip("\n").startswith((" ", "\t")):
         code = textwrap.dedent(code)
     if language != "python":
-        code = code.replace("\0", "\ufffd")  # neither a shell nor R can hold a NUL in a string
+        # Neither a shell nor R can hold a NUL in a string.
+        code = code.replace("\0", "\ufffd")
     return code, language

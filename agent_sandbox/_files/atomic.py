@@ -10,56 +10,67 @@ from typing import BinaryIO
 
 
 @dataclass
-class Draft:
+class PendingFile:
     file: BinaryIO
-    _folder: int | None
-    _partial: str
-    _is_named: bool
+    _folder_fd: int | None
+    _temporary_name: str
+    _is_anonymous: bool
 
     def publish(self, name: str) -> None:
         """Replace what has that name. It is a whole path where the folder has no descriptor."""
+        folder_fd = self._folder_fd
         self.file.flush()
-        if not self._is_named:  # a link cannot replace a file
-            os.link(f"/proc/self/fd/{self.file.fileno()}", self._partial, dst_dir_fd=self._folder)
+        if self._is_anonymous:
+            # A link cannot replace a file, so it gets the temporary name first.
+            source = f"/proc/self/fd/{self.file.fileno()}"
+            os.link(source, self._temporary_name, dst_dir_fd=folder_fd)
         self.file.close()
-        os.replace(self._partial, name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        os.replace(self._temporary_name, name, src_dir_fd=folder_fd, dst_dir_fd=folder_fd)
 
 
 @contextmanager
-def draft_in(path: Path, folder: int | None, mode: int = 0o666) -> Iterator[Draft]:
-    """`folder` is a descriptor of `path`, on the systems that have those."""
-    partial, fd = f".partial-{os.urandom(8).hex()}", None
-    if folder is None:
-        partial = str(path / partial)
-    elif sys.platform == "linux":
-        with suppress(OSError):  # not every file system has them
-            fd = os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=folder)
-    if is_named := fd is None:
+def pending_file(folder: Path, folder_fd: int | None, mode: int = 0o666) -> Iterator[PendingFile]:
+    """`folder_fd` is a descriptor of `folder`, on the systems that have those."""
+    temporary_name = f".partial-{os.urandom(8).hex()}"
+    if folder_fd is None:
+        temporary_name = str(folder / temporary_name)
+    fd = _open_anonymous(folder_fd, mode)
+    is_anonymous = fd is not None
+    if fd is None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-        fd = os.open(partial, flags, mode, dir_fd=folder)
-    assert fd is not None
+        fd = os.open(temporary_name, flags, mode, dir_fd=folder_fd)
     try:
         with open(fd, "wb") as file:
-            yield Draft(file, folder, partial, is_named)
+            yield PendingFile(file, folder_fd, temporary_name, is_anonymous)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(partial, dir_fd=folder)
+            os.unlink(temporary_name, dir_fd=folder_fd)
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666, *, durably: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, mode: int = 0o666, *, durably: bool = False) -> Iterator[BinaryIO]:
     """What the block writes takes the place of `path`, in one step, if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        folder = None
-        with suppress(PermissionError):  # on Windows, or in a folder that cannot be listed
-            stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-        draft = stack.enter_context(draft_in(path.parent, folder, mode))
-        yield draft.file
+        folder_fd = None
+        # Windows cannot open a folder, and nor can a user who may not list it.
+        with suppress(PermissionError):
+            folder_fd = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder_fd)
+        pending = stack.enter_context(pending_file(path.parent, folder_fd, mode))
+        yield pending.file
         if durably:
-            draft.file.flush()
-            os.fsync(draft.file.fileno())
-        draft.publish(str(path) if folder is None else path.name)
-        if durably and folder is not None:
+            pending.file.flush()
+            os.fsync(pending.file.fileno())
+        pending.publish(str(path) if folder_fd is None else path.name)
+        if durably and folder_fd is not None:
             with suppress(OSError):
-                os.fsync(folder)
+                os.fsync(folder_fd)
+
+
+def _open_anonymous(folder_fd: int | None, mode: int) -> int | None:
+    """Only Linux has files without a name, and not on every file system."""
+    if sys.platform == "linux" and folder_fd is not None:
+        with suppress(OSError):
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=folder_fd)
+    return None

@@ -5,26 +5,24 @@ did not put there: a name that is taken gets a suffix.
 """
 
 import errno
-import itertools
 import os
-import re
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from agent_sandbox._files.atomic import Draft, draft_in
+from agent_sandbox._bridge import in_thread, run_to_completion
+from agent_sandbox._files.atomic import PendingFile, pending_file
+from agent_sandbox._files.names import available_name
 
-_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
-_LONGEST_NAME = 255
-_DEEPEST = 64
-# There, these name another folder, a drive or a hidden stream, and a last dot or space is dropped.
-_SPECIAL_TO_WINDOWS = re.compile(r'[\\:*?"<>|\0-\x1f\ud800-\udfff]|[. ]\Z')
-_WINDOWS_DEVICE = re.compile(r"\A(CON(IN\$|OUT\$)?|PRN|AUX|NUL|(COM|LPT)[\d¹²³]) *(\.|\Z)", re.I)
-_LINKS = 0x2000_0000  # the bit of a Windows reparse tag that a junction has too
+_OPEN_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
+# Each level holds one of the application's file descriptors.
+_MAX_DEPTH = 64
+# This bit of a Windows reparse tag is set for a junction as well as for a link.
+_NAME_SURROGATE = 0x2000_0000
 
 
 @dataclass
@@ -35,6 +33,12 @@ class Export:
     path: Path | None = None
 
 
+class _Fingerprint(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int
+
+
 @dataclass(frozen=True)
 class _Folder:
     """Held open, so that nobody can swap it for a link. Windows cannot do that, and has no `fd`."""
@@ -43,81 +47,109 @@ class _Folder:
     fd: int | None
 
     def entry(self, name: str) -> str:
+        """How to name a file in it, given `dir_fd=self.fd`."""
         return name if self.fd is not None else str(self.path / name)
 
-    def enter(self, name: str, opened: ExitStack) -> "_Folder":
+    def open_subfolder(self, wanted: str, opened: ExitStack) -> "_Folder":
+        while True:
+            name = available_name(wanted, self._is_not_a_folder)
+            with suppress(FileExistsError):
+                os.mkdir(self.entry(name), dir_fd=self.fd)
+            if not self._is_not_a_folder(name):
+                break
         if self.fd is None:
             return _Folder(self.path / name, None)
-        fd = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=self.fd)
+        fd = os.open(name, _OPEN_FOLDER | os.O_NOFOLLOW, dir_fd=self.fd)
         opened.callback(os.close, fd)
         return _Folder(self.path / name, fd)
 
-    def reserve(self, name: str) -> bool:
-        if self.identity(name) is not None:  # Windows calls a folder in the way a lack of access
-            return False
-        try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            os.close(os.open(self.entry(name), flags, 0o666, dir_fd=self.fd))
-        except FileExistsError:
-            return False
-        return True
+    def reserve_name(self, wanted: str) -> str:
+        """Make an empty file under a name that was free, and return that name."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        while True:
+            name = available_name(wanted, self._exists)
+            # Another process may take the name first.
+            with suppress(FileExistsError):
+                os.close(os.open(self.entry(name), flags, 0o666, dir_fd=self.fd))
+                return name
 
-    def has_folder_now(self, name: str) -> bool:
-        with suppress(FileExistsError):
-            os.mkdir(self.entry(name), dir_fd=self.fd)
-        status = os.lstat(self.entry(name), dir_fd=self.fd)
-        return stat.S_ISDIR(status.st_mode) and not getattr(status, "st_reparse_tag", 0) & _LINKS
+    def fingerprint(self, name: str) -> _Fingerprint | None:
+        status = self._status(name)
+        if status is None:
+            return None
+        return _Fingerprint(status.st_ino, status.st_size, status.st_mtime_ns)
 
-    def identity(self, name: str) -> tuple[int, ...] | None:
+    def _exists(self, name: str) -> bool:
+        return self._status(name) is not None
+
+    def _is_not_a_folder(self, name: str) -> bool:
+        """Whether something else has that name, such as a file or a link."""
+        status = self._status(name)
+        if status is None:
+            return False
+        is_link = getattr(status, "st_reparse_tag", 0) & _NAME_SURROGATE
+        return bool(is_link) or not stat.S_ISDIR(status.st_mode)
+
+    def _status(self, name: str) -> os.stat_result | None:
         try:
-            status = os.lstat(self.entry(name), dir_fd=self.fd)
+            return os.lstat(self.entry(name), dir_fd=self.fd)
         except FileNotFoundError:
             return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Exporter:
+    """It looks names up on a worker thread, so that a slow folder holds up no other sandbox."""
+
     def __init__(self) -> None:
-        self._ours: dict[Path, tuple[str, tuple[int, ...]]] = {}
+        self._exported: dict[Path, tuple[str, _Fingerprint | None]] = {}
+        """By the path that a copy would have if it were free: its real name and fingerprint."""
 
-    @contextmanager
-    def file(self, root: Path, relative: str, *, called: str | None = None) -> Iterator[Export]:
-        """`called` is the path to give it, where that cannot be the guest's own."""
-        parent, _, name = (called or relative).rpartition("/")
-        with self.folder(root, parent) as folder, draft_in(folder.path, folder.fd) as draft:
-            yield (export := Export(draft.file))
-            export.path = folder.path / self._publish(folder, draft, name, root / relative)
-
-    @contextmanager
-    def folder(self, root: Path, relative: str) -> Iterator[_Folder]:
-        if relative.count("/") >= _DEEPEST:  # each level holds a descriptor of the application's
-            raise OSError(errno.ENAMETOOLONG, f"it is more than {_DEEPEST} folders deep")
-        root.mkdir(parents=True, exist_ok=True)
+    @asynccontextmanager
+    async def file(
+        self, root: Path, relative: str, *, save_as: str | None = None
+    ) -> AsyncIterator[Export]:
+        """`save_as` is the path to give it, where that cannot be the guest's own."""
+        parent, _, name = (save_as or relative).rpartition("/")
         with ExitStack() as opened:
-            folder = _Folder(root, None if sys.platform == "win32" else os.open(root, _FOLDER))
-            if folder.fd is not None:
-                opened.callback(os.close, folder.fd)
-            for part in filter(None, relative.split("/")):
-                folder = folder.enter(next(filter(folder.has_folder_now, _variants(part))), opened)
-            yield folder
+            folder, pending = await run_to_completion(in_thread(_begin, root, parent, opened))
+            export = Export(pending.file)
+            yield export
+            publishing = in_thread(self._publish, folder, pending, name, root / relative)
+            export.path = await run_to_completion(publishing)
 
-    def _publish(self, folder: _Folder, draft: Draft, wanted: str, key: Path) -> str:
-        draft.file.flush()  # or a full disk would leave the reserved name, empty
-        name, identity = self._ours.get(key, ("", ()))
-        if not name or folder.identity(name) != identity:  # not ours, or edited by someone since
-            name = next(filter(folder.reserve, _variants(wanted)))
-        draft.publish(folder.entry(name))
-        self._ours[key] = name, folder.identity(name) or ()
-        return name
+    async def make_folder(self, root: Path, relative: str) -> None:
+        with ExitStack() as opened:
+            await run_to_completion(in_thread(_open_folder, root, relative, opened))
+
+    def _publish(self, folder: _Folder, pending: PendingFile, wanted: str, key: Path) -> Path:
+        # This comes first, or a full disk would leave the reserved name behind as an empty file.
+        pending.file.flush()
+        name = self._own_unchanged_copy(folder, key)
+        if name is None:
+            name = folder.reserve_name(wanted)
+        pending.publish(folder.entry(name))
+        self._exported[key] = (name, folder.fingerprint(name))
+        return folder.path / name
+
+    def _own_unchanged_copy(self, folder: _Folder, key: Path) -> str | None:
+        name, fingerprint = self._exported.get(key, ("", None))
+        if fingerprint is not None and folder.fingerprint(name) == fingerprint:
+            return name
+        return None
 
 
-def _variants(name: str) -> Iterator[str]:
-    if sys.platform == "win32":
-        name = _WINDOWS_DEVICE.sub(r"_\g<0>", _SPECIAL_TO_WINDOWS.sub("_", name))
-    yield name
-    stem, extension = os.path.splitext(name)
-    for number in itertools.count(1):
-        suffix = f"-{number}{extension[:32]}"
-        while len(os.fsencode(stem + suffix)) > _LONGEST_NAME:
-            stem = stem[:-1]
-        yield stem + suffix
+def _begin(root: Path, relative: str, opened: ExitStack) -> tuple[_Folder, PendingFile]:
+    folder = _open_folder(root, relative, opened)
+    return folder, opened.enter_context(pending_file(folder.path, folder.fd))
+
+
+def _open_folder(root: Path, relative: str, opened: ExitStack) -> _Folder:
+    if relative.count("/") >= _MAX_DEPTH:
+        raise OSError(errno.ENAMETOOLONG, f"it is more than {_MAX_DEPTH} folders deep")
+    root.mkdir(parents=True, exist_ok=True)
+    folder = _Folder(root, None if sys.platform == "win32" else os.open(root, _OPEN_FOLDER))
+    if folder.fd is not None:
+        opened.callback(os.close, folder.fd)
+    for name in filter(None, relative.split("/")):
+        folder = folder.open_subfolder(name, opened)
+    return folder

@@ -1,109 +1,200 @@
-"""Copies what a call left under /outputs to the host, within the policy's total."""
+"""Copies what a call left under /outputs to the host, within the policy's total.
+
+The guest reports each change once. So a file stays owed until a Result has listed its copy, and
+the next call delivers whatever a cancellation or a fault of the host's disk left undone.
+"""
 
 import asyncio
 import errno
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
+from agent_sandbox._audit.events import Event
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._client.transfers import pull
-from agent_sandbox._errors import FileError, SandboxLostError, host_files
+from agent_sandbox._errors import FileError, SandboxLostError, host_file_error
 from agent_sandbox._files.exports import Exporter
 from agent_sandbox._policy import MIB
+from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, ReadFile
 from agent_sandbox._rendering.cleaning import without_surrogates
 from agent_sandbox._result import OutputFile
 
 # An empty file costs the host an inode and a folder entry, so each counts for at least this.
-_LEAST_CHARGE = 4096
+_MIN_CHARGE_BYTES = 4096
 _MAX_NOTES = 5
 # Each file has a deadline of its own, and a guest could take nearly that long over each.
-_SECONDS_FOR_ALL = 600
+_MAX_DELIVERY_SECONDS = 600
+# The host will never take a file of that name, so it is not tried again.
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
+
+
+@dataclass
+class _Item:
+    entry: FileEntry
+    is_new: bool = True
+    """False for a file that an earlier call changed."""
+    copy: OutputFile | None = None
+
+
+@dataclass
+class _Report:
+    files: list[OutputFile] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    still_owed: list[_Item] = field(default_factory=list)
+    hit_limit: bool = False
+
+    def add_failure(self, item: _Item, reason: str, *, retry: bool) -> None:
+        file = _output_file(item.entry, item.entry.size)
+        self.files.append(file)
+        self.problems.append(f"{file.path} was not copied to the host: {reason}")
+        if retry:
+            self.still_owed.append(item)
+
+    def notes(self) -> list[str]:
+        notes = self.problems[:_MAX_NOTES]
+        if len(self.problems) > _MAX_NOTES:
+            notes.append(f"{len(self.problems) - _MAX_NOTES} more files were not copied.")
+        return notes
 
 
 class Outputs:
     def __init__(self, folder: Path | None, limit_mb: int, exporter: Exporter) -> None:
-        self.folder, self._limit_mb, self._exporter = folder, limit_mb, exporter
+        self._folder = folder
+        self._limit_mb = limit_mb
+        self._exporter = exporter
         self._charges: dict[str, int] = {}
-        self._charged = 0
-        self._turn = asyncio.Lock()
+        self._charged_bytes = 0
+        self._owed: dict[str, _Item] = {}
+        self._forgotten_count = 0
+        self._lock = asyncio.Lock()
 
-    async def collect(
-        self, guest: Guest, entries: list[FileEntry], audit_log: AuditLog
+    def set_folder(self, folder: Path | None) -> None:
+        """Each folder has the whole of the policy's total."""
+        if folder != self._folder:
+            self._folder = folder
+            self._charges = {}
+            self._charged_bytes = 0
+
+    async def deliver(
+        self, guest: Guest, changed: list[FileEntry], audit_log: AuditLog
     ) -> tuple[list[OutputFile], list[str]]:
-        """The files, and a note for each that could not be copied."""
-        if self.folder is None or not entries:
-            return await self._collect(guest, entries, audit_log)
+        """The files for a Result, and notes on those that could not be copied."""
+        folder = self._folder
+        if folder is None or not (changed or self._owed):
+            return [_output_file(entry, entry.size) for entry in changed], []
+        items = self._take_owed(changed)
+        try:
+            report = await self._copy_and_audit(guest, folder, items, audit_log)
+        except BaseException:
+            self._owe(items)
+            raise
+        notes = report.notes()
+        if self._forgotten_count:
+            notes.append(f"{self._forgotten_count} earlier files were never copied to the host.")
+            self._forgotten_count = 0
+        self._owe(report.still_owed)
+        return report.files, notes
+
+    def _take_owed(self, changed: list[FileEntry]) -> list[_Item]:
+        """Calls overlap, so each takes what is owed for itself."""
+        items = self._owed
+        self._owed = {}
+        for entry in changed:
+            items[entry] = _Item(entry)
+        return list(items.values())
+
+    def _owe(self, items: list[_Item]) -> None:
+        for item in items:
+            item.is_new = False
+            if len(self._owed) < MAX_OUTPUT_FILES:
+                self._owed.setdefault(item.entry, item)
+            elif item.copy is None:
+                self._forgotten_count += 1
+
+    async def _copy_and_audit(
+        self, guest: Guest, folder: Path, items: list[_Item], audit_log: AuditLog
+    ) -> _Report:
         async with AsyncExitStack() as stack:
-            copying = audit_log.operation("transfer", kind="outputs", host_path=self.folder)
+            operation = audit_log.operation("transfer", kind="outputs", host_path=folder)
             try:
-                recorded = await stack.enter_async_context(copying)
+                recorded = await stack.enter_async_context(operation)
             except FileError:
-                unrecorded = "No file was copied to the host: the audit log cannot be written."
-                return [_listed(entry) for entry in entries], [unrecorded]
-            files, notes = await self._collect(guest, entries, audit_log)
-            copied = [file for file in files if file.host_path]
-            recorded |= {
-                "files": [{"path": f.path, "host_path": f.host_path} for f in copied],
-                "count": len(copied),
-                "bytes": sum(file.size for file in copied),
-            }
-            if notes:
-                recorded |= {"status": "failed", "problem": " ".join(notes)}
-            return files, notes
+                files = [item.copy or _output_file(item.entry, item.entry.size) for item in items]
+                problem = "No file was copied to the host: the audit log cannot be written."
+                return _Report(files, [problem], still_owed=items)
+            report = _Report()
+            give_up_at = asyncio.get_running_loop().time() + _MAX_DELIVERY_SECONDS
+            for item in items:
+                await self._deliver_one(guest, folder, item, give_up_at, report)
+            if report.hit_limit:
+                audit_log.emit_limit("max_outputs_mb", self._limit_mb)
+            recorded |= _audit_fields(report)
+            return report
 
-    async def _collect(
-        self, guest: Guest, entries: list[FileEntry], audit_log: AuditLog
-    ) -> tuple[list[OutputFile], list[str]]:
-        files, notes, is_full = [], [], False
-        give_up_at = asyncio.get_running_loop().time() + _SECONDS_FOR_ALL
-        for entry in entries:
-            file = _listed(entry)
-            if self.folder is not None:
-                try:
-                    async with asyncio.timeout_at(give_up_at):
-                        # A copy that fails at once lets nothing else run, not even the deadline.
-                        await asyncio.sleep(0)
-                        async with self._turn:
-                            file = await self._copy(guest, self.folder, entry)
-                except TimeoutError:
-                    notes.append(f"{file.path} was not copied to the host: copying took too long.")
-                except (FileError, SandboxLostError) as error:
-                    notes.append(f"{file.path} was not copied to the host: {self._reason(error)}")
-                    is_full |= error.errno == errno.EFBIG
-            files.append(file)
-        if is_full:
-            audit_log.emit_limit("max_outputs_mb", self._limit_mb)
-        if len(notes) > _MAX_NOTES:
-            notes[_MAX_NOTES:] = [f"{len(notes) - _MAX_NOTES} more files were not copied."]
-        return files, notes
+    async def _deliver_one(
+        self, guest: Guest, folder: Path, item: _Item, give_up_at: float, report: _Report
+    ) -> None:
+        try:
+            if item.copy is None:
+                async with asyncio.timeout_at(give_up_at):
+                    # A copy that fails at once lets nothing else run, not even the deadline.
+                    await asyncio.sleep(0)
+                    async with self._lock:
+                        item.copy = await self._copy(guest, folder, item.entry)
+            report.files.append(item.copy)
+        except TimeoutError:
+            report.add_failure(item, "copying took too long.", retry=True)
+        except (FileError, SandboxLostError) as error:
+            if error.errno == errno.EFBIG:
+                report.hit_limit = True
+                limit = f"{self._limit_mb} MiB (max_outputs_mb)"
+                reason = f"the outputs would exceed their limit of {limit}."
+                report.add_failure(item, reason, retry=False)
+            elif item.is_new or error.errno != errno.ENOENT:
+                report.add_failure(item, _reason(error), retry=False)
+        except OSError as error:
+            reason = _reason(host_file_error(error, f"write to {folder}"))
+            report.add_failure(item, reason, retry=error.errno not in _BAD_NAME)
 
     async def _copy(self, guest: Guest, folder: Path, entry: FileEntry) -> OutputFile:
-        earlier = self._charges.get(entry, 0)
-        room = self._limit_mb * MIB - self._charged + earlier
-        for_folders = entry.count("/") * _LEAST_CHARGE
-        if max(entry.size, _LEAST_CHARGE) + for_folders > room:
+        """Raises FileError for a fault in the guest, and a plain OSError for one on the host."""
+        earlier_charge = self._charges.get(entry, 0)
+        bytes_left = self._limit_mb * MIB - self._charged_bytes + earlier_charge
+        folders_charge = entry.count("/") * _MIN_CHARGE_BYTES
+        if max(entry.size, _MIN_CHARGE_BYTES) + folders_charge > bytes_left:
             raise FileError(errno.EFBIG, "")
-        # Charged first, since folders stay even if the copy fails.
-        self._charge(entry, max(earlier, _LEAST_CHARGE + for_folders))
-        with (
-            host_files(f"write to {folder}"),
-            self._exporter.file(folder, entry, called=without_surrogates(entry)) as export,
-        ):
-            size = await pull(guest, f"/outputs/{entry}", export.file, room - for_folders)
-        self._charge(entry, max(size, _LEAST_CHARGE) + for_folders)
-        return _listed(FileEntry._of(entry, size, False), export.path)  # not the size it claimed
+        # Its folders are charged first, since they stay even if the copy fails.
+        self._charge(entry, max(earlier_charge, _MIN_CHARGE_BYTES + folders_charge))
+        request = ReadFile(path=f"/outputs/{entry}")
+        async with self._exporter.file(folder, entry, save_as=without_surrogates(entry)) as export:
+            size = await pull(guest, request, export.file, bytes_left - folders_charge)
+            # The size that arrived counts, and not the one that the guest listed.
+            self._charge(entry, max(size, _MIN_CHARGE_BYTES) + folders_charge)
+        return _output_file(entry, size, export.path)
 
     def _charge(self, entry: str, amount: int) -> None:
-        self._charged += amount - self._charges.get(entry, 0)
+        self._charged_bytes += amount - self._charges.get(entry, 0)
         self._charges[entry] = amount
 
-    def _reason(self, error: OSError) -> str:
-        if error.errno == errno.EFBIG:
-            return f"the outputs would exceed their limit of {self._limit_mb} MiB (max_outputs_mb)."
-        return without_surrogates(error.strerror or str(error))
+
+def _output_file(name: str, size: int, copy: Path | None = None) -> OutputFile:
+    return OutputFile(path=without_surrogates(f"/outputs/{name}"), size=size, host_path=copy)
 
 
-def _listed(entry: FileEntry, copy: Path | None = None) -> OutputFile:
-    return OutputFile(path=without_surrogates(f"/outputs/{entry}"), size=entry.size, host_path=copy)
+def _reason(error: OSError) -> str:
+    return without_surrogates(error.strerror or str(error))
+
+
+def _audit_fields(report: _Report) -> Event:
+    copied = [file for file in report.files if file.host_path]
+    fields: Event = {
+        "files": [{"path": file.path, "host_path": file.host_path} for file in copied],
+        "count": len(copied),
+        "bytes": sum(file.size for file in copied),
+    }
+    if report.problems:
+        fields |= {"status": "failed", "problem": " ".join(report.notes())}
+    return fields

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
@@ -10,60 +9,82 @@ from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
-from agent_sandbox._config import inputs
-from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._config.inputs import NamedInputs, copy_inputs, host_tree, is_executable
+from agent_sandbox._protocol.messages import AddInputFile, AddInputFolder, PublishInputs
+from agent_sandbox._supervisor.client import new_private_folder
 
 
 class StagedInputs:
-    def __init__(self, audit_log: AuditLog, new_folder: Callable[[], Path]) -> None:
+    def __init__(self, audit_log: AuditLog) -> None:
         self.folder: Path | None = None
         self.size = 0
-        self._audit_log, self._new_folder = audit_log, new_folder
+        self._audit_log = audit_log
+        self._pending: NamedInputs = {}
 
     def own_folder(self) -> Path:
-        self.folder = self.folder or self._new_folder()
+        if self.folder is None:
+            self.folder = new_private_folder()
         return self.folder
 
-    async def add(self, more: NamedInputs) -> Path:
+    def add_pending(self, inputs: NamedInputs) -> None:
+        """Note inputs to copy when the first guest starts."""
+        self._pending |= inputs
+
+    async def stage_pending(self) -> None:
+        if self._pending:
+            await self.stage(self._pending)
+            self._pending = {}
+
+    async def stage(self, inputs: NamedInputs) -> Path:
+        """Copy the inputs into the private folder, and return that."""
         files = [
             {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
-            for name, source in more.items()
+            for name, source in inputs.items()
         ]
-        async with self._audit_log.operation(
-            "transfer", kind="inputs", files=files, count=len(files)
-        ):
-            self.size = await run_to_completion(in_thread(inputs.stage, more, self.own_folder()))
+        audit_log = self._audit_log
+        async with audit_log.operation("transfer", kind="inputs", files=files, count=len(files)):
+            self.size = await run_to_completion(in_thread(copy_inputs, inputs, self.own_folder()))
         return self.own_folder()
 
     async def share(self, other: "StagedInputs") -> None:
-        """By hard links: a staged file is only ever replaced, never changed."""
-        if (source := other.folder) is not None:
-            self.size, folder = other.size, self.own_folder()
+        """Take another sandbox's by hard links: a staged file is replaced, but never changed."""
+        if other.folder is not None:
+            self.size = other.size
             with writing_cache():
-                await run_to_completion(in_thread(_link_tree, source, folder))
+                await run_to_completion(in_thread(_link_tree, other.folder, self.own_folder()))
 
-    async def send(self, guest: Guest, names: NamedInputs, room: int) -> None:
-        """They take the guest's memory. Past `room` it ends; the next has them on its volume."""
-        staged = self.own_folder()
-        tops = {name.split("/")[0] for name in names}
-        paths = [path for top in tops for _, path in inputs.host_tree(staged / top)]
-        guest.added_input_bytes += sum(path.stat().st_size for path in paths)
-        if guest.added_input_bytes > room:
+    async def send(self, guest: Guest, inputs: NamedInputs, max_bytes: int) -> None:
+        """Send staged inputs to a running guest, where they take memory.
+
+        A guest that would have more than `max_bytes` of them is ended. The next one has them on
+        its volume.
+        """
+        folder = self.own_folder().resolve()
+        paths, size = await in_thread(_list_staged, folder, inputs)
+        guest.added_input_bytes += size
+        if guest.added_input_bytes > max_bytes:
             await guest.close("its new inputs were too large to add to it")
             return
         for path in paths:
-            place = path.relative_to(staged.resolve()).as_posix()
+            name = path.relative_to(folder).as_posix()
             if path.is_dir():
-                await transfers.act(guest, "receive_input", place, folder=True)
+                await transfers.perform(guest, AddInputFolder(path=name))
                 continue
+            request = AddInputFile(path=name, executable=is_executable(path))
             with path.open("rb") as file:
-                runs = inputs.is_executable(path)
-                await transfers.push(guest, place, file, executable=runs, op="receive_input")
-        await transfers.act(guest, "publish_inputs", "/inputs")
+                await transfers.push(guest, request, file)
+        await transfers.perform(guest, PublishInputs())
 
     async def close(self) -> None:
         if self.folder is not None:
             await in_thread(shutil.rmtree, self.folder, True)
+
+
+def _list_staged(folder: Path, inputs: NamedInputs) -> tuple[list[Path], int]:
+    """The guest replaces whole top-level names, so this lists all beneath each, with the size."""
+    top_names = {name.split("/")[0] for name in inputs}
+    paths = [path for name in top_names for _, path in host_tree(folder / name)]
+    return paths, sum(path.stat().st_size for path in paths)
 
 
 def _link_tree(source: Path, target: Path) -> None:

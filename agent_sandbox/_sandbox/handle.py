@@ -11,9 +11,11 @@ class Handle:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        weakref.finalize(self, _close, session).atexit = False  # at exit the supervisor sees to it
+        finalizer = weakref.finalize(self, _close, session)
+        # At exit, the supervisor ends every guest.
+        finalizer.atexit = False
 
 
 def _close(session: Session) -> None:
-    if not session.closed:
+    if not session.is_closed:
         schedule(session.close)

@@ -5,97 +5,103 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from agent_sandbox._backends.base import Backend, Resources
+from agent_sandbox._backends.base import Resources, SnapshotBackend
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import cached, digest, section, writing_cache
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._checkpoints import archive, compatibility, trees
 from agent_sandbox._checkpoints.archive import Save
 from agent_sandbox._checkpoints.snapshots import Snapshot
-from agent_sandbox._checkpoints.trees import ZerosPutBack
+from agent_sandbox._checkpoints.trees import ZeroRunDecoder
 from agent_sandbox._client import transfers
 from agent_sandbox._config import arguments, inputs
-from agent_sandbox._config.arguments import SandboxConfig
+from agent_sandbox._config.options import SandboxConfig, SandboxOptions
 from agent_sandbox._policy import Policy
-from agent_sandbox._sandbox.saves import LoadOptions
+from agent_sandbox._protocol.messages import UnpackFiles
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox._templates.template import BootFailed, Template
+from agent_sandbox._templates.failures import BootFailed
+from agent_sandbox._templates.template import Template
 
 
 async def load(
-    given: object, policy: Policy | None, files_only: bool, options: LoadOptions
+    given_path: object, policy: Policy | None, files_only: bool, options: SandboxOptions
 ) -> Session:
-    path = archive.file_at(arguments.host_path("path", given))
+    path = archive.file_at(arguments.host_path("path", given_path))
     files_only = arguments.of_type("files_only", files_only, bool)
-    asked = SandboxConfig.of(policy, **options)
+    requested = SandboxConfig.of(policy, **options)
     with closing(await in_thread(Save, path)) as save:
-        settings = compatibility.settings_for(save, asked, options.get("image"))
-        backend = (
-            None
-            if files_only
-            else await in_thread(compatibility.backend_for_memory, save, settings)
-        )
-        session = Session(settings if files_only else replace(settings, inputs={}))
-        session.provenance = {"loaded_from": path, "files_only": files_only}
+        config = compatibility.config_for(save, requested, options.get("image"))
+        backend = None
+        if not files_only:
+            backend = await in_thread(compatibility.backend_for_memory, save, config)
+        # A restored guest already has its volume, so new inputs are sent to it afterwards.
+        session = Session(config if files_only else replace(config, inputs={}))
         try:
-            if archive.INPUTS in save.manifest.parts:
-                staging = in_thread(_unpack_inputs, save, session.inputs.own_folder(), settings)
-                session.inputs.size = await run_to_completion(staging)
+            await _stage_saved_inputs(session, save)
             if backend is None:
                 await _start_with_files(session, save)
             else:
-                await _start_from_memory(session, save, backend)
-                await session.add_inputs(settings.inputs)
-                if session.running_guest is None:
-                    raise compatibility.refusal(
-                        save, "the new inputs do not fit a quarter of its memory"
-                    )
+                await _start_from_memory(session, save, backend, config.inputs)
         except BaseException:
             await session.close()
             raise
     return session
 
 
-def _unpack_inputs(save: Save, folder: Path, settings: SandboxConfig) -> int:
-    with save.part(archive.INPUTS) as part:
-        size = trees.unpack(part, folder, links=False)
-    inputs.keep_visible(folder, settings.policy.visible_inputs)
-    return size
+async def _stage_saved_inputs(session: Session, save: Save) -> None:
+    def unpack(folder: Path) -> int:
+        with save.part(archive.INPUTS) as part:
+            size = trees.unpack(part, folder, links=False)
+        inputs.keep_visible(folder, session.config.policy.visible_inputs)
+        return size
+
+    if archive.INPUTS in save.manifest.parts:
+        unpacking = in_thread(unpack, session.inputs.own_folder())
+        session.inputs.size = await run_to_completion(unpacking)
 
 
 async def _start_with_files(session: Session, save: Save) -> None:
     """The host never opens this tar: the guest made it, and the guest's own user unpacks it."""
+    session.lifecycle.start_as_copy(None, {"loaded_from": save.path, "files_only": True})
     with writing_cache(), tempfile.TemporaryFile(dir=section("run")) as files:
         await run_to_completion(in_thread(save.copy, archive.FILES, files))
         files.seek(0)
-        await transfers.push(await session.guest(), "/", files, op="unpack")
+        await transfers.push(await session.guest(), UnpackFiles(), files)
 
 
-async def _start_from_memory(session: Session, save: Save, backend: Backend) -> None:
+async def _start_from_memory(
+    session: Session, save: Save, backend: SnapshotBackend, new_inputs: inputs.NamedInputs
+) -> None:
     policy = session.config.policy
     resources = Resources(policy.cpus, policy.memory_mb)
-    template = await run_to_completion(in_thread(_template, save, backend, resources))
-    session.origin = Snapshot(template, save.manifest.memory.added_input_bytes)
-    await run_to_completion(in_thread(_unpack, save, archive.MEMORY, session.origin.folder))
+    template = await run_to_completion(in_thread(_saved_template, save, backend, resources))
+    snapshot = Snapshot(template, save.manifest.memory.added_input_bytes)
+    session.lifecycle.start_as_copy(snapshot, {"loaded_from": save.path, "files_only": False})
+    await run_to_completion(in_thread(_unpack_sparse, save, archive.MEMORY, snapshot.folder))
     try:
         await session.guest()
     except BootFailed as error:
-        raise compatibility.refusal(save, str(error)) from None
+        raise compatibility.memory_refused(save, str(error)) from None
+    await session.add_inputs(new_inputs)
+    if session.running_guest is None:
+        reason = "the new inputs do not fit a quarter of its memory"
+        raise compatibility.memory_refused(save, reason)
 
 
-def _template(save: Save, backend: Backend, resources: Resources) -> Template:
+def _saved_template(save: Save, backend: SnapshotBackend, resources: Resources) -> Template:
     """Saves of one image hold the same root, which is unpacked into the cache once."""
 
     def unpack_root(entry: Path) -> None:
         (entry / "root").mkdir()
-        _unpack(save, archive.ROOT, entry / "root")
+        _unpack_sparse(save, archive.ROOT, entry / "root")
 
-    with building() as hold:
+    with building() as pin:
         key = digest("saved", save.manifest.parts[archive.ROOT])
-        launcher = backend.reopen(cached("images", key, unpack_root, "from a save") / "root")
-        return Template(backend, launcher, resources, None, tuple(hold.builds))
+        entry = cached("images", key, unpack_root, "from a save")
+        launcher = backend.reopen(entry / "root")
+        return Template(backend, launcher, resources, None, tuple(pin.builds))
 
 
-def _unpack(save: Save, name: str, folder: Path) -> None:
+def _unpack_sparse(save: Save, name: str, folder: Path) -> None:
     with save.part(name) as part:
-        trees.unpack(ZerosPutBack(part), folder, links=True)
+        trees.unpack(ZeroRunDecoder(part), folder, links=True)

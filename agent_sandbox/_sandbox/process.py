@@ -1,148 +1,45 @@
-"""A command that runs in the background, with pipes to and from it."""
+"""A command that runs in the background."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 
 from agent_sandbox._audit.audit_log import fields_of_failure
-from agent_sandbox._audit.events import request_fields
+from agent_sandbox._audit.events import Event, request_fields
 from agent_sandbox._bridge import arun, first_of, in_background, run, schedule
-from agent_sandbox._client.guest import ANSWER_SECONDS, Guest, GuestRefused, field
+from agent_sandbox._client.deadlines import ANSWER_SECONDS
+from agent_sandbox._client.guest import Guest, GuestRefused
 from agent_sandbox._config import arguments
-from agent_sandbox._errors import SandboxClosedError, SandboxLostError, SandboxTimeoutError
-from agent_sandbox._protocol.frames import Kind, ProtocolError
-from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
-from agent_sandbox._sandbox.execution import command_request
+from agent_sandbox._errors import SandboxLostError, SandboxTimeoutError
+from agent_sandbox._protocol.codec import ProtocolError
+from agent_sandbox._protocol.frames import Kind
+from agent_sandbox._protocol.messages import Kill, ProcessExited, Spawn, TerminalSize
+from agent_sandbox._protocol.stream import Chunk, Stream
+from agent_sandbox._sandbox.execution import checked_command, gate_request_for
 from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.process_pipes import BoundToHostProcess, ProcessInput, ProcessOutput
 
-_KILLED = 137
-
-
-class _Owned:
-    """A forked child has the object, but neither the task nor the channel behind it."""
-
-    def __init__(self) -> None:
-        self._owner = os.getpid()
-
-    def _check_owner(self) -> None:
-        if self._owner != os.getpid():
-            raise SandboxClosedError(
-                "This command's sandbox belongs to the process that this one was forked from."
-            )
-
-
-class ProcessOutput(_Owned):
-    """A pipe that holds `max_output_bytes`: when it is full, the process waits for a reader."""
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self._capacity = capacity
-        self._buffer = bytearray()
-        self._ended = False
-        self._changed = asyncio.Event()
-
-    def read(self, size: int = -1) -> bytes:
-        """Up to `size` bytes, as soon as there are any; without one, all until the end.
-
-        Neither this nor `readline` returns more than `max_output_bytes` at once.
-        """
-        return run(self._read(size))
-
-    def readline(self) -> bytes:
-        return run(self._readline())
-
-    async def aread(self, size: int = -1) -> bytes:
-        return await arun(self._read(size))
-
-    async def areadline(self) -> bytes:
-        return await arun(self._readline())
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readline, b"")
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while line := await self.areadline():
-            yield line
-
-    async def _read(self, size: int) -> bytes:
-        self._check_owner()
-        size = arguments.of_type("size", size, int)
-        enough = self._capacity if size < 0 else min(size, 1)
-        while len(self._buffer) < enough and not self._ended:
-            await self._change()
-        return self._take(self._capacity if size < 0 else size)
-
-    async def _readline(self) -> bytes:
-        self._check_owner()
-        while not (end := self._buffer.find(b"\n") + 1):
-            if self._ended or len(self._buffer) >= self._capacity:
-                break
-            await self._change()
-        return self._take(end or self._capacity)
-
-    def _take(self, size: int) -> bytes:
-        data = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        self._changed.set()
-        return data
-
-    async def _add(self, data: bytes) -> None:
-        while len(self._buffer) >= self._capacity and not self._ended:
-            await self._change()
-        if len(self._buffer) < self._capacity:
-            self._buffer += data
-        self._changed.set()
-
-    def _end(self) -> None:
-        self._ended = True
-        self._changed.set()
-
-    async def _change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
-
-
-class ProcessInput(_Owned):
-    """As with a pipe whose reader has gone, what is written after the process ends goes nowhere."""
-
-    def __init__(self, stream: Stream) -> None:
-        super().__init__()
-        self._stream = stream
-
-    def write(self, data: bytes | str) -> None:
-        run(self._write(data))
-
-    def close(self) -> None:
-        run(self._send(b""))
-
-    async def awrite(self, data: bytes | str) -> None:
-        await arun(self._write(data))
-
-    async def aclose(self) -> None:
-        await arun(self._send(b""))
-
-    async def _write(self, data: bytes | str) -> None:
-        if content := arguments.content("data", data):
-            await self._send(content)
-
-    async def _resize(self, rows: int, columns: int) -> None:
-        self._stream.write_note({"size": [rows, columns]})
-
-    async def _send(self, content: bytes) -> None:
-        self._check_owner()
-        with suppress(StreamClosed, ChannelBroken):
-            await self._stream.send(content)
+_KILLED_EXIT_CODE = 137
+_DRAIN_SECONDS = 1
 
 
 class Process:
-    """Made by `Sandbox.spawn`. It has no time limit, and ends with its sandbox at the latest."""
+    """A command that `Sandbox.spawn` started. It has no time limit, and ends with its sandbox.
+
+    Attributes:
+        stdin: Its standard input.
+        stdout: Its standard output.
+        stderr: Its standard error.
+    """
 
     def __init__(self, handle: Handle, relay: "_Relay", stream: Stream) -> None:
-        self._handle, self._relay = handle, relay
+        # Holding the handle keeps the sandbox open for as long as the application has this.
+        self._handle = handle
+        self._relay = relay
         self.stdin = ProcessInput(stream)
-        self.stdout, self.stderr = relay.outputs[Kind.DATA], relay.outputs[Kind.STDERR]
+        self.stdout = relay.outputs[Kind.DATA]
+        self.stderr = relay.outputs[Kind.STDERR]
 
     @property
     def exit_code(self) -> int | None:
@@ -150,29 +47,42 @@ class Process:
         return self._relay.exit_code
 
     def wait(self, timeout: float | None = None) -> int:
+        """Wait for the process to end.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Returns:
+            Its exit code.
+
+        Raises:
+            SandboxTimeoutError: It still runs after `timeout`. It is not killed.
+        """
         return run(self._relay.wait(timeout))
 
     def kill(self) -> None:
-        """End the process and all that it started."""
+        """End the process and all that it started. If it has ended, this does nothing."""
         run(self._relay.kill())
 
     async def await_(self, timeout: float | None = None) -> int:
+        """The async form of `wait`."""
         return await arun(self._relay.wait(timeout))
 
     async def akill(self) -> None:
+        """The async form of `kill`."""
         await arun(self._relay.kill())
 
 
-class _Relay(_Owned):
-    """The core's side of a process."""
+class _Relay(BoundToHostProcess):
+    """The core's side of a process: a task that reads its stream until it exits."""
 
-    def __init__(self, guest: Guest, capacity: int, fields: dict[str, object]) -> None:
+    def __init__(self, guest: Guest, request: Spawn, pipe_capacity: int) -> None:
         super().__init__()
-        self.outputs = {kind: ProcessOutput(capacity) for kind in (Kind.DATA, Kind.STDERR)}
+        self.outputs = {kind: ProcessOutput(pipe_capacity) for kind in (Kind.DATA, Kind.STDERR)}
         self.exit_code: int | None = None
         self._guest = guest
         self._opened: asyncio.Future[Stream] = asyncio.get_running_loop().create_future()
-        self._task = in_background(self._carry(fields))
+        self._task = in_background(self._run(request))
 
     async def stream(self) -> Stream:
         try:
@@ -185,54 +95,65 @@ class _Relay(_Owned):
         return self._opened.result()
 
     def abandon(self) -> None:
-        """For a process that its caller never got, and so could never end."""
+        """End a process that its caller never got, and so could never end."""
         self._task.cancel()
 
-    def when_over(self, report: Callable[[dict[str, object]], None]) -> None:
-        def over(task: asyncio.Task[int]) -> None:
-            if error := asyncio.CancelledError() if task.cancelled() else task.exception():
-                report(fields_of_failure(error))
-            else:
-                report({"status": "error" if self.exit_code else "ok", "exit_code": self.exit_code})
-
-        self._task.add_done_callback(over, context=Context())
+    def on_end(self, report: Callable[[Event], None]) -> None:
+        """Have `report` called with the fields of the audit's result event."""
+        self._task.add_done_callback(lambda _: report(self._result_fields()), context=Context())
 
     async def wait(self, timeout: float | None) -> int:
-        self._check_owner()
+        self._check_not_forked()
         seconds = None if timeout is None else arguments.seconds(timeout, 0)
-        if not (await asyncio.wait([self._task], timeout=seconds))[0]:
+        if not await self._ends_within(seconds):
             raise SandboxTimeoutError(f"The process still runs after {timeout:g} s.")
         return self._task.result()
 
     async def kill(self) -> None:
-        self._check_owner()
+        self._check_not_forked()
         with suppress(SandboxLostError, GuestRefused):
-            await self._guest.ask("kill", stream=self._opened.result().id)
-        if not (await asyncio.wait([self._task], timeout=1))[0]:
-            self._end_outputs()  # or a full pipe would keep the exit code from arriving
-        ended, _ = await asyncio.wait([self._task], timeout=ANSWER_SECONDS)
-        if not ended and not self._guest.is_paused:
+            await self._guest.ask(Kill(stream=self._opened.result().id))
+        if not await self._ends_within(_DRAIN_SECONDS):
+            # A full pipe would keep the exit code from arriving.
+            self._end_outputs()
+        if not await self._ends_within(ANSWER_SECONDS) and not self._guest.is_paused:
             await self._guest.close("it did not end a process that was killed")
 
-    async def _carry(self, fields: dict[str, object]) -> int:
-        exited = self._guest.machine.process.exited
-        exited.add_done_callback(self._end_outputs)
+    async def _ends_within(self, seconds: float | None) -> bool:
+        await asyncio.wait([self._task], timeout=seconds)
+        return self._task.done()
+
+    async def _run(self, request: Spawn) -> int:
+        guest_exited = self._guest.machine.process.exited
+        guest_exited.add_done_callback(self._end_outputs)
         try:
-            async with self._guest.request("spawn", **fields) as stream:
+            async with self._guest.request(request) as stream:
                 self._opened.set_result(stream)
-                while not isinstance(item := await stream.receive(), dict):
-                    if item is None or item[0] not in self.outputs:
-                        raise ProtocolError("a process that ended without an exit code")
-                    await self.outputs[item[0]]._add(item[1])
-                self.exit_code = field(item, "exit_code", int) % 256
+                self.exit_code = await self._read_to_the_end(stream)
         except SandboxLostError:
             if not self._opened.done():
                 raise
-            self.exit_code = _KILLED
+            self.exit_code = _KILLED_EXIT_CODE
         finally:
-            exited.remove_done_callback(self._end_outputs)
+            guest_exited.remove_done_callback(self._end_outputs)
             self._end_outputs()
         return self.exit_code
+
+    async def _read_to_the_end(self, stream: Stream) -> int:
+        while True:
+            item = await stream.receive()
+            if isinstance(item, ProcessExited):
+                return item.exit_code
+            if not isinstance(item, Chunk) or item.kind not in self.outputs:
+                raise ProtocolError("a process that ended without an exit code")
+            await self.outputs[item.kind]._add(item.data)
+
+    def _result_fields(self) -> Event:
+        if self._task.cancelled():
+            return fields_of_failure(asyncio.CancelledError())
+        if error := self._task.exception():
+            return fields_of_failure(error)
+        return {"status": "error" if self.exit_code else "ok", "exit_code": self.exit_code}
 
     def _end_outputs(self, *_: object) -> None:
         for output in self.outputs.values():
@@ -240,35 +161,32 @@ class _Relay(_Owned):
 
 
 async def spawn(
-    handle: Handle,
-    command: object,
-    cwd: object,
-    env: object,
-    terminal: tuple[int, int] | None = None,
+    handle: Handle, command: object, cwd: object, env: object, terminal: TerminalSize | None = None
 ) -> Process:
-    """With `terminal`, its rows and columns, a list of words runs in a pseudo-terminal."""
+    """With `terminal`, the command must be a list, and runs in a pseudo-terminal of that size."""
     session = handle.session
-    fields, request = command_request(session, "spawn", command, cwd, env)
-    if terminal is not None:
-        fields["terminal"] = terminal
-    await session.require_permission(request)
-    guest, audit_log = await session.guest(), session.audit_log
-    operation = await audit_log.begin("call", **request_fields(request))
-    relay = _Relay(guest, session.config.policy.max_output_bytes, fields)
-    relay.when_over(lambda result: audit_log.finish(operation, **result))
-    return Process(handle, relay, await relay.stream())
+    request = Spawn(command=checked_command(session, command, cwd, env), terminal=terminal)
+    gate_request = gate_request_for(session, "spawn", request.command)
+    await session.gatekeeper.require(gate_request)
+    audit_log = session.audit_log
+    async with session.use() as guest:
+        operation = await audit_log.begin("call", **request_fields(gate_request))
+        relay = _Relay(guest, request, session.config.policy.max_output_bytes)
+        relay.on_end(lambda fields: audit_log.finish(operation, **fields))
+        return Process(handle, relay, await relay.stream())
 
 
 async def aspawn(handle: Handle, command: object, cwd: object, env: object) -> Process:
     """From the caller's loop, which may give up just as the process has started."""
-    started: list[Process] = []
+    process: Process | None = None
 
     async def start() -> Process:
-        started.append(await spawn(handle, command, cwd, env))
-        return started[0]
+        nonlocal process
+        process = await spawn(handle, command, cwd, env)
+        return process
 
     async def undo() -> None:
-        for process in started:
+        if process is not None:
             process._relay.abandon()
 
     try:

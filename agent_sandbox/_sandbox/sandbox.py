@@ -3,21 +3,18 @@
 from collections.abc import Awaitable, Mapping
 from typing import Self, Unpack
 
-from agent_sandbox._audit.sinks import Audit
-from agent_sandbox._backends.base import Backend
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._client.capture import OnOutput
-from agent_sandbox._config.arguments import Command, SandboxConfig, StrPath
-from agent_sandbox._config.inputs import Inputs
-from agent_sandbox._gate import Gate
-from agent_sandbox._images.image import Image
+from agent_sandbox._config.arguments import Command, StrPath
+from agent_sandbox._config.options import SandboxConfig, SandboxOptions, lists_options
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._result import Result
-from agent_sandbox._sandbox import cloning, saves
+from agent_sandbox._sandbox import forking, pausing
 from agent_sandbox._sandbox.execution import exec_command, run_code
 from agent_sandbox._sandbox.files import Files
 from agent_sandbox._sandbox.forwards import Forwards
 from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.lifecycle import Lifecycle
 from agent_sandbox._sandbox.process import Process, aspawn, spawn
 from agent_sandbox._sandbox.session import Session
 
@@ -27,63 +24,43 @@ class Sandbox:
 
     It works from any thread or event loop. Each blocking method has an async twin, whose name
     starts with `a`.
+
+    Besides the errors that it lists, any method may raise `InvalidArgumentError` for a wrong
+    argument, and `SandboxClosedError` after `close`. The one that starts the sandbox may raise
+    `BackendUnavailableError` or `ImageError`.
+
+    Attributes:
+        files: Reads and writes the guest's files.
     """
 
-    def __init__(
-        self,
-        policy: Policy | None = None,
-        *,
-        image: Image | None = None,
-        backend: str = "auto",
-        inputs: Inputs | None = None,
-        outputs: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
-        gate: Gate | None = None,
-        audit: Audit | None = None,
-    ) -> None:
-        settings = SandboxConfig.of(
-            policy,
-            image=image,
-            backend=backend,
-            inputs=inputs,
-            outputs=outputs,
-            env=env,
-            gate=gate,
-            audit=audit,
-        )
-        self._adopt(Session(settings))
+    @lists_options
+    def __init__(self, policy: Policy | None = None, **options: Unpack[SandboxOptions]) -> None:
+        """Check the arguments. Nothing starts yet.
 
-    @classmethod
-    def _of(cls, session: Session) -> Self:
-        sandbox = cls.__new__(cls)
-        sandbox._adopt(session)
-        return sandbox
+        Args:
+            policy: The limits, and what the code may reach. By default, `Policy()`.
+            **options
 
-    @classmethod
-    async def _holding(cls, session: Awaitable[Session]) -> Self:
-        """On the core, so that one which a cancelled caller never receives is closed too."""
-        return cls._of(await session)
-
-    def _adopt(self, session: Session) -> None:
-        self._session, self._handle = session, Handle(session)
-        self._forwards = Forwards(session)
-        self.files = Files(self._handle)
+        Raises:
+            InvalidArgumentError: An argument cannot work.
+            FileError: An input does not exist.
+        """
+        self._attach(Session(SandboxConfig.of(policy, **options)))
 
     @property
     def id(self) -> str:
+        """A random name, which its results and audit events carry."""
         return self._session.id
 
     @property
     def backend(self) -> str:
         """The backend that it really has. Asking starts the sandbox."""
-        return self._started_backend().name
+        return self._started().template.backend.name
 
     @property
     def isolation(self) -> Isolation:
         """What really stands between the code and the host. Asking starts the sandbox."""
-        while self._session.isolation is None:
-            run(self._session.guest())
-        return self._session.isolation
+        return self._started().isolation
 
     def run_code(
         self,
@@ -93,8 +70,18 @@ class Sandbox:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
     ) -> Result:
-        """Run code in that language's lasting interpreter. Calls take turns."""
-        return run(run_code(self._session, code, language, timeout, on_output))
+        """Run code in an interpreter that keeps its variables. Calls run one at a time.
+
+        Args:
+            code: The source code. A Markdown fence around it is removed.
+            language: One of the image's `languages`.
+            timeout: Seconds after which the code is stopped. By default, the policy's.
+            on_output: A function that gets each `OutputChunk` while the code runs.
+
+        Returns:
+            What the code did. An exception, a time-out, a denial and a lost guest are all results.
+        """
+        return run(run_code(self._session, code, language, timeout=timeout, on_output=on_output))
 
     def exec(
         self,
@@ -106,48 +93,125 @@ class Sandbox:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
     ) -> Result:
-        """Run a string in a fresh bash, or a list as a program and its arguments. Calls overlap."""
-        return run(exec_command(self._session, command, cwd, env, stdin, timeout, on_output))
+        """Run a command, and wait for it to end. Calls may overlap.
+
+        Args:
+            command: A string for a fresh bash, or a list of a program and its arguments.
+            cwd: The folder to run it in. By default, /workspace.
+            env: Environment variables to add to the sandbox's.
+            stdin: Its standard input. By default that is empty.
+            timeout: Seconds after which it is killed. By default, the policy's.
+            on_output: A function that gets each `OutputChunk` while it runs.
+
+        Returns:
+            What the command did. A failure, a time-out, a denial and a lost guest are all results.
+        """
+        session = self._session
+        call = exec_command(
+            session, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_output=on_output
+        )
+        return run(call)
 
     def spawn(
         self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
     ) -> Process:
-        """Start a command in the background."""
+        """Start a command in the background, with no time limit.
+
+        Args:
+            command: A string for a fresh bash, or a list of a program and its arguments.
+            cwd: The folder to run it in. By default, /workspace.
+            env: Environment variables to add to the sandbox's.
+
+        Returns:
+            The process, with pipes to and from it.
+
+        Raises:
+            DeniedError: The gate refused.
+            SandboxLostError: The guest died before the command started.
+        """
         return run(spawn(self._handle, command, cwd, env))
 
     def forward(self, port: int) -> int:
-        """A port on the host's 127.0.0.1 that reaches this port of the guest."""
+        """Make a server in the guest reachable from the host, until the sandbox closes.
+
+        Args:
+            port: The port that the server listens on in the guest.
+
+        Returns:
+            A port on the host's 127.0.0.1. Any local program can connect to it.
+        """
         return run(self._forwards.open(port))
 
     def pause(self) -> None:
-        """Stop all of its processes, once the running calls have ended. Any call resumes it."""
-        run(cloning.pause(self._session))
+        """Stop all of its processes, once the running calls have ended. Any call resumes it.
+
+        Raises:
+            BackendUnavailableError: Its backend cannot pause.
+            SandboxLostError: The guest died meanwhile.
+        """
+        run(pausing.pause(self._session))
 
     def resume(self) -> None:
-        run(cloning.resume(self._session))
+        """Let a paused sandbox's processes go on. If it is not paused, this does nothing.
+
+        Raises:
+            SandboxLostError: The guest died meanwhile.
+        """
+        run(pausing.resume(self._session))
 
     def fork(self) -> Self:
-        """A live copy, with its variables, files and processes. It is yours to close."""
-        return run(self._holding(cloning.fork(self._session)))
+        """Make a live copy, with its variables, files and processes.
+
+        Returns:
+            A started sandbox with the same policy. It is yours to close.
+
+        Raises:
+            BackendUnavailableError: Its backend has no snapshots.
+            FileError: The cache's disk is too full for a snapshot.
+            SandboxLostError: The guest died meanwhile.
+        """
+        return run(self._wrap(forking.fork(self._session)))
 
     def save(self, path: StrPath) -> None:
-        """Write it to one file, from which any later process can `load` it. It goes on running."""
-        run(saves.save(self._session, path))
+        """Write the sandbox to one file, from which any later process can `load` it. It goes on.
+
+        Args:
+            path: The file to write, or a folder to write it in. Only an earlier save is replaced.
+
+        Raises:
+            BackendUnavailableError: Its backend has no snapshots.
+            FileError: The file cannot be written.
+            SandboxLostError: Its state was lost, so there is nothing to save.
+        """
+        run(_save(self._session, path))
 
     @classmethod
+    @lists_options
     def load(
         cls,
         path: StrPath,
         policy: Policy | None = None,
         *,
         files_only: bool = False,
-        **options: Unpack[saves.LoadOptions],
+        **options: Unpack[SandboxOptions],
     ) -> Self:
-        """A started sandbox, as it was saved. With `files_only`, a fresh one with its files.
+        """Start a sandbox from a save.
 
-        It reaches only what `policy` allows. The other keywords are those of `Sandbox`.
+        Args:
+            path: The save, or the folder that it was written in.
+            policy: What the code may reach, since a save grants nothing. A limit that this leaves
+                unset is as it was saved, and so are `image` and `env`.
+            files_only: Start a fresh sandbox with the save's files, and not its memory.
+            **options
+
+        Returns:
+            A started sandbox. It is yours to close.
+
+        Raises:
+            InvalidArgumentError: The file is not a save, or its memory cannot be restored here.
+            FileError: The file cannot be read.
         """
-        return run(cls._holding(saves.load(path, policy, files_only, options)))
+        return run(cls._wrap(_load(path, policy, files_only, options)))
 
     def close(self) -> None:
         """End the guest and remove what it held. Closing again does nothing."""
@@ -161,7 +225,9 @@ class Sandbox:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
     ) -> Result:
-        return await arun(run_code(self._session, code, language, timeout, on_output))
+        """The async form of `run_code`. Cancelling it stops the code."""
+        call = run_code(self._session, code, language, timeout=timeout, on_output=on_output)
+        return await arun(call)
 
     async def aexec(
         self,
@@ -173,40 +239,54 @@ class Sandbox:
         timeout: float | None = None,
         on_output: OnOutput | None = None,
     ) -> Result:
-        return await arun(exec_command(self._session, command, cwd, env, stdin, timeout, on_output))
+        """The async form of `exec`. Cancelling it kills the command."""
+        session = self._session
+        call = exec_command(
+            session, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_output=on_output
+        )
+        return await arun(call)
 
     async def aspawn(
         self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
     ) -> Process:
+        """The async form of `spawn`."""
         return await aspawn(self._handle, command, cwd, env)
 
     async def aforward(self, port: int) -> int:
+        """The async form of `forward`."""
         return await arun(self._forwards.open(port))
 
     async def apause(self) -> None:
-        await arun(cloning.pause(self._session))
+        """The async form of `pause`."""
+        await arun(pausing.pause(self._session))
 
     async def aresume(self) -> None:
-        await arun(cloning.resume(self._session))
+        """The async form of `resume`."""
+        await arun(pausing.resume(self._session))
 
     async def afork(self) -> Self:
-        return await arun(self._holding(cloning.fork(self._session)))
+        """The async form of `fork`."""
+        return await arun(self._wrap(forking.fork(self._session)))
 
     async def asave(self, path: StrPath) -> None:
-        await arun(saves.save(self._session, path))
+        """The async form of `save`."""
+        await arun(_save(self._session, path))
 
     @classmethod
+    @lists_options
     async def aload(
         cls,
         path: StrPath,
         policy: Policy | None = None,
         *,
         files_only: bool = False,
-        **options: Unpack[saves.LoadOptions],
+        **options: Unpack[SandboxOptions],
     ) -> Self:
-        return await arun(cls._holding(saves.load(path, policy, files_only, options)))
+        """The async form of `load`."""
+        return await arun(cls._wrap(_load(path, policy, files_only, options)))
 
     async def aclose(self) -> None:
+        """The async form of `close`."""
         await arun(self._session.close())
 
     def __enter__(self) -> Self:
@@ -232,11 +312,47 @@ class Sandbox:
         await self.aclose()
 
     def __repr__(self) -> str:
-        backend = self._session.backend
-        state = "closed" if self._session.closed else backend.name if backend else "not started"
-        return f"<Sandbox {self.id} ({state})>"
+        if self._session.is_closed:
+            description = "closed"
+        elif self._session.has_started:
+            description = self.backend
+        else:
+            description = "not started"
+        return f"<Sandbox {self.id} ({description})>"
 
-    def _started_backend(self) -> Backend:
-        while self._session.backend is None:
+    @classmethod
+    def _of(cls, session: Session) -> Self:
+        sandbox = cls.__new__(cls)
+        sandbox._attach(session)
+        return sandbox
+
+    @classmethod
+    async def _wrap(cls, session: Awaitable[Session]) -> Self:
+        """On the core, so that a sandbox which a cancelled caller never receives is closed too."""
+        return cls._of(await session)
+
+    def _attach(self, session: Session) -> None:
+        self._session = session
+        self._handle = Handle(session)
+        self._forwards = Forwards(session)
+        self.files = Files(self._handle)
+
+    def _started(self) -> Lifecycle:
+        if not self._session.has_started:
             run(self._session.guest())
-        return self._session.backend
+        return self._session.lifecycle
+
+
+async def _save(session: Session, path: StrPath) -> None:
+    # Most programs never save or load, so they do not pay for these imports.
+    from agent_sandbox._sandbox import saving
+
+    await saving.save(session, path)
+
+
+async def _load(
+    path: StrPath, policy: Policy | None, files_only: bool, options: SandboxOptions
+) -> Session:
+    from agent_sandbox._sandbox import loading
+
+    return await loading.load(path, policy, files_only, options)

@@ -1,17 +1,15 @@
-"""Decides which backend a sandbox gets, and remembers the template for each shape."""
+"""Decides which backend a sandbox gets, and keeps one template for each image and size."""
 
 import asyncio
 import logging
 import os
-import time
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import Self
 
-from agent_sandbox._backends import AUTOMATIC, backend_named, features
 from agent_sandbox._backends.base import Backend, Resources
-from agent_sandbox._backends.features import Feature
+from agent_sandbox._backends.capabilities import Capability, needed_by, require_isolation
+from agent_sandbox._backends.registry import automatic_backend_names, backend_named
 from agent_sandbox._bridge import after_fork, in_background, in_thread
 from agent_sandbox._cache import cache
 from agent_sandbox._client.guest import Guest
@@ -19,180 +17,166 @@ from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
 from agent_sandbox._supervisor.client import host_is_exiting
-from agent_sandbox._templates.template import BootFailed, Template, build_template
+from agent_sandbox._templates import probe_cache
+from agent_sandbox._templates.failures import BootFailed, cannot_start, with_retries
+from agent_sandbox._templates.template import Template, build_template
+from agent_sandbox._warnings import warn_once
 
 logger = logging.getLogger("agent_sandbox")
-
-_FAILURE_SECONDS = 3600
-_VARIABLES = ("AGENT_SANDBOX_HOME", "AGENT_SANDBOX_DOWNLOADS")
 
 
 @dataclass(frozen=True)
 class TemplateKey:
-    """All that is settled before a sandbox is claimed. Sandboxes of one shape share a snapshot.
-
-    Without snapshots every limit is settled at the start, so a warm guest suits fewer policies.
-    """
+    """All that is fixed before a guest is configured. Sandboxes with one key share a snapshot."""
 
     backends: tuple[str, ...]
     min_isolation: Isolation | None
-    needs: tuple[Feature, ...]
+    needs: tuple[Capability, ...]
     image: Image
     resources: Resources
-    configuration: tuple[str | None, ...]
+    variable_values: tuple[str | None, ...]
 
     @classmethod
-    def of(cls, backend: str, image: Image, policy: Policy) -> "TemplateKey":
-        backends = [backend_named(name) for name in candidates(backend)]
-        limits = [policy.cpus, policy.memory_mb]
-        if any("snapshots" in backend.lacks for backend in backends):
-            limits += [effective_disk_mb(policy), policy.max_processes]
-        variables = (*_VARIABLES, *(name for backend in backends for name in backend.variables))
-        return cls(
-            tuple(backend.name for backend in backends),
-            policy.min_isolation,
-            features.needed_by(policy),
-            image,
-            Resources(*limits),
-            tuple(map(os.environ.get, variables)),
-        )
+    def of(cls, backend: str, image: Image, policy: Policy) -> Self:
+        names = candidates(backend)
+        resources = Resources(policy.cpus, policy.memory_mb)
+        variables = list(probe_cache.COMMON_VARIABLES)
+        for candidate in map(backend_named, names):
+            variables += candidate.variables
+            if Capability.SNAPSHOTS not in candidate.capabilities:
+                # Every limit is then fixed at the start, so a warm guest suits fewer policies.
+                resources = replace(
+                    resources, disk_mb=effective_disk_mb(policy), max_processes=policy.max_processes
+                )
+        values = tuple(map(os.environ.get, variables))
+        return cls(names, policy.min_isolation, needed_by(policy), image, resources, values)
 
 
 def candidates(backend: str) -> tuple[str, ...]:
+    """The names of the backends to try, in order."""
     if backend != "auto":
         return (backend,)
-    if (chosen := os.environ.get("AGENT_SANDBOX_BACKEND", "")) in ("", "auto"):
-        return AUTOMATIC
-    if chosen not in AUTOMATIC:
+    automatic = automatic_backend_names()
+    chosen = os.environ.get("AGENT_SANDBOX_BACKEND", "")
+    if chosen in ("", "auto"):
+        return automatic
+    if chosen not in automatic:
         raise InvalidArgumentError(
-            f"AGENT_SANDBOX_BACKEND is {chosen!r}. Set it to {' or '.join(AUTOMATIC)}, or unset it."
+            f"AGENT_SANDBOX_BACKEND is {chosen!r}. Set it to {' or '.join(automatic)}, or unset it."
         )
     return (chosen,)
 
 
 _templates: dict[TemplateKey, asyncio.Task[Template]] = {}
-_warned: set[str] = set()
 after_fork(_templates.clear)
 
 
-async def template_for(shape: TemplateKey) -> Template:
-    """Callers share one build, which carries on if they give up: the next caller will want it."""
-    task = _templates.get(shape)
-    if task is None or (task.done() and (task.cancelled() or task.exception())):
-        core = asyncio.get_running_loop()
-        task = _templates[shape] = in_background(in_thread(_choose, shape, core))
-    return task.result() if task.done() else await asyncio.shield(task)
+async def template_for(key: TemplateKey) -> Template:
+    """Callers share one build, which goes on if they give up: the next caller will want it."""
+    task = _templates.get(key)
+    if task is None or _has_failed(task):
+        task = in_background(_choose_and_build(key))
+        _templates[key] = task
+    if task.done():
+        return task.result()
+    return await asyncio.shield(task)
 
 
-async def restore(shape: TemplateKey) -> tuple[Template, Guest]:
-    template = await template_for(shape)
+async def restore(key: TemplateKey) -> tuple[Template, Guest]:
+    """A new guest. A template that turns out to be unusable is replaced."""
+    template = await template_for(key)
     try:
-        # A VMM that was merely killed is no reason to throw away what other processes use too.
-        with suppress(BootFailed):
-            if template.snapshot is not None:
-                return await _guest_from(template, shape)
-        return await _guest_from(template, shape)
+        return template, await _start_guest(template, key)
     except (BootFailed, FileNotFoundError) as error:
-        if host_is_exiting():  # that, and not the snapshot, is what ended the guest
+        if host_is_exiting():
+            # That, and not the snapshot, is what ended the guest.
             raise BackendUnavailableError(f"The program is exiting: {error}") from None
-        pruned = not all(build.exists for build in template.builds)
-        if broken := None if pruned else template.snapshot:
-            logger.warning("A cached snapshot is unusable, so it is made again: %s", error)
-    task = _templates.get(shape)
-    if task and task.done() and not task.exception() and task.result() is template:
-        del _templates[shape]  # unless another caller has already replaced it
-        if broken:
-            cache.discard(broken)
-    template = await template_for(shape)
+        _discard(template, key, error)
+    template = await template_for(key)
     try:
-        return await _guest_from(template, shape)
+        return template, await _start_guest(template, key)
     except BootFailed as error:
-        raise _cannot_start(template.backend, error) from None
+        raise cannot_start(template.backend, error) from None
 
 
-async def _guest_from(template: Template, shape: TemplateKey) -> tuple[Template, Guest]:
+def _has_failed(task: asyncio.Task[Template]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)
+
+
+async def _start_guest(template: Template, key: TemplateKey) -> Guest:
     try:
         guest = await template.restore()
-        try:
-            features.require_isolation(template.isolation_of(guest), shape.min_isolation)
-        except BackendUnavailableError:
-            await guest.close()
-            raise
     except BootFailed:
         raise
     except BackendUnavailableError as error:
-        raise _cannot_start(template.backend, error) from None
-    return template, guest
-
-
-def _cannot_start(backend: Backend, error: Exception) -> BackendUnavailableError:
-    return BackendUnavailableError(f"{backend.title} cannot start: {error}")
-
-
-def forget_verdicts() -> None:
-    for verdict in cache.section("verdicts").glob("*.failed"):
-        verdict.unlink(missing_ok=True)
-
-
-def _choose(shape: TemplateKey, core: asyncio.AbstractEventLoop) -> Template:
-    reasons: list[str] = []
-    for name in shape.backends:
-        backend = backend_named(name)
-        has_fallback = name != shape.backends[-1]
-        try:
-            if backend.isolation is not None:
-                features.require_isolation(backend.isolation, shape.min_isolation)
-            backend.check_host()
-            features.require(shape.needs, backend.lacks_here())
-            template = _build(backend, shape, core, has_fallback)
-        except BackendUnavailableError as error:
-            reasons.append(f"{backend.title} cannot start: {error}")
-            if isinstance(error, BootFailed) and _verdict(backend, shape, "booted").exists():
-                break  # it has worked here, so this is a fault to report and not to step around
-        else:
-            if reasons:
-                warn_once(f"Using {backend.title} ({backend.isolation}). {reasons[0]}")
-            return template
-    raise BackendUnavailableError("\n".join(reasons))
-
-
-def _build(
-    backend: Backend, shape: TemplateKey, core: asyncio.AbstractEventLoop, has_fallback: bool
-) -> Template:
-    """A boot that fails can take minutes to, so that is remembered for a while."""
-    size = shape.resources
-    build = partial(build_template, backend, shape.image, size, shape.min_isolation, core)
-    if backend.name not in AUTOMATIC:
-        return build()
-    failed = _verdict(backend, shape, f"{size.cpus}x{size.memory_mb}.failed")
-    booted = _verdict(backend, shape, "booted")
-    lately = failed.exists() and time.time() - failed.stat().st_mtime < _FAILURE_SECONDS
-    if has_fallback and lately and not booted.exists():
-        raise BackendUnavailableError(failed.read_text())
+        raise cannot_start(template.backend, error) from None
     try:
-        template = build()
+        require_isolation(template.isolation_of(guest), key.min_isolation)
+    except BackendUnavailableError as error:
+        await guest.close()
+        raise cannot_start(template.backend, error) from None
+    return guest
+
+
+def _discard(template: Template, key: TemplateKey, error: Exception) -> None:
+    was_pruned = not all(build.exists for build in template.builds)
+    broken_snapshot = None if was_pruned else template.snapshot
+    if broken_snapshot is not None:
+        logger.warning("A cached snapshot is unusable, so it is made again: %s", error)
+    task = _templates.get(key)
+    if task is None or not task.done() or _has_failed(task) or task.result() is not template:
+        # Another caller has already replaced it.
+        return
+    del _templates[key]
+    if broken_snapshot is not None:
+        cache.discard(broken_snapshot)
+
+
+async def _choose_and_build(key: TemplateKey) -> Template:
+    failures: list[str] = []
+    for name in key.backends:
+        backend = backend_named(name)
+        try:
+            await in_thread(_check_usable, backend, key)
+            template = await _build(backend, key)
+        except BackendUnavailableError as error:
+            failures.append(str(cannot_start(backend, error)))
+            is_fault = isinstance(error, BootFailed) and _is_probed(backend)
+            if is_fault and probe_cache.has_booted(backend):
+                # It has worked here, so this is a fault to report and not to step around.
+                break
+        else:
+            if failures:
+                warn_once(f"Using {backend.title} ({backend.isolation}). {failures[0]}")
+            return template
+    raise BackendUnavailableError("\n".join(failures))
+
+
+def _is_probed(backend: Backend) -> bool:
+    """Only a backend that `auto` may step past needs its boots remembered."""
+    return backend.name in automatic_backend_names()
+
+
+def _check_usable(backend: Backend, key: TemplateKey) -> None:
+    """Rule a backend out without building anything. Blocks."""
+    if backend.isolation is not None:
+        require_isolation(backend.isolation, key.min_isolation)
+    backend.check_host()
+    backend.capabilities_here().require(key.needs)
+    has_fallback = backend.name != key.backends[-1]
+    if has_fallback and (failure := probe_cache.recent_failure(backend, key.resources)):
+        raise BackendUnavailableError(failure)
+
+
+async def _build(backend: Backend, key: TemplateKey) -> Template:
+    loop = asyncio.get_running_loop()
+    build = partial(build_template, backend, key.image, key.resources, key.min_isolation, loop)
+    try:
+        template = await with_retries(partial(in_thread, build))
     except BootFailed as error:
-        with cache.writing_cache():
-            failed.write_text(str(error).partition(" It said:")[0])
+        if _is_probed(backend):
+            await in_thread(probe_cache.record_failure, backend, key.resources, error.summary)
         raise
-    if not booted.exists():
-        with cache.writing_cache():
-            booted.touch()
+    if _is_probed(backend):
+        await in_thread(probe_cache.record_boot, backend)
     return template
-
-
-def _verdict(backend: Backend, shape: TemplateKey, outcome: str) -> Path:
-    host_boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    configuration = [os.environ.get(name) for name in (*_VARIABLES, *backend.variables)]
-    key = cache.digest(backend.name, configuration, host_boot)
-    return cache.section("verdicts") / f"{key}.{outcome}"
-
-
-def past_warnings() -> list[str]:
-    return sorted(_warned)
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        logger.warning("%s", " ".join(message.split()))

@@ -1,50 +1,41 @@
-"""Boot once, claim many: the snapshot that every sandbox of one shape is restored from.
+"""Boot once, restore many: the snapshot that every sandbox of one image and size starts from.
 
 A backend without snapshots has a template too, from which each guest starts afresh.
 """
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from agent_sandbox._backends.base import Backend, Launcher, Machine, MachineFailed, Resources
-from agent_sandbox._cache.cache import DamageFound, cached, check, digest, progress
+from agent_sandbox._backends.base import (
+    Backend,
+    Launcher,
+    Resources,
+    Snapshottable,
+    SupervisedLimits,
+)
+from agent_sandbox._backends.capabilities import Capability
+from agent_sandbox._cache.cache import cached, check, digest, progress
 from agent_sandbox._cache.pins import Build, Pin
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._client.calls import Call
-from agent_sandbox._client.guest import (
+from agent_sandbox._client.deadlines import (
     ANSWER_SECONDS,
+    PRELOAD_SECONDS,
+    SNAPSHOT_SECONDS,
     START_SECONDS,
-    DeadlineMissed,
-    Guest,
-    GuestRefused,
-    OnStream,
     deadline,
 )
-from agent_sandbox._errors import (
-    BackendUnavailableError,
-    ImageError,
-    SandboxError,
-    SandboxLostError,
-)
+from agent_sandbox._client.guest import Guest, OnStream
+from agent_sandbox._errors import BackendUnavailableError, ImageError, SandboxLostError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
-from agent_sandbox._protocol.stream import ChannelBroken
-from agent_sandbox._provision.tools import disk_full_error
+from agent_sandbox._protocol.messages import Ping, Preload, RunCode
+from agent_sandbox._templates.failures import START_FAILURES, explain_start_failure, with_retries
 
-_PRELOAD_SECONDS = 900
-SNAPSHOT_SECONDS = 600
+# Whatever the first calls would load, open or specialise is in the snapshot after this many.
 _WARM_UP_CALLS = 20
-_MAX_REPAIRS = 2  # an image, and then the layer that it is made from
-START_FAILURES = (
-    *(MachineFailed, TimeoutError, SandboxLostError),
-    *(GuestRefused, ChannelBroken, DeadlineMissed),
-)
-
-
-class BootFailed(BackendUnavailableError):
-    """The backend had all that it needs, and still no guest came up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,141 +46,134 @@ class Template:
     snapshot: Path | None
     """None where the backend has no snapshots, and each guest starts afresh."""
     builds: tuple[Build, ...]
-    """Its entries in the cache. A guest holds them; while there is none, they may be pruned."""
+    """Its entries in the cache. A guest pins them; while there is none, they may be pruned."""
 
     async def restore(self, on_stream: OnStream = None) -> Guest:
-        """A guest that nobody has claimed. It has its limits, but none of a sandbox's settings."""
-        hold = Pin(self.builds)
+        """A guest that has its limits, but none of a sandbox's other settings."""
+        pin = Pin(self.builds)
         try:
-            guest = await self._restore(on_stream)
+            guest = await with_retries(partial(self._start_guest, on_stream))
         except BaseException:
-            hold.release()
+            pin.release()
             raise
-        guest.machine.process.exited.add_done_callback(lambda _: hold.release())
+        guest.machine.process.exited.add_done_callback(lambda _: pin.release())
         return guest
 
-    async def _restore(self, on_stream: OnStream) -> Guest:
+    def isolation_of(self, guest: Guest) -> Isolation:
+        return guest.machine.isolation or self.backend.isolation or "shared-kernel"
+
+    async def _start_guest(self, on_stream: OnStream) -> Guest:
         machine = self.launcher.machine(self.resources)
         try:
             guest = await Guest.start(machine, self.snapshot, on_stream)
             try:
                 if self.snapshot is None:
-                    await _make_ready(guest, self.launcher.preload, warm_up_calls=0)
-                elif machine.needs_limits_held:
-                    await guest.ask("ping")
-                    await machine.hold_limits()
+                    await _finish_booting(guest, self.launcher.preload, warm_up_calls=0)
+                elif isinstance(machine, SupervisedLimits):
+                    await guest.ask(Ping())
+                    await machine.enforce_limits()
             except BaseException:
                 await guest.close()
                 raise
         except START_FAILURES as error:
-            what = "restoring its snapshot failed" if self.snapshot else "a guest did not start"
-            raise await explained(error, machine, what) from None
+            is_restore = self.snapshot is not None
+            what = "restoring its snapshot failed" if is_restore else "a guest did not start"
+            raise await explain_start_failure(
+                error, machine, what, has_worked_before=is_restore
+            ) from None
         return guest
-
-    def isolation_of(self, guest: Guest) -> Isolation:
-        return guest.machine.isolation or self.backend.isolation or "shared-kernel"
 
 
 def build_template(
     backend: Backend,
     image: Image,
     resources: Resources,
-    least: Isolation | None,
-    core: asyncio.AbstractEventLoop,
+    min_isolation: Isolation | None,
+    loop: asyncio.AbstractEventLoop,
 ) -> Template:
-    """Blocks, so it runs on a worker thread; only the boot itself goes back to the core loop."""
+    """Blocks, so it runs on a worker thread. Only the boot itself goes back to the core loop."""
+    with building() as pin:
+        try:
+            # This comes first, since the image is slow to build and of no use without it.
+            backend.provision()
+            launcher = backend.prepare(image, min_isolation)
+            if (root := launcher.root) is not None:
+                check(build.path for build in pin.builds if root.is_relative_to(build.path))
+            snapshot = None
+            if Capability.SNAPSHOTS in backend.capabilities:
+                snapshot = _cached_snapshot(backend, launcher, resources, loop)
+        except (BackendUnavailableError, ValueError):
+            check([build.path for build in pin.builds], thoroughly=True)
+            raise
+        return Template(backend, launcher, resources, snapshot, tuple(pin.builds))
 
-    def attempt() -> Template:
-        with building() as hold:
-            try:
-                launcher, snapshot = _build(backend, image, resources, least, core, hold)
-            except (BackendUnavailableError, ValueError):
-                check([build.path for build in hold.builds], thoroughly=True)
-                raise
-            return Template(backend, launcher, resources, snapshot, tuple(hold.builds))
 
-    for _ in range(_MAX_REPAIRS):
-        with suppress(DamageFound):
-            return attempt()
-    return attempt()
-
-
-def _build(
-    backend: Backend,
-    image: Image,
-    resources: Resources,
-    least: Isolation | None,
-    core: asyncio.AbstractEventLoop,
-    hold: Pin,
-) -> tuple[Launcher, Path | None]:
-    backend.provision()  # before the image, which is slow to build and of no use without it
-    launcher = backend.prepare(image, least)
-    if root := getattr(launcher, "root", None):
-        check(build.path for build in hold.builds if root.is_relative_to(build.path))
-    if "snapshots" in backend.lacks:
-        return launcher, None
-
+def _cached_snapshot(
+    backend: Backend, launcher: Launcher, resources: Resources, loop: asyncio.AbstractEventLoop
+) -> Path:
     def boot(entry: Path) -> None:
         size = f"{resources.cpus} CPU, {resources.memory_mb} MiB"
         progress(f"Booting the image once on {backend.title} ({size}), to snapshot it")
         work = _boot_and_snapshot(launcher, resources, entry)
-        asyncio.run_coroutine_threadsafe(work, core).result()
+        asyncio.run_coroutine_threadsafe(work, loop).result()
 
-    shape = (launcher.preload, resources.cpus, resources.memory_mb)
-    key = digest(backend.name, launcher.fingerprint, shape)
-    return launcher, cached("snapshots", key, boot)
+    contents = (launcher.preload, resources.cpus, resources.memory_mb)
+    return cached("snapshots", digest(backend.name, launcher.fingerprint, contents), boot)
 
 
 async def _boot_and_snapshot(launcher: Launcher, resources: Resources, into: Path) -> None:
-    machine, guest = launcher.machine(resources), None
+    machine = launcher.machine(resources)
+    guest = None
     try:
         guest = await Guest.start(machine, None)
-        await _make_ready(guest, launcher.preload, warm_up_calls=_WARM_UP_CALLS)
+        await _finish_booting(guest, launcher.preload, warm_up_calls=_WARM_UP_CALLS)
         async with deadline(ANSWER_SECONDS):
             await guest.channel.quiesce()
+        assert isinstance(machine, Snapshottable)
         async with deadline(SNAPSHOT_SECONDS):
             await machine.snapshot(into)
     except START_FAILURES as error:
-        raise await explained(error, machine, "a guest did not boot") from None
+        raise await explain_start_failure(error, machine, "a guest did not boot") from None
     finally:
         await (guest or machine).close()
 
 
-async def _make_ready(guest: Guest, modules: tuple[str, ...] | None, warm_up_calls: int) -> None:
-    await guest.ask("ping", seconds=START_SECONDS)
-    await guest.machine.hold_limits()
+async def _finish_booting(
+    guest: Guest, modules: tuple[str, ...] | None, warm_up_calls: int
+) -> None:
+    await guest.ask(Ping(), seconds=START_SECONDS)
+    if isinstance(guest.machine, SupervisedLimits):
+        await guest.machine.enforce_limits()
     if modules is None:
         return
     memory_mb = guest.machine.resources.memory_mb
     policy = Policy(memory_mb=memory_mb, max_output_bytes=1000)
-    try:
-        reply = await guest.ask(
-            "preload", seconds=_PRELOAD_SECONDS, modules=modules, disk_mb=effective_disk_mb(policy)
-        )
-        problem = reply.get("problem")
-    except SandboxLostError:
-        problem = guest.why_lost
-    # Whatever the first calls would load, open or specialise is in the snapshot after these.
-    for _ in range(0 if problem else warm_up_calls):
-        call = Call(policy, START_SECONDS, None)
-        await call.run(guest, "run_code", None, language="python", code="1")
-        if (outcome := call.outcome())["status"] != "ok":
-            problem = outcome["text"] or outcome["error"]
-            break
+    problem = await _preload(guest, modules, policy)
+    if not problem:
+        problem = await run_trivial_calls(guest, policy, warm_up_calls)
     if problem:
         raise ImageError(
-            f"The image does not start in {memory_mb} MiB: {str(problem)[:1100]!r}. "
+            f"The image does not start in {memory_mb} MiB: {problem[:1100]!r}. "
             "Check its `packages` and `preload`, or raise memory_mb."
         )
 
 
-async def explained(error: BaseException, machine: Machine, what: str) -> SandboxError:
-    said = await machine.close_and_read_log()
-    cause = "it did not answer in time"
-    if isinstance(error, MachineFailed | GuestRefused | ChannelBroken):
-        cause = str(error)
-    elif isinstance(error, SandboxLostError):
-        cause = error._reason or str(error)
-    return disk_full_error(f"{cause} {said}") or BootFailed(
-        f"{what} ({cause}). Run `agent-sandbox doctor`." + (f" It said: {said}" if said else "")
-    )
+async def _preload(guest: Guest, modules: tuple[str, ...], policy: Policy) -> str | None:
+    """Returns what went wrong, if anything did."""
+    request = Preload(modules=list(modules), disk_mb=effective_disk_mb(policy))
+    try:
+        reply = await guest.ask(request, seconds=PRELOAD_SECONDS)
+    except SandboxLostError:
+        return guest.loss_reason
+    return reply.problem
+
+
+async def run_trivial_calls(guest: Guest, policy: Policy, count: int) -> str | None:
+    """Warm up the path of a call. Returns what went wrong, if anything did."""
+    for _ in range(count):
+        call = Call(policy)
+        await call.run(guest, RunCode(language="python", code="1", timeout=START_SECONDS))
+        result = call.result()
+        if not result.ok:
+            return result.text or str(result.error)
+    return None

@@ -1,4 +1,4 @@
-"""Guests that are restored, or started afresh, ahead of need. Each is claimed at most once."""
+"""Guests that are started ahead of need. Each is given out at most once."""
 
 import asyncio
 import logging
@@ -9,87 +9,116 @@ from dataclasses import dataclass, field
 from agent_sandbox._bridge import in_background
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import SandboxError
-from agent_sandbox._templates import configure
+from agent_sandbox._policy import Policy
+from agent_sandbox._protocol.messages import WarmUp
 from agent_sandbox._templates.selection import TemplateKey, restore, template_for
-from agent_sandbox._templates.template import Template
+from agent_sandbox._templates.template import Template, run_trivial_calls
 
 logger = logging.getLogger("agent_sandbox")
 
-_MAX_SHAPES = 8
-# A restore takes a core for a while, so it waits for a lull in the calls, but not for ever.
-_LULL_SECONDS, _MAX_LULLS_WAITED_FOR = 0.05, 20
+_MAX_TEMPLATES = 8
+_WARM_UP_CALLS = 2
+# A restore takes a core for a while, so a refill waits for a gap in the calls, but not for ever.
+_GAP_SECONDS = 0.05
+_MAX_WAITS_FOR_A_GAP = 20
 
 
 @dataclass(eq=False)
-class _Shelf:
-    shape: TemplateKey
+class _Group:
+    """The warm guests of one template."""
+
+    key: TemplateKey
     ready: list[tuple[Template, Guest]] = field(default_factory=list)
     filling: asyncio.Task[None] | None = None
+
+    def drop_lost_guests(self) -> None:
+        self.ready = [(template, guest) for template, guest in self.ready if not guest.lost]
+
+    async def close(self) -> None:
+        if self.filling is not None:
+            self.filling.cancel()
+            await asyncio.wait([self.filling])
+        await asyncio.gather(*(guest.close() for _, guest in self.ready))
 
 
 class WarmPool:
     def __init__(self, count: int, is_busy: Callable[[float], bool]) -> None:
-        """Keep `count` guests for each of the shapes that were last asked for.
+        """Keep `count` guests for each of the templates that were last asked for.
 
-        `is_busy` says whether any call has been under way in that many seconds.
+        `is_busy` says whether any sandbox has been in use in that many seconds.
         """
-        self._count, self._is_busy = count, is_busy
-        self._shelves: OrderedDict[Hashable, _Shelf] = OrderedDict()
+        self._count = count
+        self._is_busy = is_busy
+        self._groups: OrderedDict[Hashable, _Group] = OrderedDict()
 
     def __len__(self) -> int:
-        return sum(not guest.lost for shelf in self._shelves.values() for _, guest in shelf.ready)
+        return sum(not guest.lost for group in self._groups.values() for _, guest in group.ready)
 
-    async def take(self, shape: TemplateKey) -> tuple[Template, Guest]:
-        shelf = await self._shelf(shape)
-        taken = shelf.ready.pop(0) if shelf.ready else await restore(shape)
-        self._start_filling(shelf, patient=True)
+    async def take(self, key: TemplateKey) -> tuple[Template, Guest]:
+        """A warm guest if there is one, and otherwise a new one."""
+        group = await self._group_for(key)
+        taken = group.ready.pop(0) if group.ready else await restore(key)
+        self._start_filling(group, wait_for_gap=True)
         return taken
 
-    async def fill(self, shape: TemplateKey) -> None:
-        while len((shelf := await self._shelf(shape)).ready) < self._count:
-            await asyncio.wait([task := self._start_filling(shelf, patient=False)])
-            if not task.cancelled():
-                task.result()
+    async def fill(self, key: TemplateKey) -> None:
+        while True:
+            group = await self._group_for(key)
+            if len(group.ready) >= self._count:
+                return
+            filling = self._start_filling(group, wait_for_gap=False)
+            await asyncio.wait([filling])
+            if not filling.cancelled():
+                filling.result()
 
     async def close(self) -> None:
-        self._count, shelves = 0, list(self._shelves.values())
-        self._shelves.clear()
-        await asyncio.gather(*map(_empty, shelves))
+        self._count = 0
+        groups = list(self._groups.values())
+        self._groups.clear()
+        await asyncio.gather(*(group.close() for group in groups))
 
-    async def _shelf(self, shape: TemplateKey) -> _Shelf:
-        """Policies that ask different things of a backend still share its snapshot's guests."""
-        key = (await template_for(shape)).snapshot or shape
-        if (shelf := self._shelves.get(key)) is None:
-            shelf = self._shelves[key] = _Shelf(shape)
-        shelf.ready[:] = [(template, guest) for template, guest in shelf.ready if not guest.lost]
-        self._shelves.move_to_end(key)
-        if len(self._shelves) > _MAX_SHAPES:
-            in_background(_empty(self._shelves.popitem(last=False)[1]))
-        return shelf
+    async def _group_for(self, key: TemplateKey) -> _Group:
+        # Policies that ask different things of a backend still share its snapshot's guests.
+        template = await template_for(key)
+        name = template.snapshot or key
+        group = self._groups.setdefault(name, _Group(key))
+        group.drop_lost_guests()
+        self._groups.move_to_end(name)
+        if len(self._groups) > _MAX_TEMPLATES:
+            _, oldest = self._groups.popitem(last=False)
+            in_background(oldest.close())
+        return group
 
-    def _start_filling(self, shelf: _Shelf, *, patient: bool) -> asyncio.Task[None]:
-        if shelf.filling is None or shelf.filling.done():
-            shelf.filling = in_background(self._fill(shelf, patient))
-        return shelf.filling
+    def _start_filling(self, group: _Group, *, wait_for_gap: bool) -> asyncio.Task[None]:
+        if group.filling is None or group.filling.done():
+            group.filling = in_background(self._fill(group, wait_for_gap))
+        return group.filling
 
-    async def _fill(self, shelf: _Shelf, patient: bool) -> None:
+    async def _fill(self, group: _Group, wait_for_gap: bool) -> None:
         try:
-            while len(shelf.ready) < self._count and shelf in self._shelves.values():
-                for _ in range(_MAX_LULLS_WAITED_FOR if patient else 0):
-                    await asyncio.sleep(_LULL_SECONDS)
-                    if not self._is_busy(_LULL_SECONDS / 2):
-                        break
-                template, guest = await restore(shelf.shape)
-                await configure.rehearse(guest)
-                guest.doze_when_idle()
-                shelf.ready.append((template, guest))
+            while len(group.ready) < self._count and group in self._groups.values():
+                if wait_for_gap:
+                    await self._wait_for_gap()
+                template, guest = await restore(group.key)
+                await _warm_up(guest)
+                guest.freeze_when_idle()
+                group.ready.append((template, guest))
         except SandboxError as error:
             logger.info("Could not keep a sandbox warm: %s", error)
             raise
 
+    async def _wait_for_gap(self) -> None:
+        for _ in range(_MAX_WAITS_FOR_A_GAP):
+            await asyncio.sleep(_GAP_SECONDS)
+            if not self._is_busy(_GAP_SECONDS / 2):
+                return
 
-async def _empty(shelf: _Shelf) -> None:
-    if shelf.filling is not None:
-        shelf.filling.cancel()
-        await asyncio.wait([shelf.filling])
-    await asyncio.gather(*(guest.close() for _, guest in shelf.ready))
+
+async def _warm_up(guest: Guest) -> None:
+    """A restored guest faults in each page at its first use, which a warm one can do early."""
+    try:
+        await guest.ask(WarmUp())
+        await run_trivial_calls(guest, Policy(), _WARM_UP_CALLS)
+    except BaseException:
+        await guest.close()
+        raise

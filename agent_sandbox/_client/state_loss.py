@@ -1,0 +1,59 @@
+"""The one notice of lost state: who has yet to be told, and the words that they read."""
+
+from agent_sandbox._errors import SandboxLostError
+
+NEXT_CALL_IS_FRESH = "The next call starts a fresh sandbox, without this one's variables or files."
+
+
+def describe_loss(reason: str) -> str:
+    return f"The sandbox was lost because {reason}."
+
+
+def lost_error(reason: str) -> SandboxLostError:
+    """For the operation that was under way when the guest was lost, if it returns no Result."""
+    error = SandboxLostError(f"{describe_loss(reason)} {NEXT_CALL_IS_FRESH}")
+    error._reason = reason
+    return error
+
+
+class StateLoss:
+    """Holds the reason why a sandbox's variables and files are gone, until someone is told."""
+
+    def __init__(self) -> None:
+        self._pending: str | None = None
+        self._reported_guest: object = None
+
+    @property
+    def pending(self) -> str | None:
+        return self._pending
+
+    def record(self, reason: str | None, guest: object = None) -> None:
+        """Note a loss, unless the call during which `guest` was lost has already reported it."""
+        if reason is not None and (guest is None or guest is not self._reported_guest):
+            self._pending = reason
+
+    def mark_reported(self, guest: object) -> None:
+        self._reported_guest = guest
+
+    def take_notice(self) -> str | None:
+        """The words for the first Result after a loss."""
+        reason = self._take()
+        if reason is None:
+            return None
+        return (
+            f"This call ran in a fresh sandbox. The one before ended because {reason}, "
+            "and its variables and files are gone."
+        )
+
+    def refuse_to_save(self) -> None:
+        """Raise if a loss is pending, or an empty sandbox would replace a good save."""
+        reason = self._take()
+        if reason is not None:
+            raise SandboxLostError(
+                f"Nothing was saved: the sandbox was lost because {reason}. It is now a fresh one."
+            )
+
+    def _take(self) -> str | None:
+        reason = self._pending
+        self._pending = None
+        return reason
