@@ -6,7 +6,7 @@ def sh(shared):
     return lambda code, **options: shared.run_code(code, language="bash", **options)
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_the_folder_variables_and_functions_last(sh):
     sh("cd /tmp; export A=1; f() { echo $A; }")
     assert sh("f; pwd").stdout == "1\n/tmp\n"

@@ -25,6 +25,7 @@ def taken(monkeypatch):
     return folders
 
 
+@pytest.mark.contract
 def test_a_backend_without_them_refuses_by_name(sandbox, lacks, tmp_path):
     uses = {"pause": [sandbox.pause], "snapshots": [sandbox.fork, lambda: sandbox.save(tmp_path)]}
     for use in (use for feature in uses.keys() & lacks.keys() for use in uses[feature]):
@@ -33,7 +34,7 @@ def test_a_backend_without_them_refuses_by_name(sandbox, lacks, tmp_path):
     assert sandbox.run_code("1").ok
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 @pytest.mark.needs("pause")
 def test_a_paused_sandbox_does_nothing_until_it_is_resumed_or_called(sandbox):
     sandbox.run_code("""
@@ -54,7 +55,7 @@ threading.Thread(target=stamp, daemon=True).start()""")
     sandbox.pause()  # and it closes while paused
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 @pytest.mark.needs("snapshots")
 def test_a_fork_has_variables_files_inputs_and_processes_and_then_its_own_life(
     make_sandbox, eventually, tmp_path
@@ -86,6 +87,7 @@ def test_a_fork_has_variables_files_inputs_and_processes_and_then_its_own_life(
 
 
 @pytest.mark.needs("snapshots")
+@pytest.mark.contract
 async def test_forks_with_no_call_between_share_a_snapshot_but_not_their_randomness(
     sandbox, taken, eventually
 ):

@@ -7,7 +7,7 @@ import pytest
 from agent_sandbox import SandboxTimeoutError
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_a_string_goes_to_bash_and_a_list_is_argv(shared):
     result = shared.exec("echo $((1 + 1)); echo oops >&2; exit 4")
     assert (result.status, result.exit_code) == ("error", 4)
@@ -44,6 +44,7 @@ def test_a_killed_command_has_the_shells_exit_code(shared):
     assert shared.exec("kill -TERM $$").exit_code == 143
 
 
+@pytest.mark.contract
 def test_a_spawned_process_talks_through_its_pipes(shared):
     process = shared.spawn("while read line; do echo got $line; done; echo bye >&2; exit 5")
     process.stdin.write("a\n")
@@ -55,6 +56,7 @@ def test_a_spawned_process_talks_through_its_pipes(shared):
     assert (process.stderr.read(), process.wait(), process.exit_code) == (b"bye\n", 5, 5)
 
 
+@pytest.mark.contract
 def test_killing_a_process_ends_all_that_it_started(shared, sleepers):
     process = shared.spawn("setsid sleep 4001 & echo started; sleep 4002")
     process.stdout.readline()
@@ -83,7 +85,7 @@ def test_a_process_ends_with_its_sandbox(sandbox):
     assert (process.wait(), process.stdout.read()) == (137, b"")
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_the_application_can_open_a_server_in_the_guest(sandbox):
     page = bytes(range(256)) * 8000
     sandbox.files.write("page.bin", page)

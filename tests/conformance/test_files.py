@@ -18,7 +18,7 @@ def test_any_name_round_trips(shared, name):
     assert shared.run_code(f"len(open({name!r}, 'rb').read())").value == "256"
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_files_are_written_listed_and_removed(sandbox):
     sandbox.files.write("empty", b"")
     sandbox.files.write("folder/text", "é")
@@ -63,6 +63,7 @@ def test_a_failure_is_the_fitting_built_in(shared, operation, kind):
     assert not shared.run_code("1").state_lost
 
 
+@pytest.mark.contract
 def test_the_guest_programs_folder_is_closed_to_the_code_where_it_is_another_user(shared, lacks):
     if "mounts" in lacks:
         assert shared.exec("stat -c %u /run/sandbox").stdout == "1000\n"
@@ -88,6 +89,7 @@ def test_a_write_that_fails_leaves_the_old_file(make_sandbox):
     assert (sandbox.files.read("file"), sandbox.files.list()) == (b"old", ["file"])
 
 
+@pytest.mark.contract
 def test_a_folder_goes_up_and_comes_down(shared, tmp_path):
     (tmp_path / "up/empty").mkdir(parents=True)
     (tmp_path / "up/run.sh").write_text("#!/bin/sh\necho ran")
@@ -105,7 +107,7 @@ def test_a_folder_goes_up_and_comes_down(shared, tmp_path):
     assert not os.access(tmp_path / "down/run-1.sh", os.X_OK)
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_inputs_are_a_read_only_copy_with_the_same_bytes(make_sandbox, tmp_path):
     contents = {
         "latin.csv": "é;1\n".encode("latin-1"),
@@ -143,6 +145,7 @@ def test_an_input_folder_follows_no_link_out(make_sandbox, tmp_path):
     ]
 
 
+@pytest.mark.contract
 def test_many_small_inputs_and_a_large_one_fit(make_sandbox):
     inputs = {f"many/{n}": b"x" for n in range(500)} | {"large": b"y" * 20_000_000}
     assert (
@@ -156,7 +159,7 @@ def test_a_policy_chooses_which_inputs_are_visible(make_sandbox):
     assert sandbox.files.list("/inputs") == ["a.csv"]
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_each_result_lists_the_outputs_that_it_changed(make_sandbox, tmp_path):
     sandbox = make_sandbox(outputs=tmp_path / "out")
     first = sandbox.exec(

@@ -11,7 +11,7 @@ import pytest
 from agent_sandbox import BackendUnavailableError
 from agent_sandbox._supervisor import procfs
 
-pytestmark = pytest.mark.quick
+pytestmark = pytest.mark.contract
 
 
 @pytest.fixture

@@ -240,6 +240,7 @@ def test_a_question_that_nobody_can_answer_fails(make_sandbox):
         (R, "cat('a\\n'); system(COMMAND); cat('c\\n')"),
     ],
 )  # fmt: skip
+@pytest.mark.contract
 def test_a_child_s_output_is_captured(run, language, code):
     result = run(language, code.replace("COMMAND", "'echo b; echo e >&2'"))
     assert (result.stdout, result.stderr) == ("a\nb\nc\n", "e\n")

@@ -44,7 +44,7 @@ def start_owner(backend):
         owner.communicate()
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_nothing_starts_before_first_use_and_nothing_is_left_after_close(small, running_guests):
     before = set(running_guests())
     sandbox = Sandbox(**small, inputs={"a": b"a"})
@@ -84,7 +84,7 @@ def test_a_sandbox_that_is_forgotten_is_closed(small, running_guests, eventually
     eventually(lambda: set(running_guests()) <= before)
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 async def test_the_async_face_works(small):
     async with Sandbox(**small) as sandbox:
         await sandbox.arun_code("x = 21")
@@ -158,7 +158,7 @@ async def test_cancelling_a_start_leaves_nothing_running(small, running_guests):
         assert set(running_guests()) == before
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_a_killed_vmm_gives_lost_with_what_was_printed(make_sandbox, running_guests):
     before = set(running_guests())
     sandbox = make_sandbox(inputs={"a": b"again"})
@@ -175,6 +175,7 @@ def test_a_killed_vmm_gives_lost_with_what_was_printed(make_sandbox, running_gue
     assert (after.value, after.state_lost) == ("'again'", False)
 
 
+@pytest.mark.contract
 def test_a_sandbox_that_died_while_idle_says_so_in_the_next_result(
     sandbox, running_guests, eventually
 ):
@@ -188,6 +189,7 @@ def test_a_sandbox_that_died_while_idle_says_so_in_the_next_result(
     assert "fresh sandbox" in result.render()
 
 
+@pytest.mark.contract
 def test_a_guest_that_stops_answering_is_ended_by_the_host(sandbox, running_guests, monkeypatch):
     monkeypatch.setattr("agent_sandbox._client.calls._GRACE_SECONDS", 0.2)
     monkeypatch.setattr("agent_sandbox._client.transfers.ANSWER_SECONDS", 0.2)
@@ -213,6 +215,7 @@ def test_closing_during_a_call_ends_it(sandbox):
     assert result.status == "lost"
 
 
+@pytest.mark.contract
 def test_no_guest_outlives_a_killed_owner(start_owner, eventually):
     owner = start_owner(
         """
@@ -241,6 +244,7 @@ time.sleep(600)
 @pytest.mark.parametrize(
     "first", ['exec("true")', pytest.param("pause()", marks=pytest.mark.needs("pause"))]
 )
+@pytest.mark.contract
 def test_guests_end_even_if_owner_and_supervisor_are_both_killed(start_owner, eventually, first):
     code = f'sandbox.{first}; print("up", sandbox._session._guest.machine.folder.parent, sep="\\n")'
     owner = start_owner(f"{code}; time.sleep(600)")

@@ -8,7 +8,7 @@ def memory_limit_holds(sandbox):
     return sandbox.run_code("import time; big = b'x' * 300 * 2**20; time.sleep(20)")
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_a_timeout_interrupts_and_keeps_output_and_state(sandbox):
     result = sandbox.run_code('x = 1; print("start")\nwhile True: pass', timeout=1)
     assert (result.status, result.stdout, result.state_lost) == ("timeout", "start\n", False)
@@ -71,7 +71,7 @@ def test_a_busy_shell_loop_is_interrupted_and_keeps_its_state(sandbox):
     assert sandbox.run_code("echo $n", language="bash").stdout == "7\n"
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_running_out_of_memory_names_the_limit_and_spares_the_sandbox(sandbox):
     sandbox.files.write("kept", "")
     assert memory_limit_holds(sandbox).status == "out_of_memory"
@@ -81,6 +81,7 @@ def test_running_out_of_memory_names_the_limit_and_spares_the_sandbox(sandbox):
     assert sandbox.run_code("import os; os.listdir()").value == "['kept']"
 
 
+@pytest.mark.contract
 def test_a_command_that_runs_out_of_memory_leaves_the_interpreter_alone(sandbox):
     assert memory_limit_holds(sandbox).status == "out_of_memory"
     sandbox.run_code("x = 1")
@@ -88,6 +89,7 @@ def test_a_command_that_runs_out_of_memory_leaves_the_interpreter_alone(sandbox)
     assert sandbox.run_code("x").value == "1"
 
 
+@pytest.mark.contract
 def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, lacks):
     sandbox = make_sandbox(disk_mb=8)
     files = " ".join(f"{folder}/a" for folder in ("/tmp", "/workspace", "/outputs", "/dev/shm"))
@@ -110,6 +112,7 @@ def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox, lacks):
     assert megabytes == ("64" if "shared_disk" in lacks else "128")
 
 
+@pytest.mark.contract
 def test_a_fork_bomb_is_contained(make_sandbox):
     sandbox = make_sandbox(max_processes=16)
     small_case = sandbox.run_code(
@@ -133,6 +136,7 @@ def test_a_fork_bomb_is_contained(make_sandbox):
     assert sandbox.run_code("6 * 7").value == "42"
 
 
+@pytest.mark.contract
 def test_a_guest_sees_only_its_cpus(shared):
     assert shared.exec(["nproc"]).stdout == "1\n"
 

@@ -47,7 +47,7 @@ def test_a_result_survives_a_json_round_trip(make_sandbox, tmp_path):
     assert Result.model_validate_json(result.model_dump_json()) == result
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_output_arrives_while_the_code_runs_on_the_callers_thread(sandbox):
     seen = []
 

@@ -13,6 +13,7 @@ def restricted(small):
         yield sandbox
 
 
+@pytest.mark.contract
 def test_the_list_is_enforced_or_refused_at_the_start(make_sandbox, lacks):
     sandbox = make_sandbox(allow_programs=[])
     if "mounts" in lacks:
@@ -24,7 +25,7 @@ def test_the_list_is_enforced_or_refused_at_the_start(make_sandbox, lacks):
         assert sandbox.exec(["ls"]).exit_code == 127
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 @pytest.mark.needs("mounts")
 def test_other_programs_are_not_there(restricted):
     assert restricted.exec("ls /usr/bin/ /usr/local/bin | cat").stdout.split() == [
@@ -52,6 +53,7 @@ def test_the_interpreters_still_run_and_restart(restricted):
 
 
 @pytest.mark.needs("mounts")
+@pytest.mark.contract
 def test_nothing_that_is_written_or_given_can_be_run(restricted):
     warned = any("holds only in part" in message for message in selection._warned)
     old_gvisor = warned and restricted.backend == "gvisor"
@@ -65,6 +67,7 @@ def test_nothing_that_is_written_or_given_can_be_run(restricted):
 
 
 @pytest.mark.needs("mounts")
+@pytest.mark.contract
 def test_the_code_cannot_mount_its_way_out(restricted):
     # In a child, since a process with threads is refused for that reason alone.
     code = """

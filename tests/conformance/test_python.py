@@ -3,7 +3,7 @@ import pytest
 from agent_sandbox import InvalidArgumentError
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_calls_share_one_namespace_and_the_last_expression_shows(shared):
     shared.run_code("x = 2")
     shared.run_code("def f(): return x")
@@ -21,7 +21,7 @@ def test_a_semicolon_in_a_string_or_comment_hides_nothing(shared):
     assert shared.run_code("'a;'  # b;").value == "'a;'"
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_a_traceback_has_the_source_line_and_none_of_our_frames(shared):
     result = shared.run_code('print("a"); 1/0')
     assert (result.status, result.exit_code, result.stdout) == ("error", 1, "a\n")

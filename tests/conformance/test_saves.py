@@ -78,7 +78,7 @@ def with_manifest(source, target, edit):
     return rewritten(source, target, change)
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_a_loaded_sandbox_goes_on_as_it_was_but_is_granted_nothing(saved, backend):
     policy = Policy(secrets={"KEY": Secret("value", ["api.example.com"])})
     with Sandbox.load(saved, policy, backend=backend, inputs={"more": b"!"}) as loaded:
@@ -142,6 +142,7 @@ def test_memory_is_refused_on_terms_that_it_cannot_keep(saved, backend, options,
         Sandbox.load(saved, **{"backend": backend} | options)
 
 
+@pytest.mark.contract
 def test_memory_is_refused_where_the_host_the_vmm_or_the_release_differs(
     saved, backend, monkeypatch
 ):

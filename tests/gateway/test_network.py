@@ -41,7 +41,7 @@ def online(small, internet, lacks):
         yield sandbox
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_an_allowed_host_is_reached_by_http_and_https(online, web, internet):
     for url in (
         "http://api.example.com./a?b=c",
@@ -72,7 +72,7 @@ api.close()""")
     assert web.https.connections == 1
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 def test_another_host_fails_unseen_by_anyone_and_the_model_is_told(online, web, internet):
     result = online.run_code("fetch('https://the-key-is-1234.example.com/')")
     assert "blocked the-key-is-1234.example.com" in result.render()
@@ -181,6 +181,7 @@ def test_a_guest_that_cannot_stand_in_for_an_address_refuses_the_policy(make_san
         pytest.param(("198.51.100.7", 7000), marks=pytest.mark.needs("addresses")),
     ],
 )
+@pytest.mark.contract
 def test_an_entry_with_a_port_carries_plain_tcp(online, web, internet, serve, backend, place):
     server = serve(address="127.0.0.2", handler=Greeter)
     internet.routes.update({(PUBLIC, 5432): server, ("198.51.100.7", 7000): server})
@@ -222,6 +223,7 @@ sum(peers.pop(0).makefile("rb").read().endswith(b"hello") for _ in range(140))""
     assert result.text == "140"
 
 
+@pytest.mark.contract
 def test_loopback_entries_reach_the_hosts_own_servers_and_no_others(make_sandbox, serve):
     plain, tls, named, other = serve(), serve("127.0.0.1"), serve(), serve()
     events, ports = [], [f"127.0.0.1:{plain.port}", f"127.0.0.1:{tls.port}"]

@@ -45,7 +45,7 @@ def agent(small, internet, events):
         yield sandbox
 
 
-@pytest.mark.quick
+@pytest.mark.contract
 @pytest.mark.parametrize("path", ["/echo", "/drip"])
 def test_the_server_gets_the_value_and_its_echo_is_masked(agent, web, path, events, caplog):
     caplog.set_level(logging.DEBUG)
