@@ -17,24 +17,50 @@ from agent_sandbox._images.tree import (
 )
 from agent_sandbox._provision.tools import system_tool
 
-_NOT_STDLIB = (
-    *("*-packages", "sitecustomize.py", "usercustomize.py", "EXTERNALLY-MANAGED", "__pycache__"),
-    *("test", "tests", "config-*", "idlelib", "tkinter", "turtle*", "_tkinter*", "_test*", "*.a"),
+_STDLIB_EXCLUDES = (
+    "*-packages",
+    "sitecustomize.py",
+    "usercustomize.py",
+    "EXTERNALLY-MANAGED",
+    "__pycache__",
+    "test",
+    "tests",
+    "config-*",
+    "idlelib",
+    "tkinter",
+    "turtle*",
+    "_tkinter*",
+    "_test*",
+    "*.a",
 )
-# Wheels may link against these without carrying them.
-_FOR_WHEELS = (
-    *("libstdc++.so.6", "libgcc_s.so.1", "libgomp.so.1", "libz.so.1", "libexpat.so.1"),
-    *("libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1", "libresolv.so.2"),
+# Wheels may link against these libraries without bundling them.
+_WHEEL_LIBRARIES = (
+    "libstdc++.so.6",
+    "libgcc_s.so.1",
+    "libgomp.so.1",
+    "libz.so.1",
+    "libexpat.so.1",
+    "libm.so.6",
+    "libdl.so.2",
+    "libpthread.so.0",
+    "librt.so.1",
+    "libutil.so.1",
+    "libresolv.so.2",
 )
-_DATA = ("/usr/share/zoneinfo", "/usr/lib/locale/C.utf8", "/usr/share/git-core/templates")
+_DATA_FOLDERS = ("/usr/share/zoneinfo", "/usr/lib/locale/C.utf8", "/usr/share/git-core/templates")
 _GIT_HELPERS = ("/usr/lib/git-core", "/usr/libexec/git-core")
 
 
 def base_layer() -> Path:
+    """Return the cache entry of the base layer, building it if necessary."""
     interpreter = host_interpreter()
     stdlib = Path(sysconfig.get_path("stdlib"))
     names = (runtime_folder() / "recipes/tools.txt").read_text().split()
-    tools = {name: path for name in names if (path := system_tool(name))}
+    tools = {}
+    for name in names:
+        path = system_tool(name)
+        if path is not None:
+            tools[name] = path
     sources = [
         recipes_digest("base"),
         file_fingerprints([interpreter, stdlib / "os.py", *tools.values()]),
@@ -66,7 +92,7 @@ def host_interpreter() -> Path:
 
 def extension_modules() -> list[Path]:
     modules = Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so")
-    return [path for path in modules if not any(map(path.match, _NOT_STDLIB))]
+    return [path for path in modules if not any(map(path.match, _STDLIB_EXCLUDES))]
 
 
 def _binaries(tools: dict[str, Path]) -> list[Path]:
@@ -76,11 +102,11 @@ def _binaries(tools: dict[str, Path]) -> list[Path]:
 
 def wheel_libraries() -> list[Path]:
     folder = system_library_folder()
-    return [folder / name for name in _FOR_WHEELS if (folder / name).exists()]
+    return [folder / name for name in _WHEEL_LIBRARIES if (folder / name).exists()]
 
 
 def _git_helpers() -> list[Path]:
-    """Git's shell scripts and its HTTP transport. Most of the rest is built into `git` itself."""
+    """List Git's shell scripts and HTTP transport. Most other commands are built into `git`."""
     helpers = [path for folder in _GIT_HELPERS for path in Path(folder).glob("git*")]
     return [p for p in helpers if p.name.startswith("git-remote-http") or _is_shell_script(p)]
 
@@ -93,15 +119,15 @@ def _is_shell_script(path: Path) -> bool:
 
 
 def _add_python(tree: Tree, interpreter: Path, stdlib: Path) -> None:
-    """Python moves to /usr/local, so that the guest has no trace of a home that it came from."""
+    """Install Python in /usr/local, so that the guest cannot see where it lives on the host."""
     tree.copy(interpreter, f"/usr/local/bin/{PYTHON_NAME}")
     for alias in ("/usr/local/bin/python", "/usr/local/bin/python3", "/usr/bin/python3"):
         tree.link(alias, f"/usr/local/bin/{PYTHON_NAME}")
     for library in shared_libraries([interpreter]).values():
-        # Some builds name libpython by its place beside the interpreter, and look nowhere else.
+        # Some builds look for libpython only at a path relative to the interpreter.
         if library.name.startswith("libpython"):
             tree.copy(library, f"/usr/local/lib/{library.name}")
-    tree.copy_folder(stdlib, STDLIB, skip=_NOT_STDLIB)
+    tree.copy_folder(stdlib, STDLIB, skip=_STDLIB_EXCLUDES)
     tree.compile(STDLIB)
 
 
@@ -116,5 +142,5 @@ def _add_tools(tree: Tree, tools: dict[str, Path]) -> None:
     if "git" in tools:
         for command in ("git-upload-pack", "git-receive-pack", "git-upload-archive"):
             tree.link(f"/usr/bin/{command}", "git")
-    for folder in map(Path, _DATA):
+    for folder in map(Path, _DATA_FOLDERS):
         tree.copy_folder(folder, skip=("right", "posix", "localtime", "*.sample"))

@@ -14,34 +14,48 @@ from agent_sandbox._images.unpacking import Unpacker
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
 
-_UNWANTED = ("/usr/share/man/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/doc/*")
-_OPTIONS = (
-    # Maintainer scripts get namespaces of their own, and without root, user ids of their own too.
-    *("--mode=unshare", "--variant=essential", "--format=tar", '--aptopt=Acquire::Retries "2"'),
-    *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNWANTED),
-    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-    "--dpkgopt=path-include=/usr/share/man/man[0-9]",  # update-alternatives links pages into these
+_EXCLUDED_PATHS = (
+    "/usr/share/man/*",
+    "/usr/share/info/*",
+    "/usr/share/locale/*",
+    "/usr/share/doc/*",
 )
-# These tell of the host: its name, its name servers, and a mirror's address and password.
-_FROM_THE_HOST = (
-    *("/etc/hostname", "/etc/resolv.conf"),
-    *("/etc/apt/sources.list", "/etc/apt/sources.list.d"),
+_OPTIONS = (
+    # Maintainer scripts run in their own namespaces, and without root, under their own user ids.
+    "--mode=unshare",
+    "--variant=essential",
+    "--format=tar",
+    '--aptopt=Acquire::Retries "2"',
+    *(f"--dpkgopt=path-exclude={pattern}" for pattern in _EXCLUDED_PATHS),
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    # update-alternatives needs these folders for its links to manual pages.
+    "--dpkgopt=path-include=/usr/share/man/man[0-9]",
+)
+# These reveal the host's name, its name servers, and its mirror's address and password.
+_HOST_SPECIFIC_PATHS = (
+    "/etc/hostname",
+    "/etc/resolv.conf",
+    "/etc/apt/sources.list",
+    "/etc/apt/sources.list.d",
 )
 
 
 def debian_base(origin: Debian) -> Path:
-    if (release := debian.codename()) is None:
+    """Return the cache entry of a Debian system, building it if necessary."""
+    release = debian.codename()
+    if release is None:
         raise ImageError(
             "it takes its release and mirror from the host, which is not Debian. Build the image "
             "with Docker or Podman, and use Image.from_oci."
         )
 
     def build(entry: Path) -> None:
-        _bootstrap(release, origin.apt, archive := entry / "system.tar")
+        archive = entry / "system.tar"
+        _bootstrap(release, origin.apt, archive)
         with archive.open("rb") as layer:
             Unpacker(entry / "tree").apply(layer)
         archive.unlink()
-        for path in _FROM_THE_HOST:
+        for path in _HOST_SPECIFIC_PATHS:
             Tree(entry / "tree", merged_usr=False).remove(path)
         (entry / "environment.json").write_text("{}")
 
@@ -50,16 +64,21 @@ def debian_base(origin: Debian) -> Path:
 
 
 def _bootstrap(release: str, packages: tuple[str, ...], archive: Path) -> None:
-    if not (mmdebstrap := system_tool("mmdebstrap")):
+    mmdebstrap = system_tool("mmdebstrap")
+    if mmdebstrap is None:
         raise ImageError("it needs `mmdebstrap`. Run `sudo apt-get install mmdebstrap`.")
     if os.geteuid() != 0:
         _check_subordinate_ids()
     progress(f"Installing {', '.join([f'Debian {release}', *packages])} into an image")
+    includes = [f"--include={name}" for name in packages]
     try:
         run_tool(
             mmdebstrap,
-            *(*_OPTIONS, *(f"--include={name}" for name in packages)),
-            *(release, str(archive), "-"),
+            *_OPTIONS,
+            *includes,
+            release,
+            str(archive),
+            "-",  # The list of apt sources comes from stdin.
             feed=debian.sources(release).encode(),
             cwd=Path("/"),
             env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", **debian.proxies()},

@@ -13,8 +13,12 @@ _RUNNABLE_ELF = re.compile(rb"\x7fELF.{12}[\x02\x03]\0", re.DOTALL)
 
 
 def list_programs(root: Path) -> bytes:
-    """A script elsewhere is no program of its own: whatever would run it can read it anyway."""
-    folders, others = [], []
+    """Return, as JSON, the folders of commands under `root` and the ELF programs outside them.
+
+    Scripts outside those folders are not listed, since any interpreter could read them anyway.
+    """
+    folders = []
+    others = []
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         place = os.path.join("/", os.path.relpath(folder, root)).removesuffix("/.")

@@ -1,4 +1,7 @@
-"""Fits a Debian or OCI system out as a guest. Its tree is hostile, and nothing in it runs here."""
+"""Turns a Debian or OCI system into a guest's root file system.
+
+The system is untrusted, so none of its programs is ever run on the host.
+"""
 
 import json
 import posixpath
@@ -19,71 +22,94 @@ from agent_sandbox._images.registry import registry_base
 from agent_sandbox._images.toolkit import PRIVATE
 from agent_sandbox._images.tree import Tree
 
-_PACKAGES, _SCRIPTS, _HOME = f"{PRIVATE}/packages", f"{PRIVATE}/bin", f"{PRIVATE}/guest"
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# The code runs as the guest's own user, whoever the image was made for.
-_NOT_THE_IMAGES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
+_PACKAGES = f"{PRIVATE}/packages"
+_SCRIPTS = f"{PRIVATE}/bin"
+_GUEST_PROGRAM = f"{PRIVATE}/guest"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The code runs as the sandbox's user, so the image's values for these would be wrong.
+_IGNORED_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
 _ONLY_IF_MISSING = ("/etc/os-release", runtime.CERTIFICATES)
 _LOCALE = Path("/usr/lib/locale/C.utf8")
-# Runs just after the folder that it lies in joins sys.path, and goes ahead of that folder.
+# Python runs this .pth line right after it appends site-packages to sys.path, so index -1 puts
+# our packages just ahead of the image's.
 _PATH_HOOK = f"import sys; {_PACKAGES!r} in sys.path or sys.path.insert(-1, {_PACKAGES!r})\n"
 
 
 class ForeignSystem:
+    """A Debian or OCI system, and the layers that make it usable as a guest."""
+
     packages = _PACKAGES
 
     def __init__(self, image: Image, origin: Origin) -> None:
-        self._origin, self._base = origin, _base_of(origin)
-        self._found = Tree(self._base / "tree", merged_usr=False)
+        self._origin = origin
+        self._base = _base_of(origin)
+        self._base_tree = Tree(self._base / "tree", merged_usr=False)
         variables = json.loads((self._base / "environment.json").read_text())
-        self._variables = {k: v for k, v in variables.items() if k not in _NOT_THE_IMAGES}
-        self._path = self._variables.get("PATH") or _USUAL_PATH
-        self._programs = {posixpath.basename(p): self._require(p) for p in image._named_programs}
-        self._command = self._which("python3") or self._which("python")
-        self._own = survey.examine_python(self._found, self._command) if self._command else None
+        self._variables = {
+            name: value for name, value in variables.items() if name not in _IGNORED_VARIABLES
+        }
+        self._path = self._variables.get("PATH") or _DEFAULT_PATH
+        self._programs = {
+            posixpath.basename(program): self._require(program) for program in image._named_programs
+        }
+
+        self._python_on_path = self._which("python3") or self._which("python")
+        self._image_python = None
+        if self._python_on_path:
+            self._image_python = survey.examine_python(self._base_tree, self._python_on_path)
         self._python = Python(toolkit.PYTHON, packages=_PACKAGES, scripts=_SCRIPTS)
-        if own := self._own:
+        if self._image_python:
             self._python = replace(
-                self._python, command=own.command, minor=own.minor, platform=own.platform
+                self._python,
+                command=self._image_python.command,
+                minor=self._image_python.minor,
+                platform=self._image_python.platform,
             )
-        self._ours = [toolkit.toolkit_layer()]
+
+        self._layers = [toolkit.toolkit_layer()]
         if image.packages:
-            self._ours.append(packages_layer(image.packages, self._python))
-        self._has_pip = (own and own.has_pip) or Tree(self._ours[-1]).names_in(f"{_PACKAGES}/pip")
+            self._layers.append(packages_layer(image.packages, self._python))
+        image_has_pip = self._image_python is not None and self._image_python.has_pip
+        self._has_pip = image_has_pip or bool(Tree(self._layers[-1]).names_in(f"{_PACKAGES}/pip"))
         if not self._has_pip and pip_runs_on(self._python):
-            self._ours.append(pip_layer(self._python))
+            self._layers.append(pip_layer(self._python))
             self._has_pip = True
-        self._runtime = runtime.program_files(_HOME, toolkit.PYTHON) | runtime.etc_files()
+        self._runtime = runtime.program_files(_GUEST_PROGRAM, toolkit.PYTHON) | runtime.etc_files()
 
     @property
     def identity(self) -> object:
+        """Everything that the assembled tree depends on, for its cache key."""
         return (
             runtime.recipes_digest("foreign", "survey"),
-            [layer.name for layer in (self._base, *self._ours)],
+            [layer.name for layer in (self._base, *self._layers)],
             runtime.fingerprint(self._runtime),
             self._programs,
         )
 
     def assemble(self, root: Path) -> Tree:
+        """Build the guest's tree at `root`."""
         self._warn()
         tree = Tree(root, merged_usr=False)
-        tree.merge(self._found.root)
+        tree.merge(self._base_tree.root)
         for name in (*runtime.MOUNT_POINTS, PRIVATE.lstrip("/")):
             tree.remove(f"/{name}")
             (root / name).mkdir()
-        # Merging and compiling follow links, so they keep to the private folder, and come before
-        # any write that a link of the image's could lead into it.
-        for layer in self._ours:
+        # Merging and compiling follow symlinks. So they touch only the private folder, and come
+        # before any write that one of the image's symlinks could redirect into that folder.
+        for layer in self._layers:
             tree.merge(layer)
-        private = {path: data for path, data in self._runtime.items() if path.startswith(_HOME)}
+        private = {
+            path: data for path, data in self._runtime.items() if path.startswith(_GUEST_PROGRAM)
+        }
         for path, content in private.items():
             tree.write(path, content)
-        tree.compile(_HOME)
+        tree.compile(_GUEST_PROGRAM)
         for path, content in self._runtime.items():
             if path not in private:
                 self._add_system_file(tree, path, content)
         for path, target in runtime.LINKS.items():
-            if tree.resolve(posixpath.dirname(path)) != root:  # or /var/tmp would be /tmp itself
+            # If /var links to the root, /var/tmp is /tmp itself and must not be replaced.
+            if tree.resolve(posixpath.dirname(path)) != root:
                 tree.remove(path)
                 tree.link(path, target)
         self._add_shells(tree)
@@ -92,11 +118,11 @@ class ForeignSystem:
             "environment": self._environment(),
             "programs": self._programs | {"python": self._python.command},
         }
-        tree.write(f"{_HOME}/agent_sandbox/_guest/image.json", json.dumps(settings))
+        tree.write(f"{_GUEST_PROGRAM}/agent_sandbox/_guest/image.json", json.dumps(settings))
         return tree
 
     def _which(self, name: str) -> str | None:
-        return survey.which(self._found, name, self._path)
+        return survey.which(self._base_tree, name, self._path)
 
     def _require(self, program: str) -> str:
         if found := self._which(program):
@@ -107,22 +133,23 @@ class ForeignSystem:
         )
 
     def _warn(self) -> None:
-        if self._command and not self._own:
+        if self._python_on_path and not self._image_python:
             logger.warning(
                 "The Python of %s is not a whole CPython 3.%d or later, so run_code uses a copy of "
                 "this host's, without the image's packages.",
-                *(self._origin, survey.OLDEST_MINOR),
+                self._origin,
+                survey.MIN_PYTHON_MINOR,
             )
         if not self._has_pip:
             logger.warning(
                 "%s has no pip, and this host's is too new for its Python.", self._origin
             )
         for name in ("workspace", "outputs", "inputs"):
-            if self._found.names_in(f"/{name}"):
+            if self._base_tree.names_in(f"/{name}"):
                 logger.warning("The sandbox's own /%s hides the one in %s.", name, self._origin)
 
     def _add_system_file(self, tree: Tree, path: str, ours: bytes) -> None:
-        theirs = self._found.read(path)
+        theirs = self._base_tree.read(path)
         if theirs and path in _ONLY_IF_MISSING:
             return
         if path in ("/etc/passwd", "/etc/group"):
@@ -134,10 +161,11 @@ class ForeignSystem:
 
     def _add_shells(self, tree: Tree) -> None:
         bash = self._which("/bin/bash") or self._which("bash")
-        if bash is None or self._found.resolve(bash).name == "busybox":
+        if bash is None or self._base_tree.resolve(bash).name == "busybox":
             bash = toolkit.BASH
             tree.link(f"{_SCRIPTS}/bash", bash)
-            if not self._found.names_in(str(_LOCALE)):  # or it would count bytes as characters
+            # Without a UTF-8 locale, bash would count bytes as characters.
+            if not self._base_tree.names_in(str(_LOCALE)):
                 tree.copy_folder(_LOCALE)
         for shell in ("/bin/bash", "/bin/sh"):
             if bash != shell and (shell == "/bin/bash" or not self._which(shell)):
@@ -149,36 +177,38 @@ class ForeignSystem:
             tree.link(f"{_SCRIPTS}/{name}", self._python.command)
         if self._has_pip:
             add_pip_commands(tree, self._python)
-        if settings := self._own and self._own.venv_settings:
-            # Only then may pip install for the user, whose folder is the one that can be written.
+        if self._image_python and self._image_python.venv_settings:
+            # pip needs this setting to install into the user's folder, the only writable one.
+            settings = self._image_python.venv_settings
             shared = b"\ninclude-system-site-packages = true\n"
-            lines = self._found.read(settings).splitlines()
+            lines = self._base_tree.read(settings).splitlines()
             kept = [line for line in lines if not line.startswith(b"include-system-site")]
             tree.write(settings, b"\n".join(kept) + shared)
-        if len(self._ours) > 1:
-            tree.write(
-                f"{self._own.site if self._own else toolkit.SITE}/00-sandbox.pth", _PATH_HOOK
-            )
+        if len(self._layers) > 1:
+            site = self._image_python.site if self._image_python else toolkit.SITE
+            tree.write(f"{site}/00-sandbox.pth", _PATH_HOOK)
 
     def _environment(self) -> dict[str, str]:
         variables = self._variables | {"PATH": f"{self._path}:{_SCRIPTS}:/workspace/.local/bin"}
-        if not self._own:
+        if not self._image_python:
             variables.pop("PYTHONHOME", None)
         return variables
 
 
 def _base_of(origin: Origin) -> Path:
-    """An entry with the system's `tree`, and its `environment.json`."""
+    """Return the cache entry that holds the system's `tree` and `environment.json`."""
     try:
         if isinstance(origin, Debian):
             return debian_base(origin)
-        return file_base(origin) if isinstance(origin, OciFile) else registry_base(origin)
+        if isinstance(origin, OciFile):
+            return file_base(origin)
+        return registry_base(origin)
     except ImageError as error:
         raise ImageError(f"Cannot make an image from {origin}: {error}") from None
 
 
 def _merged_accounts(ours: bytes, theirs: bytes) -> bytes:
-    """Ours, and those of theirs that share neither a name nor a number with one of ours."""
+    """Merge two passwd or group files, dropping the image's lines whose name or id we use."""
 
     def keys(line: bytes) -> set[bytes]:
         return set(line.split(b":")[0:3:2])

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -10,10 +10,9 @@ from typing import Self
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.origins import Debian, Origin, oci_origin
 
-# It never backtracks into a version: a stranger's save or script may name the packages.
-_REQUIREMENT = re.compile(
-    r"[A-Za-z0-9][\w.-]*(\[[\w.,\s-]+\])?(?>\s*[<>=!~]=?=?\s*[\w.*+!]+\s*,?)*"
-)
+_DEFAULT_PACKAGES = ("numpy", "pandas", "matplotlib", "openpyxl")
+# These characters allow a name, extras and versions, but no option, path, URL or marker.
+_REQUIREMENT_CHARACTERS = re.compile(r"[A-Za-z0-9][\w\s.,\[\]<>=!~*+-]*")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _PROGRAM = re.compile(r"[^\0]+")
 _APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+~:-]*)?")
@@ -26,11 +25,28 @@ _Files = Mapping[str, str | os.PathLike[str] | bytes]
 
 @dataclass(frozen=True, init=False)
 class Image:
-    """The host's Python and usual tools, with more of either. Making one builds nothing.
+    """A description of a sandbox's root file system.
 
-    `packages` are installed from wheels. `preload` names the modules that every sandbox finds
-    already imported; by default, those of numpy, pandas and matplotlib that the image has.
-    `programs` are taken from the host's PATH. `files` maps a guest path to a host path or bytes.
+    `Image(...)` has the host's Python, bash and the usual command-line tools. For another system,
+    use `Image.debian` or `Image.from_oci`. Creating an Image builds nothing: the first sandbox that
+    uses it builds it into the cache. Images are immutable, hashable and picklable.
+
+    Args:
+        packages: Python packages to install from wheels, such as `"pandas"` or `"pandas>=2"`.
+        preload: Modules to import before a sandbox starts, so that importing them is instant. The
+            default is whichever of numpy, pandas and matplotlib the image has.
+        programs: Programs to copy from the host, as names on its PATH or as full paths.
+        files: Maps an absolute path in the guest to a host file, a host folder, or bytes.
+
+    Attributes:
+        packages: The Python packages, as given.
+        preload: The modules to preload, or None for the default.
+        programs: The programs, as given.
+        files: Pairs of a guest path and an absolute host path or bytes, sorted by guest path.
+
+    Raises:
+        InvalidArgumentError: An argument is malformed, or a file's destination is in a folder
+            that the sandbox mounts over, such as /workspace or /tmp.
     """
 
     packages: tuple[str, ...]
@@ -41,23 +57,31 @@ class Image:
 
     def __init__(
         self,
-        packages: Iterable[str] = ("numpy", "pandas", "matplotlib", "openpyxl"),
+        packages: Iterable[str] = _DEFAULT_PACKAGES,
         *,
         preload: Iterable[str] | None = None,
         programs: Iterable[str] = (),
         files: _Files | None = None,
     ) -> None:
+        packages = _check_names("packages", packages, _is_requirement, "'pandas' or 'pandas>=2'")
+        if preload is not None:
+            preload = _check_names("preload", preload, _MODULE.fullmatch, "'scipy.io'")
+        # The dataclass is frozen, so its fields cannot be assigned in the usual way.
         vars(self).update(
-            packages=_names("packages", packages, _REQUIREMENT, "'pandas' or 'pandas>=2'"),
-            preload=None if preload is None else _names("preload", preload, _MODULE, "'scipy.io'"),
-            programs=_names("programs", programs, _PROGRAM, "'node'"),
-            files=_files({} if files is None else files),
+            packages=packages,
+            preload=preload,
+            programs=_check_names("programs", programs, _PROGRAM.fullmatch, "'node'"),
+            files=_check_files({} if files is None else files),
             _origin=None,
         )
 
     @classmethod
     def minimal(cls) -> Self:
-        """Python, bash and the usual tools. Building it needs no network."""
+        """Describe an image with only Python, bash and the usual tools.
+
+        Returns:
+            An image that can be built without a network.
+        """
         return cls(packages=())
 
     @classmethod
@@ -70,12 +94,26 @@ class Image:
         programs: Iterable[str] = (),
         files: _Files | None = None,
     ) -> Self:
-        """The host's release of Debian with the `apt` packages, and `packages` for its Python.
+        """Describe a Debian system of the host's release.
 
-        `programs` names programs that it has, to be checked for and offered to the model.
+        Building it needs a Debian host with `mmdebstrap`.
+
+        Args:
+            apt: Debian packages to install, such as `"gcc"` or `"make=4.3-4.1"`.
+            packages: Python packages to install from wheels, for the image's Python.
+            preload: Modules to import before a sandbox starts, as for `Image`.
+            programs: Programs that the system already has. The build checks that they exist, and
+                the model is told about them. Nothing is copied from the host.
+            files: Files to add, as for `Image`.
+
+        Returns:
+            The image, which is built on first use.
+
+        Raises:
+            InvalidArgumentError: An argument is malformed.
         """
-        origin = Debian(_names("apt", apt, _APT_PACKAGE, "'gcc' or 'make=4.3-4.1'"))
-        return cls(packages, preload=preload, programs=programs, files=files)._on(origin)
+        origin = Debian(_check_names("apt", apt, _APT_PACKAGE.fullmatch, "'gcc' or 'make=4.3-4.1'"))
+        return cls(packages, preload=preload, programs=programs, files=files)._set_origin(origin)
 
     @classmethod
     def from_oci(
@@ -87,47 +125,88 @@ class Image:
         programs: Iterable[str] = (),
         files: _Files | None = None,
     ) -> Self:
-        """A container image, by its name in a registry or the path of an archive or a layout.
+        """Describe a system that comes from a container image.
 
-        `programs` names programs that it has, to be checked for and offered to the model.
+        Args:
+            reference_or_archive: A name in a registry, such as `"python:3.13-slim"`, or the path
+                of an archive or an OCI layout. A string is a path if it starts with `/`, `.` or
+                `~`, or ends with `.tar`, `.tar.gz` or `.tgz`. To choose among several images in
+                one file, write `oci:PATH:NAME`, `oci-archive:PATH:NAME` or
+                `docker-archive:PATH:NAME`.
+            packages: Python packages to install from wheels, for the image's Python.
+            preload: Modules to import before a sandbox starts, as for `Image`.
+            programs: Programs that the system already has. The build checks that they exist, and
+                the model is told about them. Nothing is copied from the host.
+            files: Files to add, as for `Image`.
+
+        Returns:
+            The image, which is pulled or unpacked on first use.
+
+        Raises:
+            InvalidArgumentError: An argument is malformed.
         """
         origin = oci_origin(reference_or_archive)
-        return cls(packages, preload=preload, programs=programs, files=files)._on(origin)
+        return cls(packages, preload=preload, programs=programs, files=files)._set_origin(origin)
 
-    def _on(self, origin: Origin) -> Self:
-        """Only for an image that is still being made."""
+    def _set_origin(self, origin: Origin) -> Self:
+        """Set the origin in place. Call this only on an image that nobody else has seen yet."""
         vars(self).update(_origin=origin)
         return self
 
     @property
     def _apt(self) -> tuple[str, ...]:
+        """The names of the Debian packages, without their versions."""
         apt = self._origin.apt if isinstance(self._origin, Debian) else ()
         return tuple(package.partition("=")[0] for package in apt)
 
     @property
     def _named_programs(self) -> tuple[str, ...]:
-        return (*(_PROGRAM_OF_APT[p] for p in self._apt if p in _PROGRAM_OF_APT), *self.programs)
+        """The programs that the image must have: those given, and those that `apt` implies."""
+        implied = [_PROGRAM_OF_APT[name] for name in self._apt if name in _PROGRAM_OF_APT]
+        return (*implied, *self.programs)
 
     @property
     def languages(self) -> tuple[str, ...]:
-        """What `run_code` takes as its `language` in this image."""
+        """The values that `run_code` accepts as `language` in this image.
+
+        These are `"python"` and `"bash"`, plus `"javascript"` if the image names `node` and `"r"`
+        if it names `Rscript`, in `programs` or through their Debian packages.
+        """
         names = {os.path.basename(program) for program in self._named_programs}
-        return ("python", "bash", *(v for k, v in _LANGUAGE_OF_PROGRAM.items() if k in names))
+        others = [language for name, language in _LANGUAGE_OF_PROGRAM.items() if name in names]
+        return ("python", "bash", *others)
 
 
-def _names(argument: str, values: object, form: re.Pattern[str], example: str) -> tuple[str, ...]:
+def _is_requirement(text: str) -> bool:
+    """Whether `text` names a package on an index. It may come from an untrusted save or script."""
+    if text in _DEFAULT_PACKAGES:
+        return True  # This spares the default image the slow import below.
+    if not _REQUIREMENT_CHARACTERS.fullmatch(text):
+        return False
+    from packaging.requirements import Requirement
+
+    try:
+        Requirement(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _check_names(
+    argument: str, values: object, is_valid: Callable[[str], object], example: str
+) -> tuple[str, ...]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise InvalidArgumentError(f"Image's {argument} must be a list, not {values!r}.")
     names = tuple(values)
     for name in names:
-        if not isinstance(name, str) or not form.fullmatch(name):
+        if not isinstance(name, str) or not is_valid(name):
             raise InvalidArgumentError(
                 f"{name!r} cannot be one of Image's {argument}. Write it like {example}."
             )
     return names
 
 
-def _files(files: object) -> tuple[tuple[str, Path | bytes], ...]:
+def _check_files(files: object) -> tuple[tuple[str, Path | bytes], ...]:
     if not isinstance(files, Mapping):
         raise InvalidArgumentError("Image's files must map guest paths to host paths or bytes.")
     checked = []

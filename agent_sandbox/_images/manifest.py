@@ -12,18 +12,13 @@ _VERSION = 1
 
 
 def to_manifest(image: Image) -> dict[str, Any]:
-    """Host files are named by their paths, and not included."""
+    """Describe an image as JSON values. Host files appear as paths, without their content."""
     manifest: dict[str, Any] = {
         "version": _VERSION,
         "packages": list(image.packages),
         "preload": None if image.preload is None else list(image.preload),
         "programs": list(image.programs),
-        "files": {
-            place: {"base64": base64.b64encode(source).decode()}
-            if isinstance(source, bytes)
-            else {"path": str(source)}
-            for place, source in image.files
-        },
+        "files": {place: _describe_file(source) for place, source in image.files},
     }
     match image._origin:
         case Debian(apt):
@@ -35,8 +30,14 @@ def to_manifest(image: Image) -> dict[str, Any]:
     return manifest
 
 
+def _describe_file(source: Path | bytes) -> dict[str, str]:
+    if isinstance(source, bytes):
+        return {"base64": base64.b64encode(source).decode()}
+    return {"path": str(source)}
+
+
 def from_manifest(manifest: Any) -> Image:
-    """Checked as any new Image is. Building it reads the host files that it names."""
+    """Validate a manifest and return its Image. Building that reads the host files it names."""
     try:
         if manifest["version"] != _VERSION:
             raise ValueError(f"it is of version {manifest['version']!r}, and not {_VERSION}")
@@ -48,10 +49,13 @@ def from_manifest(manifest: Any) -> Image:
         if "debian" in manifest:
             return Image.debian(manifest["debian"], **options)
         if "oci_reference" in manifest:
-            return Image(**options)._on(OciReference(manifest["oci_reference"]))
+            return Image(**options)._set_origin(OciReference(manifest["oci_reference"]))
         if "oci_file" in manifest:
-            path, name = manifest["oci_file"]["path"], manifest["oci_file"]["name"]
-            return Image(**options)._on(OciFile(Path(path), name if name is None else str(name)))
+            path = manifest["oci_file"]["path"]
+            name = manifest["oci_file"]["name"]
+            return Image(**options)._set_origin(
+                OciFile(Path(path), name if name is None else str(name))
+            )
         return Image(**options)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidArgumentError(
@@ -61,6 +65,7 @@ def from_manifest(manifest: Any) -> Image:
 
 
 def label(image: Image) -> str:
-    """One line, for a person."""
-    parts = ", ".join([*image._apt, *image.packages, *image.programs, *dict(image.files)])
-    return " + ".join(filter(None, (str(image._origin or ""), parts))) or "minimal"
+    """Summarize an image in one line, for listings of the cache."""
+    contents = ", ".join([*image._apt, *image.packages, *image.programs, *dict(image.files)])
+    origin = str(image._origin or "")
+    return " + ".join(part for part in (origin, contents) if part) or "minimal"

@@ -20,24 +20,33 @@ from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.origins import OciFile
 from agent_sandbox._images.runtime import recipes_digest
-from agent_sandbox._images.unpacking import CHUNK, Budget, Metered, Unpacker, malformed
+from agent_sandbox._images.unpacking import (
+    CHUNK_BYTES,
+    MeteredStream,
+    SizeBudget,
+    Unpacker,
+    reporting_read_errors,
+)
 
 Opener = Callable[[str], IO[bytes]]
 """Opens a file of a layout or an archive, or raises FileNotFoundError."""
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_LONGEST_JSON = 8 * 1024 * 1024
+_GZIP = b"\x1f\x8b"
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_MAX_JSON_BYTES = 8 * 1024 * 1024
 _MAX_LAYERS = 500
-MAX_INDEXES = 4
+MAX_INDEX_DEPTH = 4
 
 
 @dataclass(frozen=True)
 class Contents:
+    """One image's configuration and layers."""
+
     config: Any
     layers: list[tuple[str, str | None]]
-    """Each one's file, and the digest of that file where the format has one."""
+    """Each layer's file name, and that file's digest if the format records one."""
 
 
 def architecture() -> str:
@@ -45,30 +54,36 @@ def architecture() -> str:
 
 
 def file_base(origin: OciFile) -> Path:
-    with well_formed(), _opened(origin.path) as open_file:
+    """Return the cache entry of an image from a file or folder, unpacking it if necessary."""
+    with reporting_bad_json(), _opened(origin.path) as open_file:
         contents = _find(open_file, origin.name)
 
         def build(entry: Path) -> None:
             progress(f"Unpacking {origin}")
             unpack(contents, open_file, entry)
 
-        # The configuration holds each layer's digest, so it names the whole image.
+        # The configuration lists each layer's digest, so it identifies the whole image.
         return cached("bases", digest(recipes_digest("oci", "unpacking"), contents.config), build)
 
 
 def unpack(contents: Contents, open_file: Opener, entry: Path) -> None:
+    """Verify the layers, and write the image's `tree` and `environment.json` into `entry`."""
     config = contents.config
-    if (made_for := (config["os"], config["architecture"])) != ("linux", architecture()):
+    made_for = (config["os"], config["architecture"])
+    if made_for != ("linux", architecture()):
         raise ImageError(
             f"it is for {'/'.join(made_for)!r:.80}, and this host needs 'linux/{architecture()}'."
         )
     unpacked_digests = config["rootfs"].get("diff_ids") or []
     if not len(contents.layers) == len(unpacked_digests) <= _MAX_LAYERS:
         raise ImageError("it has too many layers, or others than its configuration lists.")
-    unpacker, packed = Unpacker(entry / "tree"), Budget()
-    for (name, packed_digest), unpacked_digest in zip(contents.layers, unpacked_digests):  # noqa: B905
-        with malformed("a layer"), open_file(name) as file:
-            found = Metered(file, packed).digest()
+    unpacker = Unpacker(entry / "tree")
+    packed_budget = SizeBudget()
+    for (name, packed_digest), unpacked_digest in zip(
+        contents.layers, unpacked_digests, strict=True
+    ):
+        with reporting_read_errors("a layer"), open_file(name) as file:
+            found = MeteredStream(file, packed_budget).digest()
             check_digest(found, packed_digest or found)
             with _decompressed(file, entry) as layer:
                 check_digest(unpacker.apply(layer), unpacked_digest)
@@ -84,13 +99,13 @@ def contents_of(manifest: Any, open_file: Opener, folder: str) -> Contents:
 
 
 def for_this_host(index: Any) -> Any:
-    """The entry of an index that this host can run."""
+    """Return the first entry of an index that this host can run."""
     wanted = {"os": "linux", "architecture": architecture()}
     entries = index["manifests"]
-    fitting = [e for e in entries if wanted.items() <= e.get("platform", wanted).items()]
-    if not fitting:
+    matching = [e for e in entries if wanted.items() <= e.get("platform", wanted).items()]
+    if not matching:
         raise ImageError(f"it has no variant for linux/{architecture()}, which this host needs.")
-    return fitting[0]
+    return matching[0]
 
 
 def digest_of(data: bytes) -> str:
@@ -106,14 +121,15 @@ def check_digest(found: str, expected: object) -> None:
 
 
 def valid_digest(descriptor: Any) -> str:
-    if not re.fullmatch(r"sha256:[0-9a-f]{64}", text := descriptor["digest"]):
+    text = descriptor["digest"]
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", text):
         raise ImageError(f"it names a part by {text!r:.80}, which is not a SHA-256 digest.")
     return str(text)
 
 
 @contextmanager
-def well_formed() -> Iterator[None]:
-    """An image's JSON may have any shape."""
+def reporting_bad_json() -> Iterator[None]:
+    """Report the errors that JSON of an unexpected shape causes as an ImageError."""
     try:
         yield
     except (AttributeError, LookupError, TypeError) as error:
@@ -140,16 +156,18 @@ def _opened(path: Path) -> Iterator[Opener]:
     if not path.is_file():
         raise ImageError("there is no such file or folder. Check the path.")
     with ExitStack() as stack:
-        with malformed("the archive"):
+        with reporting_read_errors("the archive"):
             file: Any = stack.enter_context(path.open("rb"))
             source: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-            with (stream := Metered(source, Budget())).reading_headers():
+            stream = MeteredStream(source, SizeBudget())
+            with stream.reading_headers():
                 archive = stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))
                 members = {member.name.removeprefix("./"): member for member in archive}
-            archive.fileobj = source  # each part is metered by itself from here on
+            archive.fileobj = source  # From here on, each member is metered separately.
 
         def open_file(name: str) -> IO[bytes]:
-            if name not in members or not (content := archive.extractfile(members[name])):
+            content = archive.extractfile(members[name]) if name in members else None
+            if content is None:
                 raise FileNotFoundError(f"there is no {name!r:.100}")
             return content
 
@@ -157,12 +175,13 @@ def _opened(path: Path) -> Iterator[Opener]:
 
 
 def _find(open_file: Opener, name: str | None) -> Contents:
-    # Docker's list comes first, since Docker also indexes variants that it has not saved.
+    # Docker's manifest.json is preferred, because its index.json also lists unsaved variants.
     if _has(open_file, "manifest.json"):
         listed = _read_json(open_file, "manifest.json")
         image = _choose([(entry.get("RepoTags") or [], entry) for entry in listed], name)
-        named_by = re.search(r"[0-9a-f]{64}", image["Config"])
-        config = _read_json(open_file, image["Config"], named_by and f"sha256:{named_by[0]}")
+        hash_in_name = re.search(r"[0-9a-f]{64}", image["Config"])
+        expected = f"sha256:{hash_in_name[0]}" if hash_in_name else None
+        config = _read_json(open_file, image["Config"], expected)
         return Contents(config, [(layer, None) for layer in image["Layers"] or ()])
     if not _has(open_file, "index.json"):
         raise ImageError(
@@ -171,11 +190,12 @@ def _find(open_file: Opener, name: str | None) -> Contents:
         )
     by_names: dict[tuple[str, ...], list[Any]] = {}
     for entry in _read_json(open_file, "index.json")["manifests"]:
-        notes = entry.get("annotations") or {}
-        names = tuple(notes[key] for key in _NAME_ANNOTATIONS if key in notes)
+        annotations = entry.get("annotations") or {}
+        names = tuple(annotations[key] for key in _NAME_ANNOTATIONS if key in annotations)
         by_names.setdefault(names, []).append(entry)
-    document = {"manifests": _choose([(list(k), v) for k, v in by_names.items()], name)}
-    for _ in range(MAX_INDEXES):
+    candidates = [(list(names), entries) for names, entries in by_names.items()]
+    document = {"manifests": _choose(candidates, name)}
+    for _ in range(MAX_INDEX_DEPTH):
         if "manifests" in document:
             entry = for_this_host(document)
             document = _read_json(open_file, _blob(entry, "blobs/sha256/"), entry["digest"])
@@ -186,7 +206,8 @@ def _choose(images: list[tuple[list[str], Any]], name: str | None) -> Any:
     def fits(names: list[str]) -> bool:
         return name is None or any(f"/{known}".endswith(f"/{name}") for known in names)
 
-    if len(chosen := [image for names, image in images if fits(names)]) != 1:
+    chosen = [image for names, image in images if fits(names)]
+    if len(chosen) != 1:
         known = [names[0] for names, _ in images if names]
         raise ImageError(
             f"it holds {len(images)} images, named {known!r:.300}. Choose one, as in "
@@ -196,7 +217,7 @@ def _choose(images: list[tuple[list[str], Any]], name: str | None) -> Any:
 
 
 def _has(open_file: Opener, name: str) -> bool:
-    with malformed(name):
+    with reporting_read_errors(name):
         try:
             open_file(name).close()
         except FileNotFoundError:
@@ -209,8 +230,8 @@ def _blob(descriptor: Any, folder: str) -> str:
 
 
 def _read_json(open_file: Opener, name: str, expected: str | None = None) -> Any:
-    with malformed(f"its {name!r:.100}"), open_file(name) as file:
-        data = file.read(_LONGEST_JSON)
+    with reporting_read_errors(f"its {name!r:.100}"), open_file(name) as file:
+        data = file.read(_MAX_JSON_BYTES)
         if expected:
             check_digest(digest_of(data), expected)
         return json.loads(data)
@@ -224,11 +245,16 @@ def _decompressed(file: IO[bytes], scratch: Path) -> Iterator[io.BufferedReader]
     if magic != _ZSTD:
         yield cast(io.BufferedReader, gzip.GzipFile(fileobj=file) if magic[:2] == _GZIP else file)
         return
-    if not (zstd := shutil.which("zstd")):
+    zstd = shutil.which("zstd")
+    if zstd is None:
         raise ImageError("its layers are compressed with zstd. Install `zstd`.")
     with tempfile.TemporaryFile(dir=scratch) as copy:
-        shutil.copyfileobj(file, copy, CHUNK)
+        shutil.copyfileobj(file, copy, CHUNK_BYTES)
         copy.seek(0)
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen([zstd, "--decompress", "--stdout"], stdin=copy, **pipes) as process:
+        with subprocess.Popen(
+            [zstd, "--decompress", "--stdout"],
+            stdin=copy,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        ) as process:
             yield cast(io.BufferedReader, process.stdout)

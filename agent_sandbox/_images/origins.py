@@ -18,6 +18,8 @@ _FILE_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
 
 @dataclass(frozen=True)
 class Debian:
+    """The host's release of Debian, with these packages."""
+
     apt: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -37,6 +39,8 @@ class OciFile:
 
 @dataclass(frozen=True)
 class OciReference:
+    """The name of an image in a registry."""
+
     text: str
 
     def __post_init__(self) -> None:
@@ -71,10 +75,12 @@ Origin = Debian | OciFile | OciReference
 
 
 def oci_origin(source: object) -> OciFile | OciReference:
-    if not isinstance(source, str | os.PathLike) or "\0" in (text := os.fsdecode(source)):
+    """Interpret the first argument of `Image.from_oci`."""
+    if not isinstance(source, str | os.PathLike) or "\0" in os.fsdecode(source):
         raise InvalidArgumentError(
             f"Image.from_oci takes an image's name, or the path of an archive, not {source!r}."
         )
+    text = os.fsdecode(source)
     if isinstance(source, str):
         transport, _, rest = text.partition(":")
         if transport in _FILE_TRANSPORTS and rest:
@@ -86,7 +92,7 @@ def oci_origin(source: object) -> OciFile | OciReference:
 
 
 def _is_path(text: str) -> bool:
-    """By its spelling alone, so that no file in the working folder can stand in for a name."""
+    """Decide by spelling alone, so that a file in the working folder cannot shadow a name."""
     return text.startswith(("/", ".", "~")) or text.endswith((".tar", ".tar.gz", ".tgz"))
 
 

@@ -17,6 +17,8 @@ from agent_sandbox._provision.tools import ToolFailed, run_tool
 
 
 def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
+    """Return the cache entry of a layer with these packages, installing them if necessary."""
+
     def build(entry: Path) -> None:
         progress(f"Installing {', '.join(packages)} into an image")
         tree = Tree(entry)
@@ -24,8 +26,8 @@ def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
         install(packages, python, target)
         _move_scripts(tree, target / "bin", python)
         for private in (*target.glob("*.dist-info/direct_url.json"), *target.glob(".lock")):
-            private.unlink()  # the first can hold an index's address and password
-        if python.takes_our_bytecode:
+            private.unlink()  # direct_url.json can contain an index's address and password.
+        if python.accepts_host_bytecode:
             tree.compile(python.packages)
         tree.open_to_all()
 
@@ -43,7 +45,13 @@ def install(packages: tuple[str, ...], python: Python, target: Path) -> None:
         options += [f"--python-version=3.{python.minor}", f"--python-platform={python.platform}"]
     try:
         run_tool(
-            *(find_uv_bin(), "pip", "install", "--python", sys.executable, "--target", target),
+            find_uv_bin(),
+            "pip",
+            "install",
+            "--python",
+            sys.executable,
+            "--target",
+            target,
             *options,
             *packages,
             cwd=target.parent,
@@ -58,7 +66,7 @@ def install(packages: tuple[str, ...], python: Python, target: Path) -> None:
 
 
 def _uv_environment() -> dict[str, str]:
-    """uv does not read pip's settings, which is where most hosts name their mirror."""
+    """Translate pip's settings for uv, which ignores them. Most hosts set their mirror there."""
     pip = pip_settings()
     extra = [url for url in pip.get("extra-index-url", "").split() if not url.startswith("file:")]
     links = [at for at in pip.get("find-links", "").split() if "://" in at or os.path.isdir(at)]

@@ -1,7 +1,6 @@
 """The layer of pip, copied from this library's own environment so that it needs no network."""
 
 import os
-import re
 from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,12 +28,12 @@ def pip_layer(python: Python) -> Path:
     def build(entry: Path) -> None:
         tree = Tree(entry)
         tree.copy_folder(package, f"{python.packages}/pip", skip=("__pycache__", "*.exe"))
-        # The other records say where on the host it was installed, and from which index.
+        # The other metadata files reveal the host's paths and its package index.
         for name in ("METADATA", "WHEEL", "entry_points.txt", "LICENSE.txt"):
             if text := pip.read_text(name):
                 tree.write(f"{python.packages}/pip-{pip.version}.dist-info/{name}", text)
         add_pip_commands(tree, python)
-        if python.takes_our_bytecode:
+        if python.accepts_host_bytecode:
             tree.compile(python.packages)
         tree.open_to_all()
 
@@ -49,10 +48,11 @@ def add_pip_commands(tree: Tree, python: Python) -> None:
 
 
 def pip_runs_on(python: Python) -> bool:
-    oldest = re.search(
-        r"(?m)^Requires-Python: >=3\.(\d+)", _installed().read_text("METADATA") or ""
-    )
-    return oldest is None or int(oldest[1]) <= python.minor
+    """Whether this environment's pip supports the image's version of Python."""
+    from packaging.specifiers import SpecifierSet
+
+    supported = _installed().metadata.get_all("Requires-Python") or []
+    return SpecifierSet(",".join(supported)).contains(f"3.{python.minor}")
 
 
 def _installed() -> "Distribution":

@@ -17,15 +17,17 @@ _PYTHONS = ("/usr/bin/python3", "/usr/local/bin/python", "/usr/local/bin/python3
 
 
 def program_layers(programs: Sequence[str]) -> list[Path]:
+    """Return a cache entry for each program, copying it from the host if necessary."""
     sources = {Path(program).name: _find(program) for program in programs}
     for name, source in sources.items():
         if not is_elf(source):
-            _check_script(name, source, beside=list(sources))
+            _check_script(name, source, other_programs=list(sources))
     return [_layer(name, source) for name, source in sources.items()]
 
 
 def _find(program: str) -> Path:
-    if (found := shutil.which(program)) is None:
+    found = shutil.which(program)
+    if found is None:
         raise ImageError(
             f"The image names the program {program!r}, which is not on this host's PATH. "
             "Install it, or give its full path."
@@ -35,8 +37,8 @@ def _find(program: str) -> Path:
     return Path(found).resolve()
 
 
-def _check_script(name: str, source: Path, beside: list[str]) -> None:
-    """A script is copied alone, so whatever runs it must be in the image already."""
+def _check_script(name: str, source: Path, other_programs: list[str]) -> None:
+    """Check that the image has the script's interpreter, since only the script is copied."""
     if name in _RECIPES:
         raise ImageError(
             f"{source} is a script, such as a version manager's shim, and not {name} itself. "
@@ -51,12 +53,14 @@ def _check_script(name: str, source: Path, beside: list[str]) -> None:
             "Add such a line, or put the file in the image's files."
         )
     tools = filter(system_tool, (runtime_folder() / "recipes/tools.txt").read_text().split())
-    paths = [f"{folder}/{tool}" for tool in (*tools, *beside) for folder in ("/bin", "/usr/bin")]
+    names = [*tools, *other_programs]
+    paths = [f"{folder}/{tool}" for tool in names for folder in ("/bin", "/usr/bin")]
     available = {*paths, *_PYTHONS}
     interpreter = words[0]
     if interpreter in ("/usr/bin/env", "/bin/env"):
         available |= {Path(path).name for path in available}
-        interpreter = next((w for w in words[1:] if w[0] != "-" and "=" not in w), interpreter)
+        commands = (word for word in words[1:] if not word.startswith("-") and "=" not in word)
+        interpreter = next(commands, interpreter)
     if interpreter not in available:
         raise ImageError(
             f"{source} is a script for {interpreter}, which the image lacks. Add that to the "
@@ -65,7 +69,8 @@ def _check_script(name: str, source: Path, beside: list[str]) -> None:
 
 
 def _layer(name: str, source: Path) -> Path:
-    recipe = (_RECIPES.get(name) or _RECIPES.get(source.name) or Program)(source)
+    recipe_class = _RECIPES.get(name) or _RECIPES.get(source.name) or Program
+    recipe = recipe_class(source)
 
     def build(entry: Path) -> None:
         progress(f"Copying {name} into an image")

@@ -5,28 +5,32 @@ from dataclasses import dataclass
 
 from agent_sandbox._images.tree import SITE_PACKAGES
 
-_MANYLINUX_THAT_UV_KNOWS = (17, 28, *range(31, 41))
+# The glibc minor versions for which uv has a manylinux platform name.
+_MANYLINUX_MINORS = (17, 28, *range(31, 41))
 
 
 @dataclass(frozen=True)
 class Python:
-    """By default, the host's, where an image that is made from the host has it."""
+    """A Python in the guest. The defaults describe the copy of the host's Python."""
 
     command: str = "/usr/local/bin/python"
     minor: int = sys.version_info.minor
     platform: str | None = None
-    """As uv names it. None for the host's own Python."""
+    """The platform's name in uv, or None for the host's Python."""
     packages: str = SITE_PACKAGES
     scripts: str = "/usr/local/bin"
 
     @property
-    def takes_our_bytecode(self) -> bool:
+    def accepts_host_bytecode(self) -> bool:
         return self.minor == sys.version_info.minor
 
 
 def wheel_platform(machine: str, glibc_minor: int | None) -> str:
-    """None stands for musl. A glibc that is too old gets the oldest wheels that there are."""
+    """Return uv's name for the newest wheels that a C library supports.
+
+    A `glibc_minor` of None means musl. A glibc that is too old gets the oldest wheels there are.
+    """
     if glibc_minor is None:
         return f"{machine}-unknown-linux-musl"
-    oldest, *newer = _MANYLINUX_THAT_UV_KNOWS
-    return f"{machine}-manylinux_2_{max([oldest, *(n for n in newer if n <= glibc_minor)])}"
+    supported = [minor for minor in _MANYLINUX_MINORS if minor <= glibc_minor]
+    return f"{machine}-manylinux_2_{max(supported, default=_MANYLINUX_MINORS[0])}"

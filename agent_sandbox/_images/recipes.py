@@ -1,4 +1,4 @@
-"""What each program needs from the host, by allow-list. Settings are written, never copied."""
+"""The allow-list of host files that each program needs. The host's settings are never copied."""
 
 import json
 import mmap
@@ -17,29 +17,30 @@ from agent_sandbox._provision.tools import SYSTEM_PATH, run_tool, system_tool
 _NODE_BUILTIN = re.compile(rb"(/usr/share/nodejs/\w[\w.-]*)/[\w./-]+\.[cm]?js\0")
 _R_HOME = "/usr/lib/R"
 _R_FOLDERS = ("bin", "lib", "modules", "library", "site-library")
-_NOT_FOR_R = ("translations", "tcltk", "R_de.so")
+_R_EXCLUDES = ("translations", "tcltk", "R_de.so")
 _FONTS = Path("/usr/share/fonts")
 _FAMILIES = ("sans-serif", "serif", "monospace")
 _STYLES = ("", ":bold", ":italic", ":bold:italic")
-_SCRIPTS = ("zh-cn", "ja", "ko")
-# So that nothing in the user's home or environment has a say in what is copied.
-_NEUTRAL = {"PATH": SYSTEM_PATH, "HOME": "/nonexistent", "LC_ALL": "C.UTF-8"}
+_CJK_LANGUAGES = ("zh-cn", "ja", "ko")
+# This keeps the user's home folder and environment from influencing what is copied.
+_CLEAN_ENVIRONMENT = {"PATH": SYSTEM_PATH, "HOME": "/nonexistent", "LC_ALL": "C.UTF-8"}
 
 
 class Program:
-    """One file and its shared libraries."""
+    """The default recipe, which copies one executable and its shared libraries."""
 
     def __init__(self, source: Path) -> None:
         self.source = source
 
     def identity(self) -> object:
-        """Changes when the copy is out of date, as after a security update to a library."""
+        """Return a value that changes when the copy is stale, as after a library's update."""
         return file_fingerprints([*self.binaries, *self.libraries])
 
     def add_to(self, tree: Tree, place: str) -> None:
-        # A program that finds libraries beside itself, as conda's do, keeps them there: they may
-        # be newer than the system's of the same name.
-        prefix, moved = self.source.parent / "..", Path("/opt", Path(place).name)
+        # A program that bundles libraries beside itself, as conda's do, keeps that layout under
+        # /opt, because they may be newer than the system's libraries of the same name.
+        prefix = self.source.parent / ".."
+        moved = Path("/opt", Path(place).name)
         found = shared_libraries(self.binaries)
         own = {name for name, path in found.items() if path.is_relative_to(prefix / "lib")}
         system = system_library_folder()
@@ -57,7 +58,7 @@ class Program:
 
     @cached_property
     def libraries(self) -> list[Path]:
-        return _remembered(
+        return _cached_paths(
             "libraries", self.binaries, lambda: shared_libraries(self.binaries).values()
         )
 
@@ -75,13 +76,15 @@ class Node(Program):
 
     @cached_property
     def _builtins(self) -> list[Path]:
-        """Which they are differs between releases, so the list comes from the program itself."""
+        """The modules' folders. They differ between releases, so they are read from the binary."""
         files = [self.source, *(p for p in self.libraries if p.name.startswith("libnode"))]
-        return _remembered("builtins", files, lambda: sorted(set().union(*map(_named_in, files))))
+        return _cached_paths(
+            "builtins", files, lambda: sorted(set().union(*map(_node_module_folders, files)))
+        )
 
 
 class R(Program):
-    """R moves to /usr/lib/R, with the packages that lie in its own folder, and fonts for plots."""
+    """Copies R to /usr/lib/R, with the packages in its own folder and fonts for plots."""
 
     def identity(self) -> object:
         packages = sorted(self._folders[0].glob("*library/*/DESCRIPTION"))
@@ -91,10 +94,12 @@ class R(Program):
     def add_to(self, tree: Tree, place: str) -> None:
         home, share = self._folders
         for name in _R_FOLDERS:
-            tree.copy_folder(home / name, f"{_R_HOME}/{name}", skip=_NOT_FOR_R)
+            tree.copy_folder(home / name, f"{_R_HOME}/{name}", skip=_R_EXCLUDES)
         tree.copy_folder(share, f"{_R_HOME}/share")
         tree.copy(self.source, f"{_R_HOME}/bin/Rscript")
-        tree.write(f"{_R_HOME}/bin/R", _moved((home / "bin/R").read_text()), executable=True)
+        tree.write(
+            f"{_R_HOME}/bin/R", _relocate_launcher((home / "bin/R").read_text()), executable=True
+        )
         tree.link("/usr/bin/R", f"{_R_HOME}/bin/R")
         tree.write(place, self._settings["Rscript"], executable=True)
         for name in ("Renviron", "ldpaths", "repositories"):
@@ -109,7 +114,7 @@ class R(Program):
         home = self._folders[0]
         patterns = ("bin/exec/R", "lib/*.so", "modules/*.so", "*library/*/libs/*.so")
         found = [path for pattern in patterns for path in sorted(home.glob(pattern))]
-        wanted = [p for p in found if set(p.relative_to(home).parts).isdisjoint(_NOT_FOR_R)]
+        wanted = [p for p in found if set(p.relative_to(home).parts).isdisjoint(_R_EXCLUDES)]
         return [self.source, *wanted]
 
     @cached_property
@@ -118,8 +123,10 @@ class R(Program):
 
         def ask() -> list[Path]:
             code = 'writeLines(c(R.home(), R.home("share")))'
-            said = run_tool(self.source, "--vanilla", "-e", code, env=_NEUTRAL, timeout=300)
-            folders = [Path(line) for line in said.decode().splitlines()[-2:]]
+            output = run_tool(
+                self.source, "--vanilla", "-e", code, env=_CLEAN_ENVIRONMENT, timeout=300
+            )
+            folders = [Path(line) for line in output.decode().splitlines()[-2:]]
             if len(folders) != 2 or not (folders[0] / "bin/exec/R").is_file():
                 raise ImageError(
                     f"{self.source} does not say where R is installed. "
@@ -127,15 +134,15 @@ class R(Program):
                 )
             return folders
 
-        return _remembered("r", [self.source], ask)
+        return _cached_paths("r", [self.source], ask)
 
     @cached_property
     def _settings(self) -> dict[str, str]:
         return {p.name: p.read_text() for p in sorted((runtime_folder() / "recipes/r").iterdir())}
 
 
-def _remembered(topic: str, files: list[Path], find: Callable[[], Iterable[Path]]) -> list[Path]:
-    """Paths that are too slow to find at each start, and that depend only on these files."""
+def _cached_paths(topic: str, files: list[Path], find: Callable[[], Iterable[Path]]) -> list[Path]:
+    """Cache a list of paths that is slow to find and depends only on `files`."""
 
     def build(entry: Path) -> None:
         (entry / "list.json").write_text(json.dumps(list(map(str, find()))))
@@ -144,13 +151,13 @@ def _remembered(topic: str, files: list[Path], find: Callable[[], Iterable[Path]
     return list(map(Path, json.loads((entry / "list.json").read_text())))
 
 
-def _named_in(binary: Path) -> set[Path]:
+def _node_module_folders(binary: Path) -> set[Path]:
     with binary.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
         return {Path(folder.decode()) for folder in _NODE_BUILTIN.findall(content)}
 
 
-def _moved(launcher: str) -> str:
-    """R's start-up script, with the guest's folders in place of the host's."""
+def _relocate_launcher(launcher: str) -> str:
+    """Rewrite R's start-up script to use the guest's folders instead of the host's."""
     folders = {"HOME": "", "SHARE": "/share", "INCLUDE": "/include", "DOC": "/doc"}
     for name, folder in folders.items():
         launcher = re.sub(rf"(?m)^(R_{name}_DIR)=.*", rf"\1={_R_HOME}{folder}", launcher)
@@ -158,10 +165,14 @@ def _moved(launcher: str) -> str:
 
 
 def _add_fonts(tree: Tree, settings: str) -> None:
-    """The system's choice for each generic family, and for the scripts that those tend to lack."""
+    """Copy the host's font for each generic family, and for Chinese, Japanese and Korean."""
     patterns = [family + style for family in _FAMILIES for style in _STYLES]
-    patterns += [f"sans-serif:lang={language}" for language in _SCRIPTS]
-    found = {pattern: font for pattern in patterns if (font := _system_font(pattern))}
+    patterns += [f"sans-serif:lang={language}" for language in _CJK_LANGUAGES]
+    found = {}
+    for pattern in patterns:
+        font = _system_font(pattern)
+        if font is not None:
+            found[pattern] = font
     if not found:
         logger.warning(
             "R's plots will have no readable text: fc-match finds no font in %s. "
@@ -175,11 +186,15 @@ def _add_fonts(tree: Tree, settings: str) -> None:
 
 
 def _system_font(pattern: str) -> tuple[str, Path] | None:
-    if (matcher := system_tool("fc-match")) is None:
+    matcher = system_tool("fc-match")
+    if matcher is None:
         return None
-    listing = run_tool(matcher, "--sort", "--format=%{family[0]}\t%{file}\n", pattern, env=_NEUTRAL)
+    listing = run_tool(
+        matcher, "--sort", "--format=%{family[0]}\t%{file}\n", pattern, env=_CLEAN_ENVIRONMENT
+    )
     for line in listing.decode(errors="replace").splitlines():
         family, _, name = line.partition("\t")
-        if (file := Path(name).resolve()).is_relative_to(_FONTS) and file.is_file():
+        file = Path(name).resolve()
+        if file.is_relative_to(_FONTS) and file.is_file():
             return family, file
     return None

@@ -30,6 +30,8 @@ PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")
 
 @dataclass(frozen=True)
 class RootFS:
+    """A built image: its cache key, its folder on the host, and the modules to preload."""
+
     key: str
     tree: Path
     preload: tuple[str, ...]
@@ -41,7 +43,7 @@ class _HostSystem:
     packages = SITE_PACKAGES
 
     def __init__(self, image: Image) -> None:
-        # The base goes over the programs, so that none of their libraries displaces Python's.
+        # The base layer comes after the programs, so that their libraries cannot replace Python's.
         self._layers = [*program_layers(image.programs), base_layer()]
         if image.packages:
             self._layers.append(packages_layer(image.packages, Python()))
@@ -59,6 +61,7 @@ class _HostSystem:
 
 
 def build_rootfs(image: Image) -> RootFS:
+    """Return the image's root file system, building whatever the cache lacks."""
     try:
         with building():
             return _stack(image)
@@ -67,6 +70,7 @@ def build_rootfs(image: Image) -> RootFS:
 
 
 def _stack(image: Image) -> RootFS:
+    # This is imported late to keep it out of the package's import time.
     from agent_sandbox._images.foreign import ForeignSystem
 
     own_files = files_identity(image)
@@ -77,7 +81,8 @@ def _stack(image: Image) -> RootFS:
         for place, source in image.files:
             _add_file(tree, place, source)
         for name in MOUNT_POINTS:
-            if hidden := tree.names_in(f"/{name}"):
+            hidden = tree.names_in(f"/{name}")
+            if hidden:
                 raise ImageError(
                     f"A link in the image leads a file to {f'/{name}/{hidden[0]}'!r}, where the "
                     f"sandbox's own /{name} would hide it. Choose another place, such as /opt."
@@ -88,8 +93,10 @@ def _stack(image: Image) -> RootFS:
     key = digest(recipes_digest("rootfs", "runtime", "executables"), system.identity, own_files)
     tree = Tree(cached("images", key, build, label(image)) / "tree")
     installed = tree.names_in(system.packages)
-    usual = tuple(name for name in PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)
-    return RootFS(key, tree.root, usual if image.preload is None else image.preload)
+    preload = image.preload
+    if preload is None:
+        preload = tuple(name for name in PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)
+    return RootFS(key, tree.root, preload)
 
 
 def _add_file(tree: Tree, place: str, source: Path | bytes) -> None:
@@ -108,6 +115,7 @@ def _add_file(tree: Tree, place: str, source: Path | bytes) -> None:
 
 
 def files_identity(image: Image) -> object:
+    """Hash the content of the image's `files`, for a cache key."""
     with host_files("read the image's files"):
         return [(place, _identity(source)) for place, source in image.files]
 

@@ -1,4 +1,4 @@
-"""The guest program and a fresh /etc: the part of every image that is this library's own."""
+"""The files that this library adds to every image: the guest program and a fresh /etc."""
 
 import hashlib
 from pathlib import Path
@@ -20,13 +20,13 @@ runpy.run_module("agent_sandbox._guest", run_name="__main__")
 
 
 def runtime_folder() -> Path:
-    """A wheel holds it inside the package; a checkout has it alongside."""
+    """Find the guest program: inside the package in a wheel, and beside it in a checkout."""
     packaged = _PACKAGE / "_guest"
     return packaged if packaged.is_dir() else _PACKAGE.parent / "runtime"
 
 
 def recipes_digest(*modules: str) -> str:
-    """For a layer's key, so that a release that builds it differently builds it again."""
+    """Hash the source of the modules that build a layer, so that changing them rebuilds it."""
     files = [Path(__file__).with_name(f"{name}.py") for name in ("tree", *modules)]
     if "recipes" in modules:
         files += sorted(runtime_folder().glob("recipes/r/*"))
@@ -34,7 +34,7 @@ def recipes_digest(*modules: str) -> str:
 
 
 def runtime_files() -> dict[str, bytes]:
-    """Each guest path and its content, in an image that is made from the host."""
+    """Map each guest path to its content, for an image that is made from the host."""
     customize = (runtime_folder() / "recipes/sitecustomize.py").read_bytes()
     program = program_files(_HOME, "/usr/local/bin/python")
     return {f"{STDLIB}/sitecustomize.py": customize} | program | etc_files()

@@ -1,4 +1,4 @@
-"""Finds out what a foreign system has by reading its files, since none of them may run here."""
+"""Inspects a Debian or OCI system by reading its files, since none of them may run on the host."""
 
 import platform
 import posixpath
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from agent_sandbox._images.python import wheel_platform
 from agent_sandbox._images.tree import Tree
 
-OLDEST_MINOR = 9
+MIN_PYTHON_MINOR = 9
 
 
 @dataclass(frozen=True)
 class FoundPython:
+    """A supported Python that an image already has."""
+
     command: str
     minor: int
     platform: str
@@ -25,35 +27,37 @@ class FoundPython:
 def which(tree: Tree, name: str, search_path: str) -> str | None:
     for folder in search_path.split(":"):
         path = posixpath.join(folder, name)
-        if path.startswith("/") and tree.runs(path):
+        if path.startswith("/") and tree.is_executable(path):
             return path
     return None
 
 
 def examine_python(tree: Tree, command: str) -> FoundPython | None:
-    """None unless it is a whole CPython that the driver supports."""
+    """Describe the Python at `command`, or return None if it is not a whole, supported CPython."""
     environment = posixpath.dirname(posixpath.dirname(command))
     settings = f"{environment}/pyvenv.cfg"
     real = tree.real_path(command)
     home = re.search(r"(?m)^home *= *(/[^\0\n]*)", tree.read(settings).decode(errors="replace"))
     prefix = posixpath.dirname(home[1] if home else posixpath.dirname(real))
-    libraries = [
-        (int(match[1]), f"{prefix}/{folder}/{name}")
-        for folder in ("lib", "lib64")
-        for name in tree.names_in(f"{prefix}/{folder}")
-        if (match := re.fullmatch(r"python3\.(\d\d?)", name))
-        and posixpath.basename(real) in (name, "python3", "python")
-        and tree.has_folder(f"{prefix}/{folder}/{name}/asyncio")
-    ]
+    libraries = []
+    for folder in ("lib", "lib64"):
+        for name in tree.names_in(f"{prefix}/{folder}"):
+            match = re.fullmatch(r"python3\.(\d\d?)", name)
+            if not match or posixpath.basename(real) not in (name, "python3", "python"):
+                continue
+            library = f"{prefix}/{folder}/{name}"
+            if tree.has_folder(f"{library}/asyncio"):
+                libraries.append((int(match[1]), library))
+    minors = {minor for minor, _ in libraries}
     head = tree.read(real, 4096)
-    if len(dict(libraries)) != 1 or not head.startswith(b"\x7fELF"):
+    if len(minors) != 1 or not head.startswith(b"\x7fELF"):
         return None
     minor, stdlib = libraries[0]
-    if minor < OLDEST_MINOR:
+    if minor < MIN_PYTHON_MINOR:
         return None
     if home:
         sites = [f"{environment}/lib/python3.{minor}/site-packages"]
-    elif b"dist-packages" in tree.read(f"{stdlib}/site.py"):  # Debian's and Ubuntu's
+    elif b"dist-packages" in tree.read(f"{stdlib}/site.py"):  # Debian and Ubuntu patch site.py.
         sites = [f"/usr/local/lib/python3.{minor}/dist-packages", "/usr/lib/python3/dist-packages"]
     else:
         sites = [f"{stdlib}/site-packages", f"{prefix}/lib/python3.{minor}/site-packages"]

@@ -1,4 +1,4 @@
-"""The host's Python and bash, made to run on their own libc from a private folder of any system."""
+"""A copy of the host's Python and bash, with their own libc, that runs inside any system."""
 
 import sys
 from pathlib import Path
@@ -29,7 +29,9 @@ def toolkit_layer() -> Path:
     customize = (runtime_folder() / "recipes/sitecustomize.py").read_text()
 
     def build(entry: Path) -> None:
-        patchelf, tree, stdlib = _patchelf(), Tree(entry), base / STDLIB.lstrip("/")
+        patchelf = _patchelf()
+        tree = Tree(entry)
+        stdlib = base / STDLIB.lstrip("/")
         programs = {PYTHON: host_interpreter(), BASH: base / "usr/bin/bash"}
         modules = {f"{_STDLIB}/lib-dynload/{p.name}": p for p in stdlib.glob("lib-dynload/*.so")}
         found = {path.name: path for path in wheel_libraries()}
@@ -41,11 +43,12 @@ def toolkit_layer() -> Path:
         for place, source in (programs | modules | libraries).items():
             tree.copy(source, place)
 
-        # A program's RPATH comes before LD_LIBRARY_PATH, and serves all that it loads, except a
-        # library with a RUNPATH. Ours lose theirs; what a wheel might ask for is loaded ahead.
+        # A program's RPATH overrides LD_LIBRARY_PATH and applies to every library that it loads,
+        # unless that library has a RUNPATH. So our libraries lose theirs, and the libraries that a
+        # wheel might need are loaded when Python starts.
         others = [place for place in modules | libraries if place != loader]
         run_tool(patchelf, "--remove-rpath", *map(tree.resolve, [*others, *programs]))
-        # OpenMP reads its settings when it loads, which must be after the code has made them.
+        # OpenMP is left out: it reads its settings when it loads, and the code may set them first.
         ahead = [p.name for p in wheel_libraries() if not p.name.startswith("libgomp")]
         needed = [word for name in ahead for word in ("--add-needed", name)]
         run_tool(patchelf, *needed, tree.resolve(PYTHON))

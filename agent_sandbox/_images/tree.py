@@ -18,45 +18,56 @@ STDLIB = f"/usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 SITE_PACKAGES = f"{STDLIB}/site-packages"
 # In the guest these are links into /usr, as on every current distribution.
 MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
-_MAX_LINKS, _DEEPEST = 40, 100
-_LONGEST_READ = 16 * 1024 * 1024
+_MAX_LINKS = 40
+_MAX_DEPTH = 100
+_MAX_READ_BYTES = 16 * 1024 * 1024
 
 
 class Tree:
-    """A guest path never leads out of it: its links are followed as the guest would follow them."""
+    """A host folder that is addressed by guest paths.
+
+    Symlinks are followed as the guest would follow them, so no path leads out of the folder.
+    """
 
     def __init__(self, root: Path, *, merged_usr: bool = True) -> None:
-        self.root, self._merged_usr = root, merged_usr
+        self.root = root
+        self._merged_usr = merged_usr
 
     def resolve(self, guest_path: str | Path) -> Path:
-        """Where a guest path leads on the host. No part of the result is a link."""
+        """Translate a guest path to a host path that contains no symlink."""
         pending = os.fspath(guest_path).split("/")[::-1]
         parts: list[str] = []
         links = 0
         while pending:
-            if (name := pending.pop()) == "..":
+            name = pending.pop()
+            if name == "..":
                 del parts[-1:]
             elif name not in ("", "."):
                 parts.append(name)
-                if (target := self._link_at(parts, guest_path)) is not None:
+                target = self._link_at(parts, guest_path)
+                if target is not None:
                     links += 1
-                    del parts[0 if target.startswith("/") else -1 :]
+                    if target.startswith("/"):
+                        parts.clear()
+                    else:
+                        parts.pop()
                     pending += target.split("/")[::-1]
-            if links > _MAX_LINKS or len(parts) > _DEEPEST:
+            if links > _MAX_LINKS or len(parts) > _MAX_DEPTH:
                 raise ImageError(f"{str(guest_path)!r:.200} in the image is too deep, or a loop.")
         return self.root.joinpath(*parts)
 
     def real_path(self, guest_path: str) -> str:
         return f"/{self.resolve(guest_path).relative_to(self.root)}"
 
-    def read(self, guest_path: str, limit: int = _LONGEST_READ) -> bytes:
-        """The start of a file, or nothing where there is none."""
-        if not (path := self._find(guest_path, Path.is_file)):
+    def read(self, guest_path: str, limit: int = _MAX_READ_BYTES) -> bytes:
+        """Return up to `limit` bytes of a file, or no bytes if it does not exist."""
+        path = self._find(guest_path, Path.is_file)
+        if path is None:
             return b""
         with path.open("rb") as file:
             return file.read(limit)
 
-    def runs(self, guest_path: str) -> bool:
+    def is_executable(self, guest_path: str) -> bool:
         path = self._find(guest_path, Path.is_file)
         return bool(path and path.stat().st_mode & 0o111)
 
@@ -64,10 +75,11 @@ class Tree:
         return self._find(guest_path, Path.is_dir) is not None
 
     def names_in(self, guest_path: str) -> list[str]:
-        return sorted(os.listdir(path)) if (path := self._find(guest_path, Path.is_dir)) else []
+        path = self._find(guest_path, Path.is_dir)
+        return sorted(os.listdir(path)) if path else []
 
     def place(self, guest_path: str | Path) -> Path:
-        """Where a guest path lies on the host, with its folders made and no file there yet."""
+        """Return the host path for a new file, making its folders and removing any old file."""
         path = self._locate(guest_path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,15 +89,16 @@ class Tree:
                 "its folders."
             ) from None
         if path.is_symlink() or not path.is_dir():
-            path.unlink(missing_ok=True)  # it may be a hard link to another layer's file
+            path.unlink(missing_ok=True)  # It may be a hard link to another layer's file.
         return path
 
     def remove(self, guest_path: str) -> None:
         remove(self._locate(guest_path))
 
     def _find(self, guest_path: str, is_wanted: Callable[[Path], bool]) -> Path | None:
-        with suppress(ImageError, ValueError):  # a loop, or no path at all, leads to nothing
-            if is_wanted(path := self.resolve(guest_path)):
+        with suppress(ImageError, ValueError):  # A symlink loop or invalid path counts as missing.
+            path = self.resolve(guest_path)
+            if is_wanted(path):
                 return path
         return None
 
@@ -112,7 +125,7 @@ class Tree:
         self.place(guest_path).symlink_to(target)
 
     def copy(self, source: Path, guest_path: str | Path | None = None) -> None:
-        """Copy a file's content and whether it runs; never its owner or set-uid bit."""
+        """Copy a file's content and executable bit, but never its owner or set-uid bit."""
         path = self.place(guest_path or source)
         shutil.copyfile(source, path)
         path.chmod(0o755 if source.stat().st_mode & 0o111 else 0o644)
@@ -128,7 +141,8 @@ class Tree:
             for path in (Path(folder, name) for name in (*folders, *files)):
                 destination = Path(guest_path or source, path.relative_to(top))
                 if path.is_symlink():
-                    if (target := path.resolve()).is_relative_to(top):
+                    target = path.resolve()
+                    if target.is_relative_to(top):
                         self.link(destination, os.path.relpath(target, folder))
                 elif path.is_file():
                     self.copy(path, destination)
@@ -141,23 +155,25 @@ class Tree:
             self.copy(path, name if is_loader else folder / os.path.basename(name))
 
     def merge(self, layer: Path) -> None:
-        """Lay a cached layer over this tree, sharing its files. Both must be trusted."""
-        shutil.copytree(layer, self.root, symlinks=True, copy_function=_share, dirs_exist_ok=True)
+        """Hard-link a cached layer's files into this tree. Both must be trusted."""
+        shutil.copytree(
+            layer, self.root, symlinks=True, copy_function=_hard_link, dirs_exist_ok=True
+        )
 
     def compile(self, guest_folder: str) -> None:
-        """The root is read-only, so bytecode is made now. This runs none of the code."""
+        """Compile bytecode now, since the guest's root is read-only. No compiled code is run."""
         options = ("-qq", "-j0", "--invalidation-mode=unchecked-hash", "-s", self.root, "-p", "/")
         folder = self.place(guest_folder)
         # Status 1 is for files that are not valid Python, which some packages ship as data.
         run_tool(sys.executable, "-I", "-S", "-m", "compileall", *options, folder, accept=(0, 1))
 
     def open_to_all(self) -> None:
-        """Undo the host's umask: the code runs as another user than the one who owns the files."""
+        """Undo the host's umask, since the guest's code does not run as the files' owner."""
         run_tool("/bin/chmod", "-R", "u+w,a+rX,go-w", self.root)
 
 
 def remove(path: Path) -> None:
-    """Whatever is there, if anything, following no link."""
+    """Remove the file, link or folder at `path`, if there is one, without following symlinks."""
     if not path.is_symlink() and path.is_dir():
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -165,7 +181,7 @@ def remove(path: Path) -> None:
 
 
 def shared_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
-    """Each library's name, or the loader's path, and the host's file. The first of a name wins."""
+    """Map each needed library's name (or the loader's path) to the first host file found for it."""
     programs = [path for path in binaries if is_elf(path)]
     environment = {"PATH": SYSTEM_PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
     listing = run_tool("ldd", *programs, env=environment, accept=(0, 1)) if programs else b""
@@ -184,6 +200,6 @@ def is_elf(path: Path) -> bool:
         return file.read(4) == b"\x7fELF"
 
 
-def _share(source: str, destination: str) -> None:
+def _hard_link(source: str, destination: str) -> None:
     Path(destination).unlink(missing_ok=True)
     os.link(source, destination, follow_symlinks=False)
