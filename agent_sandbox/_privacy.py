@@ -1,4 +1,4 @@
-"""Folders that no other user can read, write or swap for their own."""
+"""Folders that no other user can read, write or replace."""
 
 import os
 import stat
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def make_private(folder: Path) -> None:
-    """Unlike `Path.mkdir`, this leaves nothing to the umask in the parents that it makes."""
+    """Make a folder with mode 700. Unlike `Path.mkdir`, give its new parents that mode too."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except FileNotFoundError:
@@ -17,15 +17,16 @@ def make_private(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def exposure(folder: Path) -> str | None:
-    """How another user could change what lies at this path, if one could."""
-    if sys.platform == "win32":  # it has neither owners nor modes of this kind
+def find_exposure(folder: Path) -> str | None:
+    """Describe how another user could change this folder, or return None if nobody could."""
+    if sys.platform == "win32":  # Windows has no owners or modes of this kind.
         return None
-    if (status := folder.stat()).st_uid != os.geteuid():
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
         return "it belongs to another user"
     if _others_can_write(status):
         return f"it has the mode {stat.S_IMODE(status.st_mode):o}"
-    # In a user namespace, the host's root has another number.
+    # In a user namespace, the host's root user has another uid.
     trusted = {0, os.geteuid(), os.stat("/").st_uid}
     for step in _way_to(folder):
         status = step.lstat()
@@ -38,7 +39,7 @@ def exposure(folder: Path) -> str | None:
 
 
 def _way_to(path: Path) -> Iterator[Path]:
-    """Each folder and link that the kernel passes. The path must exist, which rules out a loop."""
+    """Yield each folder and symlink on the way to `path`. It must exist, which rules out a loop."""
     for step in (path, *path.parents):
         yield step
         if step.is_symlink():
@@ -52,11 +53,12 @@ def _others_can_write(status: os.stat_result) -> bool:
 
 
 def _is_of_one_user(status: os.stat_result) -> bool:
-    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    """Whether the group is the owner's private one. Many systems' umask lets that group write."""
     import grp
     import pwd
 
     with suppress(KeyError):
-        group, owner = grp.getgrgid(status.st_gid), pwd.getpwuid(status.st_uid).pw_name
+        group = grp.getgrgid(status.st_gid)
+        owner = pwd.getpwuid(status.st_uid).pw_name
         return {group.gr_name, *group.gr_mem} == {owner}
     return False

@@ -14,7 +14,14 @@ class _Frozen(BaseModel):
 
 
 class ErrorInfo(_Frozen):
-    """Why a call failed. `traceback` is empty where no exception was raised, as on a kill."""
+    """Why a call failed.
+
+    Attributes:
+        name: The exception's class name, or the sandbox's own name for the failure, such as
+            `"Timeout"`.
+        message: The exception's message, or the sandbox's explanation.
+        traceback: The formatted traceback. It is empty if nothing was raised, as after a kill.
+    """
 
     name: str
     message: str = ""
@@ -22,7 +29,12 @@ class ErrorInfo(_Frozen):
 
 
 class Display(_Frozen):
-    """A rich output, such as a plot. Text formats are UTF-8."""
+    """A rich output, such as a plot or an HTML table.
+
+    Attributes:
+        mime: Its media type, such as `"image/png"`.
+        data: Its content. Text formats are encoded as UTF-8.
+    """
 
     mime: str
     data: bytes
@@ -32,7 +44,13 @@ class Display(_Frozen):
 
 
 class OutputFile(_Frozen):
-    """A file under /outputs that a call made or changed, and its copy on the host, if any."""
+    """A file under /outputs that a call created or changed.
+
+    Attributes:
+        path: Its path in the guest.
+        size: Its size in bytes.
+        host_path: The path of its copy on the host, or None if it was not copied.
+    """
 
     path: str
     size: int
@@ -40,7 +58,11 @@ class OutputFile(_Frozen):
 
 
 class OutputChunk(str):
-    """A piece of live output: a string that also knows which stream it came from."""
+    """A piece of live output, as passed to `on_output`. It is a `str` with one more attribute.
+
+    Attributes:
+        stream: The stream that it was written to: `"stdout"` or `"stderr"`.
+    """
 
     stream: Literal["stdout", "stderr"]
 
@@ -52,14 +74,38 @@ class OutputChunk(str):
 
 
 class Result(_Frozen):
-    """The outcome of one call. Whatever the guest's code did is reported here, never raised."""
+    """The outcome of one call. A failure of the guest's code is reported here, never raised.
+
+    A Result is a frozen pydantic model, and survives a round trip through JSON.
+
+    Attributes:
+        status: `"ok"`, `"error"`, `"timeout"`, `"out_of_memory"`, `"denied"` or `"lost"`. Later
+            releases may add more.
+        stdout: What the code wrote to standard output.
+        stderr: What the code wrote to standard error.
+        value: The `repr` of the last expression, or None if there is none.
+        text: All output in the order it was written, and then, on a new line, the traceback or
+            else the value.
+        error: Why the call failed, or None. A command that merely exits non-zero has no error.
+        exit_code: The exit code. It is 1 after an uncaught exception, 128 plus the signal's number
+            after a kill, and None if the code never finished.
+        duration: How long the call took, in seconds.
+        sandbox_id: The id of the sandbox that ran the call.
+        scope: The keys of the call's scopes, followed by the names of its agents.
+        displays: The plots and other rich outputs.
+        files: The files under /outputs that the call created or changed.
+        output_path: A file in the guest that holds the call's text, or None if that text is short.
+        state_lost: Whether variables were lost, during this call or since the previous one.
+        dropped_bytes: How much output exceeded the policy's `max_output_bytes`. The start and the
+            end of the output are kept.
+        notes: Messages from the sandbox itself, such as why a file was not copied.
+    """
 
     status: str = "ok"
     stdout: str = ""
     stderr: str = ""
     value: str | None = None
     text: str = ""
-    """All output in the order written, then, on a new line, the traceback or else the value."""
     error: ErrorInfo | None = None
     exit_code: int | None = 0
     duration: float = 0.0
@@ -71,17 +117,33 @@ class Result(_Frozen):
     state_lost: bool = False
     dropped_bytes: int = 0
     notes: list[str] = []
-    """Sentences from the sandbox itself, such as why a file was not copied."""
 
     @property
     def ok(self) -> bool:
+        """Whether `status` is `"ok"`."""
         return self.status == "ok"
 
     def render(
         self, max_tokens: int = 2000, *, model: str | Callable[[str], int] | None = None
     ) -> str:
-        """What a model should read of this result, in at most `max_tokens` tokens."""
-        from agent_sandbox._rendering.render import render  # tiktoken is slow to import
+        """Format this result for a model to read, within a budget of tokens.
+
+        Terminal escapes are removed, repeated lines are folded, and long parts lose their middle.
+        The status and the error take priority over the output.
+
+        Args:
+            max_tokens: The budget, which includes all markers. It must be at least 16.
+            model: How tokens are counted, as for `count_tokens`.
+
+        Returns:
+            A text of at most `max_tokens` tokens.
+
+        Raises:
+            InvalidArgumentError: `max_tokens` is not an integer of at least 16, or `model` is
+                invalid.
+        """
+        # This is imported late to keep it out of the package's import time.
+        from agent_sandbox._rendering.render import render
 
         return render(self, max_tokens, model=model)
 

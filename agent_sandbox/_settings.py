@@ -1,4 +1,4 @@
-"""What the environment configures. Read at each use, so that a change takes effect."""
+"""Settings from environment variables. They are read at each use, so a change takes effect."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ from platformdirs import user_cache_path
 
 
 def home() -> Path:
+    """Return the cache's folder, which may not exist yet."""
     configured = os.environ.get("AGENT_SANDBOX_HOME")
     folder = Path(configured).expanduser() if configured else user_cache_path("agent-microvm")
     return folder.absolute()

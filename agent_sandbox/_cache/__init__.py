@@ -1,1 +1,1 @@
-"""Folders that are built once and shared between processes, and the bound on their size."""
+"""Folders that are built once and shared between processes, and the limit on their total size."""

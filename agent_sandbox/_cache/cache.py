@@ -1,4 +1,4 @@
-"""Folders that are built once, named by what went into them, and either whole or absent."""
+"""The cache's entries: folders that are built once, keyed by their inputs, and never partial."""
 
 import hashlib
 import json
@@ -17,67 +17,81 @@ from typing import Self
 
 from agent_sandbox import _settings
 from agent_sandbox._cache.integrity import Seal
-from agent_sandbox._cache.pins import Build, Pin, unless_held
+from agent_sandbox._cache.pins import Build, Pin, lock_if_unpinned
 from agent_sandbox._errors import ImageError, InvalidArgumentError, host_files
-from agent_sandbox._privacy import exposure, make_private
+from agent_sandbox._privacy import find_exposure, make_private
 
 logger = logging.getLogger("agent_sandbox")
 
-# Raise it when an entry's layout changes in a way that its key does not show.
+# Increase this when an entry's layout changes in a way that its key does not reflect.
 _FORMAT = 1
-# An entry with more files is checked only before something is made from it, or run on it.
-_QUICK_TO_CHECK = 64
-_MADE_FROM_TREES = ("layers", "images", "drives")
+# An entry with more files than this is too slow to check at every use. It is checked only before
+# something is built from it or run on it.
+_MAX_FILES_TO_CHECK_ALWAYS = 64
+_KINDS_BUILT_FROM_TREES = ("layers", "images", "drives")
+# Other releases may share the cache, so the keys in a record's file must not change.
+_CHECKSUMS_KEY = "seal"
 
 
 class DamageFound(ImageError):
-    """An entry that the work relied on is damaged. It is gone now, so a second try builds it."""
+    """A cache entry was damaged and has been removed, so a second attempt will rebuild it."""
 
 
 @dataclass
-class Work:
-    """What a `pruning.building` block has asked for so far."""
+class BuildContext:
+    """The state of one `pruning.building` block."""
 
-    hold: Pin
+    pin: Pin
+    """Pins every entry that the block has asked for."""
     added: bool = False
+    """Whether the block has added an entry to the cache."""
 
 
-class _Thread(threading.local):
-    work: Work | None = None
+class _ThreadState(threading.local):
+    context: BuildContext | None = None
 
 
-this_thread = _Thread()
+this_thread = _ThreadState()
 
 
 @dataclass(frozen=True)
 class Record:
-    """Lies beside an entry, for listing, pruning and checking. An entry works without it."""
+    """An entry's metadata, stored beside it as JSON. An entry still works if this is missing."""
 
     label: str = ""
     bytes: int = 0
     sources: list[str] = field(default_factory=list)
-    """The entries that were held when it was built."""
+    """The names of the entries that were pinned when this one was built."""
     seal: Seal | None = None
 
     @classmethod
     def of(cls, entry: Path) -> Self:
+        """Read an entry's record, or return an empty one if it is missing or unreadable."""
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             fields = json.loads(entry.with_suffix(".json").read_text())
             if fields.pop("version") == _FORMAT:
-                seal = fields.pop("seal", None)
-                return cls(**fields, seal=seal and Seal(**seal))
+                stored = fields.pop(_CHECKSUMS_KEY, None)
+                return cls(**fields, seal=Seal(**stored) if stored else None)
         return cls()
 
     def save(self, entry: Path) -> None:
-        entry.with_suffix(".json").write_text(json.dumps({"version": _FORMAT, **asdict(self)}))
+        fields = {
+            "version": _FORMAT,
+            "label": self.label,
+            "bytes": self.bytes,
+            "sources": self.sources,
+            _CHECKSUMS_KEY: asdict(self.seal) if self.seal else None,
+        }
+        entry.with_suffix(".json").write_text(json.dumps(fields))
 
 
 def digest(*ingredients: object) -> str:
+    """Make a cache key from JSON values."""
     return hashlib.sha256(json.dumps([_FORMAT, *ingredients]).encode()).hexdigest()[:24]
 
 
 def file_fingerprints(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Stands in for the content of the host's files, which is too slow to hash at each start."""
+    """List each file's path, size and mtime. Hashing the content at every start is too slow."""
     found = []
     for path in paths:
         try:
@@ -89,21 +103,24 @@ def file_fingerprints(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 
 
 def writing_cache() -> AbstractContextManager[None]:
+    """Report an OSError in the block as a failure to write the cache, with a remedy."""
     doing = f"write to the cache at {_settings.home()}"
     return host_files(doing, "Set AGENT_SANDBOX_HOME to a folder that this user can write.")
 
 
 def section(name: str) -> Path:
-    """A part of the cache that only this user can enter."""
+    """Return a subfolder of the cache, after making sure that only this user can enter it."""
     home = _settings.home()
     with writing_cache():
         make_private(home)
-        if how := exposure(home):
+        problem = find_exposure(home)
+        if problem:
             raise InvalidArgumentError(
                 f"Another user can write to the cache at {home}, and could plant programs in it: "
-                f"{how}. Change that, or set AGENT_SANDBOX_HOME to a folder of this user's own."
+                f"{problem}. Change that, or set AGENT_SANDBOX_HOME to a folder of this user's own."
             )
-        make_private(folder := home / name)
+        folder = home / name
+        make_private(folder)
         status = folder.lstat()
         if sys.platform != "win32" and (status.st_mode & 0o077 or status.st_uid != os.geteuid()):
             raise InvalidArgumentError(
@@ -118,41 +135,46 @@ def existing(kind: str, key: str) -> Path | None:
 
 
 def cached(kind: str, key: str, build: Callable[[Path], object], label: str = "") -> Path:
-    """The entry's folder, which `build` fills if nobody has yet. Blocks while another does."""
+    """Return an entry's folder, first calling `build` to fill it if it does not exist.
+
+    This blocks while another thread or process builds the same entry.
+    """
     entry = section(kind) / key
-    if (seal := Record.of(entry).seal) and seal.files <= _QUICK_TO_CHECK:
+    seal = Record.of(entry).seal
+    if seal and seal.files <= _MAX_FILES_TO_CHECK_ALWAYS:
         _discard_if_damaged(entry)
     while True:
         if not entry.is_dir():
             _build(entry, build, label)
-        with suppress(FileNotFoundError):  # it was pruned just now
-            if current := this_thread.work:
-                current.hold.add(Build.at(entry))
+        with suppress(FileNotFoundError):  # Another process has just pruned it, so build it again.
+            if this_thread.context:
+                this_thread.context.pin.add(Build.at(entry))
             return entry
 
 
 def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
     from filelock import FileLock
 
-    kind, current = entry.parent.name, this_thread.work
-    if current and kind in _MADE_FROM_TREES:
-        check(held.path for held in current.hold.builds)
+    kind = entry.parent.name
+    context = this_thread.context
+    if context and kind in _KINDS_BUILT_FROM_TREES:
+        check(pinned.path for pinned in context.pin.builds)
     with writing_cache(), FileLock(f"{entry}.lock"):
         if entry.is_dir():
             return
         for abandoned in entry.parent.glob(f"{entry.name}.partial-*"):
-            remove_unless_held(abandoned)
+            remove_unless_pinned(abandoned)
         partial = Path(tempfile.mkdtemp(prefix=f"{entry.name}.partial-", dir=entry.parent))
         try:
             build(partial)
             sources = []
-            if current:
-                current.added = True
-                sources = [name_of(held.path) for held in current.hold.builds]
-            # A snapshot is as large as a guest's memory, and as quick to make again as to read.
+            if context:
+                context.added = True
+                sources = [name_of(pinned.path) for pinned in context.pin.builds]
+            # A snapshot is as large as a guest's memory, so hashing it costs as much as rebuilding.
             seal = Seal.of(partial, with_content=kind != "snapshots")
             Record(label, sum(disk_use(partial).values()), sources, seal).save(entry)
-            # Or a power cut could leave the name in place and the files empty.
+            # Without this, a power cut could leave the entry in place with empty files.
             if sys.platform == "linux":
                 subprocess.run(["/bin/sync", "--file-system", partial], check=False)
             partial.rename(entry)
@@ -161,15 +183,18 @@ def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
 
 
 def check(entries: Iterable[Path], *, thoroughly: bool = False) -> None:
-    if damaged := [entry for entry in entries if _discard_if_damaged(entry, thoroughly)]:
+    """Remove the entries that are damaged, and raise DamageFound if there were any."""
+    damaged = [entry for entry in entries if _discard_if_damaged(entry, thoroughly)]
+    if damaged:
         raise DamageFound(f"{damaged[0]} was damaged, and has been removed. Try again.")
 
 
 def _discard_if_damaged(entry: Path, thoroughly: bool = False) -> bool:
     with suppress(FileNotFoundError):
-        build, seal = Build.at(entry), Record.of(entry).seal
-        if seal is not None and not seal.fits(entry, thoroughly=thoroughly):
-            if build.exists:  # or another process has seen to it
+        build = Build.at(entry)
+        seal = Record.of(entry).seal
+        if seal is not None and not seal.matches(entry, thoroughly=thoroughly):
+            if build.exists:  # Another process may have replaced it already.
                 logger.warning("%s is damaged, so it is made again.", entry)
                 discard(entry)
             return True
@@ -181,7 +206,7 @@ def name_of(entry: Path) -> str:
 
 
 def disk_use(entry: Path) -> dict[int, int]:
-    """The bytes that each inode takes."""
+    """Map each inode under `entry` to the bytes that it takes on disk."""
     found = {}
     for folder, _, files in os.walk(entry):
         for name in (".", *files):
@@ -191,33 +216,34 @@ def disk_use(entry: Path) -> dict[int, int]:
     return found
 
 
-def set_aside(entry: Path) -> Path | None:
-    """Take an entry away in one step, so that nobody sees a part of it, and say where it is."""
-    aside = entry.with_name(f"{entry.name}.partial-{os.urandom(4).hex()}")
+def rename_for_removal(entry: Path) -> Path | None:
+    """Rename an entry, so that nobody sees it half deleted, and return its new path if any."""
+    renamed = entry.with_name(f"{entry.name}.partial-{os.urandom(4).hex()}")
     try:
         entry.with_suffix(".json").unlink(missing_ok=True)
-        return entry.rename(aside)
+        return entry.rename(renamed)
     except FileNotFoundError:
         return None
 
 
 def discard(entry: Path) -> None:
     with writing_cache():
-        if aside := set_aside(entry):
-            remove_unless_held(aside)
+        renamed = rename_for_removal(entry)
+        if renamed:
+            remove_unless_pinned(renamed)
 
 
-def remove_unless_held(aside: Path) -> None:
-    """Guests may still be running on what was set aside. A later build or pruning removes that."""
+def remove_unless_pinned(renamed: Path) -> None:
+    """Delete a renamed entry, unless guests still use it. A later build or prune retries."""
     if sys.platform != "win32":
-        with unless_held(aside) as free:
-            if not free:
+        with lock_if_unpinned(renamed) as is_unpinned:
+            if not is_unpinned:
                 return
-    shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
 def progress(message: str) -> None:
-    """Announce one-off work: to the log, or else to a person who would think that we hang."""
+    """Announce slow one-time work in the log, or else on a terminal, where it looks like a hang."""
     if logger.isEnabledFor(logging.INFO):
         logger.info("%s", message)
     elif sys.stderr is not None and sys.stderr.isatty():

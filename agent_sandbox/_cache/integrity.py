@@ -1,4 +1,4 @@
-"""Tells whether an entry of the cache is still as it was built. It finds accidents, not attacks."""
+"""Checks that a cache entry is unchanged since its build. It detects accidents, not attacks."""
 
 import os
 import zlib
@@ -12,11 +12,16 @@ _Listing = list[tuple[str, os.stat_result]]
 
 @dataclass(frozen=True)
 class Seal:
+    """Checksums of an entry. The field names are stored on disk, where other releases read them."""
+
     files: int
+    """The number of files."""
     outline: int
-    """A checksum of names, sizes and times. Those are in seconds, as many archives keep them."""
+    """A checksum of names, sizes and mtimes. It uses whole seconds, as many archives do."""
     newest_ns: int
+    """The latest mtime of any file."""
     content: int | None
+    """A checksum of the files' content, if that was read."""
 
     @classmethod
     def of(cls, entry: Path, *, with_content: bool) -> Self:
@@ -24,8 +29,8 @@ class Seal:
         content = _content(entry, listing) if with_content else None
         return cls(len(listing), _outline(listing), _newest(listing), content)
 
-    def fits(self, entry: Path, *, thoroughly: bool = False) -> bool:
-        """Content is slow to read, so unless `thoroughly` it is read only if the rest differs."""
+    def matches(self, entry: Path, *, thoroughly: bool = False) -> bool:
+        """Compare the metadata, and the content too if the metadata differs or `thoroughly`."""
         listing = _listing(entry)
         looks_same = _outline(listing) == self.outline and _newest(listing) <= self.newest_ns
         if self.content is None or (looks_same and not thoroughly):
@@ -34,8 +39,10 @@ class Seal:
 
 
 def _listing(entry: Path) -> _Listing:
-    """Without folders, since a backend may add a mount point."""
-    found, pending, prefix = [], [str(entry)], len(str(entry)) + 1
+    """List the entry's files. Folders are left out, since a backend may add a mount point."""
+    found = []
+    pending = [str(entry)]
+    prefix = len(str(entry)) + 1
     while pending:
         with suppress(OSError), os.scandir(pending.pop()) as members:
             for member in members:
@@ -59,8 +66,9 @@ def _content(entry: Path, listing: _Listing) -> int:
     checksum = 0
     for name, _ in listing:
         checksum = zlib.crc32(os.fsencode(f"{name}\0"), checksum)
+        path = entry / name
         with suppress(OSError):
-            if (path := entry / name).is_symlink():
+            if path.is_symlink():
                 checksum = zlib.crc32(os.fsencode(os.readlink(path)), checksum)
             elif path.is_file():
                 with path.open("rb", buffering=0) as file:

@@ -1,7 +1,7 @@
 """Marks entries of the cache as in use, for every process to see.
 
-A hold is a shared `flock` on the entry's folder, so it ends with its process, however that ends.
-The folder's mtime tells it from a later build of the same name, and its ctime is its last use.
+A pin is a shared `flock` on the entry's folder, so it is released however its process ends. The
+folder's mtime distinguishes it from a later build with the same key, and its ctime is its last use.
 """
 
 import errno
@@ -22,10 +22,10 @@ if sys.platform != "win32":
 
 @dataclass(frozen=True)
 class Build:
-    """One build of an entry. Another of the same name may differ, as a drive's layout does."""
+    """One particular build of an entry. A rebuild can differ, as a drive's block layout does."""
 
     path: Path
-    finished: int
+    mtime_ns: int
 
     @classmethod
     def at(cls, path: Path) -> Self:
@@ -39,17 +39,24 @@ class Build:
             return False
 
 
+@dataclass
+class _SharedLock:
+    fd: int
+    pins: set["Pin"]
+
+
 class _Locks:
-    """One descriptor for each entry, however many guests use it."""
+    """This process's locks: one file descriptor for each entry, however many guests use it."""
 
     def __init__(self) -> None:
-        self.guard = threading.Lock()
-        self.open: dict[Build, tuple[int, set[Pin]]] = {}
+        self.mutex = threading.Lock()
+        self.open: dict[Build, _SharedLock] = {}
 
     def forget_parent(self) -> None:
-        for folder, _ in self.open.values():
-            os.close(folder)
-        self.guard, self.open = threading.Lock(), {}
+        for lock in self.open.values():
+            os.close(lock.fd)
+        self.mutex = threading.Lock()
+        self.open = {}
 
 
 _locks = _Locks()
@@ -57,8 +64,10 @@ after_fork(_locks.forget_parent)
 
 
 class Pin:
+    """Keeps entries from being pruned until `release` is called or the process ends."""
+
     def __init__(self, builds: Iterable[Build] = ()) -> None:
-        """Raises FileNotFoundError, and holds nothing, if one of them has been removed."""
+        """Pin all of `builds`, or none: raise FileNotFoundError if one has been removed."""
         self.builds: list[Build] = []
         try:
             for build in builds:
@@ -70,26 +79,29 @@ class Pin:
     def add(self, build: Build) -> None:
         if build in self.builds or sys.platform == "win32":
             return
-        with _locks.guard:
+        with _locks.mutex:
             if build not in _locks.open:
-                _locks.open[build] = (_lock_shared(build), set())
-            _locks.open[build][1].add(self)
+                _locks.open[build] = _SharedLock(_lock_shared(build), set())
+            _locks.open[build].pins.add(self)
         self.builds.append(build)
 
     def release(self) -> None:
-        with _locks.guard:
-            for build in reversed(self.builds):  # so that nothing looks older than what it serves
-                folder, holders = _locks.open.get(build, (-1, set()))
-                if holders == {self}:
+        with _locks.mutex:
+            # In reverse order, so that no entry looks older than the entries built from it.
+            for build in reversed(self.builds):
+                lock = _locks.open.get(build)
+                if lock is None:
+                    continue
+                lock.pins.discard(self)
+                if not lock.pins:
                     del _locks.open[build]
-                    _note_use(folder)
-                    os.close(folder)
-                holders.discard(self)
+                    _record_use(lock.fd)
+                    os.close(lock.fd)
 
 
 @contextmanager
-def unless_held(entry: Path) -> Iterator[bool]:
-    """Whether nobody holds the entry. If so, nobody can until the block ends: keep it short."""
+def lock_if_unpinned(entry: Path) -> Iterator[bool]:
+    """Yield whether the entry is unpinned. If so, pinning it blocks until the block ends."""
     try:
         folder = os.open(entry, os.O_RDONLY)
     except OSError:
@@ -98,10 +110,10 @@ def unless_held(entry: Path) -> Iterator[bool]:
     try:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            free = os.path.samestat(os.fstat(folder), entry.stat())
+            is_unpinned = os.path.samestat(os.fstat(folder), entry.stat())
         except OSError:
-            free = False
-        yield free
+            is_unpinned = False
+        yield is_unpinned
     finally:
         os.close(folder)
 
@@ -109,17 +121,19 @@ def unless_held(entry: Path) -> Iterator[bool]:
 def _lock_shared(build: Build) -> int:
     folder = os.open(build.path, os.O_RDONLY)
     try:
-        with suppress(OSError):  # where folders cannot be locked, `unless_held` frees none either
+        # Where folders cannot be locked, `lock_if_unpinned` fails too, so nothing is ever pruned.
+        with suppress(OSError):
             fcntl.flock(folder, fcntl.LOCK_SH)
-        if not build.exists or os.fstat(folder).st_mtime_ns != build.finished:
+        if not build.exists or os.fstat(folder).st_mtime_ns != build.mtime_ns:
             raise FileNotFoundError(errno.ENOENT, "It was pruned", str(build.path))
     except BaseException:
         os.close(folder)
         raise
-    _note_use(folder)
+    _record_use(folder)
     return folder
 
 
-def _note_use(folder: int) -> None:
-    with suppress(OSError):  # a cache may be read-only
+def _record_use(folder: int) -> None:
+    """Update the folder's ctime without changing its mtime."""
+    with suppress(OSError):  # The cache may be read-only.
         os.fchmod(folder, os.fstat(folder).st_mode)

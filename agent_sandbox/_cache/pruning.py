@@ -1,4 +1,4 @@
-"""Keeps the cache within its bound: what was used longest ago goes first, and nothing in use."""
+"""Keeps the cache within its size limit by evicting the least recently used, unpinned entries."""
 
 import math
 import os
@@ -12,14 +12,15 @@ from functools import cached_property
 from pathlib import Path
 
 from agent_sandbox._cache import cache
-from agent_sandbox._cache.pins import Pin, unless_held
+from agent_sandbox._cache.pins import Pin, lock_if_unpinned
 from agent_sandbox._errors import InvalidArgumentError
 
-# Each is made from those after it. Backends' programs and kernels stay: they are few and small.
+# Each kind is built from the kinds after it. Backends' programs and kernels are never pruned,
+# since they are few and small.
 _KINDS = ("snapshots", "drives", "images", "layers", "bases", "libraries")
-# What has just been built is held by nobody until its first guest starts.
+# A new entry is not pinned until its first guest starts, so it is spared for this long.
 _GRACE_SECONDS = 60
-_LONGEST_BUILD_SECONDS = 24 * 3600
+_MAX_BUILD_SECONDS = 24 * 3600
 GIB = 1024**3
 
 
@@ -34,8 +35,8 @@ class Entry:
 
     @property
     def in_use(self) -> bool:
-        with unless_held(self.path) as free:
-            return not free
+        with lock_if_unpinned(self.path) as is_unpinned:
+            return not is_unpinned
 
     @cached_property
     def record(self) -> cache.Record:
@@ -46,16 +47,16 @@ class Entry:
         return cache.disk_use(self.path)
 
     def remove(self) -> bool:
-        """False if it is in use."""
-        with unless_held(self.path) as free:
-            aside = cache.set_aside(self.path) if free else None
-        if aside:
-            shutil.rmtree(aside, ignore_errors=True)
-        return aside is not None
+        """Remove the entry unless it is in use, and return whether it was removed."""
+        with lock_if_unpinned(self.path) as is_unpinned:
+            renamed = cache.rename_for_removal(self.path) if is_unpinned else None
+        if renamed:
+            shutil.rmtree(renamed, ignore_errors=True)
+        return renamed is not None
 
 
 def entries() -> list[Entry]:
-    """In the order in which they would go."""
+    """List the entries that can be pruned, least recently used first."""
     found = []
     for kind in _KINDS:
         for path in cache.section(kind).iterdir():
@@ -65,73 +66,80 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def size(some: Iterable[Entry]) -> int:
-    """Their bytes on disk, with a file that several share counted once."""
-    return sum({inode: used for entry in some for inode, used in entry.files.items()}.values())
+def size(entries: Iterable[Entry]) -> int:
+    """Return the bytes that these entries take on disk, counting a shared file once."""
+    by_inode = {inode: used for entry in entries for inode, used in entry.files.items()}
+    return sum(by_inode.values())
 
 
 def gibibytes(variable: str, default: float) -> float:
-    """A setting, in bytes."""
+    """Read an environment variable that is given in GiB, and return it in bytes."""
     value = os.environ.get(variable) or default
     with suppress(ValueError):
-        if (number := float(value)) >= 0:
+        number = float(value)
+        if number >= 0:
             return number * GIB
     raise InvalidArgumentError(
         f"{variable} is {value!r}. Set it to a number of GiB, such as {default}, or to 'inf'."
     )
 
 
-def bound() -> float:
+def size_limit() -> float:
     return gibibytes("AGENT_SANDBOX_CACHE_GB", 20)
 
 
 def shrink(to_bytes: float, *, spare_seconds: float = 0) -> list[Entry]:
-    """Remove entries until the rest fit or are all in use, and return those that went."""
+    """Remove entries until the rest fit or are all in use, and return the removed ones."""
     _clear_abandoned()
-    every, now = entries(), time.time()
-    # This sum counts a shared file many times, but reads no folder.
-    if sum(entry.record.bytes or size([entry]) for entry in every) <= to_bytes:
+    all_entries = entries()
+    now = time.time()
+    # This quick upper bound counts shared files repeatedly, but need not walk any folder.
+    if sum(entry.record.bytes or size([entry]) for entry in all_entries) <= to_bytes:
         return []
-    sharers = Counter(inode for entry in every for inode in entry.files)
-    total, removed = size(every), []
-    for entry in every:
-        recent = spare_seconds and entry.last_used > now - spare_seconds
-        if total > to_bytes and not recent and entry.remove():
+    references = Counter(inode for entry in all_entries for inode in entry.files)
+    total = size(all_entries)
+    removed = []
+    for entry in all_entries:
+        is_recent = spare_seconds > 0 and entry.last_used > now - spare_seconds
+        if total <= to_bytes or is_recent:
+            continue
+        if entry.remove():
             removed.append(entry)
-            sharers.subtract(entry.files.keys())
-            total -= sum(used for inode, used in entry.files.items() if not sharers[inode])
+            references.subtract(entry.files.keys())
+            total -= sum(used for inode, used in entry.files.items() if not references[inode])
     return removed
 
 
 @contextmanager
 def building() -> Iterator[Pin]:
-    """Hold each entry that this thread asks for in the block, then make room for the new ones."""
-    if (work := cache.this_thread.work) is not None:
-        yield work.hold
+    """Pin each entry that this thread asks for in the block, and prune afterwards if any is new."""
+    if cache.this_thread.context is not None:
+        yield cache.this_thread.context.pin
         return
-    limit, work = bound(), cache.Work(Pin())
-    cache.this_thread.work = work
+    limit = size_limit()
+    context = cache.BuildContext(Pin())
+    cache.this_thread.context = context
     try:
-        yield work.hold
+        yield context.pin
     finally:
-        cache.this_thread.work = None
+        cache.this_thread.context = None
         try:
-            if work.added and limit < math.inf:
+            if context.added and limit < math.inf:
                 for entry in shrink(limit, spare_seconds=_GRACE_SECONDS):
                     cache.logger.debug("Pruned %s to keep the cache in its bound", entry.path)
         finally:
-            work.hold.release()
+            context.pin.release()
 
 
 def _clear_abandoned() -> None:
-    """What a build or a removal left when it was killed."""
+    """Delete the folders that killed builds and removals left behind."""
     from filelock import FileLock, Timeout
 
     for kind in _KINDS:
         for partial in cache.section(kind).glob("*.partial-*"):
             with suppress(Timeout), FileLock(partial.with_suffix(".lock"), timeout=0):
-                cache.remove_unless_held(partial)
+                cache.remove_unless_pinned(partial)
     for scratch in cache.section("scratch").iterdir():
         with suppress(FileNotFoundError):
-            if scratch.stat().st_mtime < time.time() - _LONGEST_BUILD_SECONDS:
+            if scratch.stat().st_mtime < time.time() - _MAX_BUILD_SECONDS:
                 shutil.rmtree(scratch, ignore_errors=True)

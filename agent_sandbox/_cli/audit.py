@@ -31,34 +31,42 @@ def audit(
 
 
 def _verify(file: Path) -> None:
-    count, last = 0, None
+    count = 0
+    last_hash = None
     for line in read(file):
         if line.flaw or line.event is None:
             raise InvalidArgumentError(_broken(file, line))
         if line.event["event"] == "torn":
             stderr.print(f"A write was cut short before line {line.number}.", style="yellow")
-        count, last = count + 1, line.event["hash"]
+        count += 1
+        last_hash = line.event["hash"]
     if not count:
         raise InvalidArgumentError(f"{file} holds no events, so there is no chain to check.")
-    stdout.print(f"The chain holds: {count} event{'s' * (count > 1)}. The last hash is {last}.")
+    events = "1 event" if count == 1 else f"{count} events"
+    stdout.print(f"The chain holds: {events}. The last hash is {last_hash}.")
 
 
 def _show(file: Path, tree: Tree) -> None:
-    first_flawed, count, unread = None, 0, None
+    count = 0
+    first_flawed = None
+    first_unreadable = None
     for line in read(file):
-        first_flawed = first_flawed or (line if line.flaw else None)
+        if line.flaw and first_flawed is None:
+            first_flawed = line
         if line.event is None:
-            unread = unread or line
+            first_unreadable = first_unreadable or line
         else:
             tree.add(line.event)
             count += 1
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack a guest's characters
+    # The terminal's encoding may lack some of the characters that a guest wrote.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     for text in tree.lines(ascii_only=stdout.options.ascii_only):
         stdout.print(text)
-    if unread:
-        raise InvalidArgumentError(f"{_broken(file, unread)} Only what can be read is shown.")
-    if first_flawed:  # no error, since an excerpt made with grep is worth showing
+    if first_unreadable:
+        problem = _broken(file, first_unreadable)
+        raise InvalidArgumentError(f"{problem} Only what can be read is shown.")
+    if first_flawed:  # This is only a warning, since an excerpt made with grep is worth showing.
         stderr.print(_broken(file, first_flawed), style="yellow")
     if not count:
         stderr.print(f"{file} holds no events.")

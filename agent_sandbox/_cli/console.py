@@ -1,4 +1,4 @@
-"""Progress and errors, on standard error."""
+"""The consoles that commands print to. Progress, warnings and errors go to standard error."""
 
 import logging
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ stdout = Console(soft_wrap=True, highlight=False, markup=False)
 stderr = Console(soft_wrap=True, highlight=False, markup=False, stderr=True)
 
 
-class _Lines(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else "dim"
         stderr.print(Text(harmless(record.getMessage()), style=style))
@@ -21,7 +21,8 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def showing_log() -> Iterator[None]:
-    logger, handler = logging.getLogger("agent_sandbox"), _Lines()
+    logger = logging.getLogger("agent_sandbox")
+    handler = _ConsoleHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""How the commands that pass on a guest's exit code end when it is not the guest that ends them."""
+"""The exit codes that a command uses when a signal or a failure ends it, and not the guest."""
 
 import signal
 from collections.abc import Iterator
@@ -9,13 +9,15 @@ import typer
 from agent_sandbox._cli.console import show_error
 from agent_sandbox._errors import SandboxError
 
-# As `timeout` and `docker run` have them.
-TIMED_OUT, OUR_FAILURE, KILLED = 124, 125, 137
+# These follow the conventions of `timeout` and `docker run`.
+TIMED_OUT = 124
+OUR_FAILURE = 125
+KILLED = 137
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Stopped(Exception):
-    """The output's reader has gone, which would have killed an ordinary program by this signal."""
+    """The command must exit as if this signal had killed it, as SIGPIPE does when a pipe closes."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -23,14 +25,14 @@ class Stopped(Exception):
 
 @contextmanager
 def ending_cleanly() -> Iterator[None]:
-    """A signal unwinds the block, so that the sandbox closes and the terminal is restored."""
+    """Turn signals and errors into exits that close the sandbox and restore the terminal."""
 
     def stop(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # a second one does not wait for that
+        signal.signal(number, signal.SIG_DFL)  # A second signal kills the process at once.
         raise SystemExit(128 + number)
 
     for number in STOPPING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, for example.
             signal.signal(number, stop)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Keeps a guest's bytes from commanding the user's terminal. Input may be cut anywhere."""
+"""Filters that keep a guest's output from controlling the terminal. Chunks may split anywhere."""
 
 import codecs
 import re
@@ -15,17 +15,18 @@ _SEQUENCE = re.compile(
     """,
     re.VERBOSE,
 )
-_LONGEST_SEQUENCE = 4096
-_OTHER_SCREEN = re.compile(r"\x1b\[\?(?:1049|1047|47)([hl])")
-# Colours, character set, keypad, cursor, wrapping, mouse, focus, paste, key protocols, margins.
-_USUAL_MODES = (
+_MAX_SEQUENCE_CHARS = 4096
+_ALTERNATE_SCREEN = re.compile(r"\x1b\[\?(?:1049|1047|47)([hl])")
+# This resets colours, character set, keypad, cursor, wrapping, mouse, focus, paste, keyboard
+# protocols and margins.
+_DEFAULT_MODES = (
     "\x1b[0m\x1b(B\x0f\x1b>\x1b[4l\x1b[?25;7h\x1b[?1;5;1000;1002;1003;1004;1006;2004l"
     "\x1b[<99u\x1b[>4m\x1b7\x1b[r\x1b8"
 )
 
 
 class PlainText:
-    """Drops colours, and spells out every other control code but tab and line ends."""
+    """Drops colours, and escapes every other control code except tab and line endings."""
 
     def __init__(self, *, redraws: bool) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -37,28 +38,31 @@ class PlainText:
 
 
 class Screen:
-    """Passes what draws. Drops what reaches further: clipboard, title, window, printer, files."""
+    """Passes sequences that draw, and drops those for the clipboard, title, window or printer."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
-        self._on_other_screen = False
+        self._on_alternate_screen = False
 
     def __call__(self, data: bytes) -> bytes:
-        text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
-        return _SEQUENCE.sub(self._vet, text).encode()
+        text = self._unfinished + self._decoder.decode(data)
+        self._unfinished = ""
+        return _SEQUENCE.sub(self._filter, text).encode()
 
     def reset(self) -> bytes:
-        """What undoes the modes that a program may have left on."""
-        return ("\x1b[?1049l" * self._on_other_screen + _USUAL_MODES).encode()
+        """Return the sequences that undo any modes that a program left on."""
+        leave_screen = "\x1b[?1049l" if self._on_alternate_screen else ""
+        return (leave_screen + _DEFAULT_MODES).encode()
 
-    def _vet(self, found: re.Match[str]) -> str:
-        if found["unfinished"] and len(found[0]) <= _LONGEST_SEQUENCE:
+    def _filter(self, found: re.Match[str]) -> str:
+        if found["unfinished"] and len(found[0]) <= _MAX_SEQUENCE_CHARS:
             self._unfinished = found[0]
-        if switch := _OTHER_SCREEN.fullmatch(found[0]):
-            self._on_other_screen = switch[1] == "h"
+        if switch := _ALTERNATE_SCREEN.fullmatch(found[0]):
+            self._on_alternate_screen = switch[1] == "h"
         return found["drawing"] or ""
 
 
 def harmless(text: str) -> str:
+    """Make text safe to print on a terminal."""
     return PlainText(redraws=False)(text.encode(errors="backslashreplace")).decode()

@@ -31,8 +31,8 @@ def _list_by_default(context: typer.Context) -> None:
 def list_images() -> None:
     """Show each image, with the size of its drive and snapshots included, latest first."""
     with showing_progress("Measuring"):
-        every = pruning.entries()
-        total = pruning.size(every)
+        entries = pruning.entries()
+        total = pruning.size(entries)
     table = Table(
         Column("ID", style="cyan", no_wrap=True),
         Column("Image", overflow="fold"),
@@ -42,20 +42,21 @@ def list_images() -> None:
         box=None,
         pad_edge=False,
     )
-    for image in reversed(_images(every)):
-        made = _made_from(image, every)
+    for image in reversed(_images(entries)):
+        made = _made_from(image, entries)
         table.add_row(
             image.path.name[:_ID_LENGTH],
             Text(image.record.label or "(no description)"),
             str(sum(entry.name.startswith("snapshots/") for entry in made)),
-            _bytes(pruning.size([image, *made])),
+            _format_size(pruning.size([image, *made])),
             Text("in use", "green") if image.in_use else _ago(time.time() - image.last_used),
         )
     if table.row_count:
         stdout.print(table, soft_wrap=False)
-    bound = "no bound" if pruning.bound() == math.inf else f"bound {_bytes(pruning.bound())}"
-    count = (_counted(table.row_count, "image"), "bold")
-    stdout.print(Text.assemble(count, f" in {_settings.home()}: {_bytes(total)} ({bound})"))
+    limit = pruning.size_limit()
+    bound = "no bound" if limit == math.inf else f"bound {_format_size(limit)}"
+    count = (_pluralize(table.row_count, "image"), "bold")
+    stdout.print(Text.assemble(count, f" in {_settings.home()}: {_format_size(total)} ({bound})"))
 
 
 @images.command()
@@ -73,39 +74,40 @@ def prune(
     if ids and keep_gb is not None:
         raise typer.BadParameter("give either IDs or --keep-gb, not both.")
     with showing_progress("Pruning"), writing_cache():
-        every = pruning.entries()
-        before = pruning.size(every)
-        wanted = [_named(prefix, _images(every)) for prefix in ids or ()]
+        entries = pruning.entries()
+        before = pruning.size(entries)
+        wanted = [_find_by_prefix(prefix, _images(entries)) for prefix in ids or ()]
         if wanted:
-            gone = {entry.name for entry in _remove(wanted, every)}
+            gone = {entry.name for entry in _remove(wanted, entries)}
         else:
             gone = {entry.name for entry in pruning.shrink((keep_gb or 0) * pruning.GIB)}
-    left = [entry for entry in every if entry.name not in gone]
-    removed = [image for image in _images(every) if image.name in gone]
+    left = [entry for entry in entries if entry.name not in gone]
+    removed = [image for image in _images(entries) if image.name in gone]
     if gone:
-        what = _counted(len(removed), "image") if removed else _counted(len(gone), "part")
-        freed = _bytes(before - pruning.size(left))
+        what = _pluralize(len(removed), "image") if removed else _pluralize(len(gone), "part")
+        freed = _format_size(before - pruning.size(left))
         stdout.print(Text.assemble("Removed ", (what, "bold"), " (", (freed, "green"), ")"))
     else:
         stdout.print("Nothing to remove")
     for image in removed:
         stdout.print(Text.assemble((" - ", "red"), _line(image)))
-    busy = [image for image in wanted or _images(left) if image.name not in gone and image.in_use]
+    candidates = wanted or _images(left)
+    busy = [image for image in candidates if image.name not in gone and image.in_use]
     for image in busy:
         stdout.print(Text.assemble((" = ", "yellow"), _line(image), (" is in use", "yellow")))
     if wanted and busy:
         raise typer.Exit(1)
 
 
-def _images(every: list[Entry]) -> list[Entry]:
-    return [entry for entry in every if entry.name.startswith("images/")]
+def _images(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.name.startswith("images/")]
 
 
-def _made_from(image: Entry, every: list[Entry]) -> list[Entry]:
-    return [entry for entry in every if image.name in entry.record.sources]
+def _made_from(image: Entry, entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if image.name in entry.record.sources]
 
 
-def _named(prefix: str, known: list[Entry]) -> Entry:
+def _find_by_prefix(prefix: str, known: list[Entry]) -> Entry:
     matches = [image for image in known if prefix and image.path.name.startswith(prefix)]
     if len(matches) != 1:
         which = "Several images have" if matches else "No image has"
@@ -115,14 +117,17 @@ def _named(prefix: str, known: list[Entry]) -> Entry:
     return matches[0]
 
 
-def _remove(wanted: list[Entry], every: list[Entry]) -> list[Entry]:
-    """These images, what was made from them, and the layers that no other image has."""
-    sources = {image: set(image.record.sources) for image in _images(every)}
-    made = {image: _made_from(image, every) for image in wanted}
+def _remove(wanted: list[Entry], entries: list[Entry]) -> list[Entry]:
+    """Remove these images, what was built from them, and the layers that no other image uses."""
+    sources = {image: set(image.record.sources) for image in _images(entries)}
+    made = {image: _made_from(image, entries) for image in wanted}
     gone = [image for image in made if image.remove()]
-    own = {name for image in gone for name in sources.pop(image)}.difference(*sources.values())
+    unshared = set()
+    for image in gone:
+        unshared |= sources.pop(image)
+    unshared.difference_update(*sources.values())
     parts = [entry for image in gone for entry in made[image]]
-    parts += [entry for entry in every if entry.name in own]
+    parts += [entry for entry in entries if entry.name in unshared]
     return gone + [part for part in parts if part.remove()]
 
 
@@ -130,7 +135,7 @@ def _line(image: Entry) -> Text:
     return Text.assemble((image.path.name[:_ID_LENGTH], "bold"), f" {image.record.label}".rstrip())
 
 
-def _bytes(count: float) -> str:
+def _format_size(count: float) -> str:
     unit, suffix = pick_unit_and_suffix(int(count), ["B", "KiB", "MiB", "GiB", "TiB"], 1024)
     return f"{count / unit:.{0 if unit == 1 else 1}f} {suffix}"
 
@@ -138,9 +143,9 @@ def _bytes(count: float) -> str:
 def _ago(seconds: float) -> str:
     for unit, length in {"day": 86400, "hour": 3600, "minute": 60}.items():
         if seconds >= length:
-            return f"{_counted(int(seconds // length), unit)} ago"
+            return f"{_pluralize(int(seconds // length), unit)} ago"
     return "just now"
 
 
-def _counted(count: int, noun: str) -> str:
+def _pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

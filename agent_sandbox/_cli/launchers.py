@@ -1,9 +1,10 @@
-"""Turns the command in an MCP client's config into one for a guest. Nothing of it is run here."""
+"""Translates an MCP client's server command into a guest's command, without running any of it."""
 
 import os
 import re
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from agent_sandbox._cli import installed, scripts
@@ -12,10 +13,19 @@ from agent_sandbox._policy import Policy
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _PYTHON_FLAGS = re.compile(r"-[BEIOPqsSu]+|-[WX].+")
-_TOOL = re.compile(r"(?P<name>[A-Za-z0-9][\w.-]*)(?P<extras>\[[\w.,-]*\])?(?P<version>[@=<>~!].*)?")
+# `--with` takes a list. A comma within extras, or between two versions, does not separate items.
+_BETWEEN_REQUIREMENTS = re.compile(r",(?=[A-Za-z])(?![^\[]*\])")
 _FLAGS_WITHOUT_EFFECT = {
-    *("-q", "--quiet", "-n", "--no-cache", "--refresh", "--isolated", "--no-progress"),
-    *("--no-project", "--script", "--native-tls"),
+    "-q",
+    "--quiet",
+    "-n",
+    "--no-cache",
+    "--refresh",
+    "--isolated",
+    "--no-progress",
+    "--no-project",
+    "--script",
+    "--native-tls",
 }
 _FOR_A_PROJECT = (
     "For a project in a folder, pass --input DIR and a --package for each of its dependencies, "
@@ -43,13 +53,15 @@ class Launch:
     def __init__(
         self, command: list[str], packages: list[str], inputs: list[Path], policy: Policy
     ) -> None:
-        self.packages, self.inputs = list(packages), list(inputs)
+        self.packages = list(packages)
+        self.inputs = list(inputs)
         self.programs: list[str] = []
         self.paths_left_out: list[str] = []
-        self._policy, self._user_knows = policy, bool(packages or inputs)
-        self.argv = self._translated(*command)
+        self._policy = policy
+        self._has_explicit_sources = bool(packages or inputs)
+        self.argv = self._translate(*command)
 
-    def _translated(self, program: str, *words: str) -> list[str]:
+    def _translate(self, program: str, *words: str) -> list[str]:
         name = os.path.basename(program)
         if name in _REFUSED:
             raise InvalidArgumentError(f"`{name}` {_REFUSED[name]}")
@@ -63,7 +75,8 @@ class Launch:
         if _PYTHON.fullmatch(name):
             return self._python(program, list(words))
         if name in ("node", "bash", "sh"):
-            self.programs += ["node"] * (name == "node")
+            if name == "node":
+                self.programs.append("node")
             if words and os.path.isfile(words[0]):
                 return [name, self._script(Path(words[0])), *self._arguments(words[1:])]
             return [name, *self._arguments(words)]
@@ -72,29 +85,31 @@ class Launch:
     def _tool(self, launcher: str, words: list[str]) -> list[str]:
         source = self._take_options(launcher, words)
         if _PYTHON.fullmatch(words[0]):
-            self.packages += [_requirement(source)] if source else []
+            if source:
+                self.packages.append(_requirement(source))
             return ["python", *self._arguments(words[1:])]
         self.packages.append(_requirement(source or words[0]))
-        return [re.split(r"[\[@=<>~!]", words[0])[0], *self._arguments(words[1:])]
+        # With --from, the first word is only a command's name, which need not be a requirement.
+        command = re.split(r"[\[@=<>~!]", words[0])[0]
+        return [command, *self._arguments(words[1:])]
 
     def _uv_run(self, words: list[str]) -> list[str]:
         self._take_options("uv run", words)
-        self._user_knows |= bool(self.packages)
-        return self._translated(*words)
+        self._has_explicit_sources |= bool(self.packages)
+        return self._translate(*words)
 
     def _take_options(self, launcher: str, words: list[str]) -> str | None:
-        """Removes the launcher's own options. Returns the package, if one of them names it."""
+        """Remove the launcher's options from `words`, and return the package if one names it."""
         source = None
         while words and words[0].startswith("-"):
             option, has_value, value = words.pop(0).partition("=")
             if option in ("--from", "--spec", "--with", "-w"):
-                value = value if has_value or not words else words.pop(0)
+                if words and not has_value:
+                    value = words.pop(0)
                 if option in ("--from", "--spec"):
                     source = value
                 else:
-                    self.packages += map(
-                        _requirement, re.split(r",(?=[A-Za-z])(?![^\[]*\])", value)
-                    )
+                    self.packages += map(_requirement, _BETWEEN_REQUIREMENTS.split(value))
             elif option in ("--directory", "--project"):
                 raise InvalidArgumentError(f"{option} cannot be followed. {_FOR_A_PROJECT}")
             elif option not in _FLAGS_WITHOUT_EFFECT and option != "--":
@@ -119,12 +134,15 @@ class Launch:
         return [*argv, *self._arguments(words)]
 
     def _add_module(self, python: str, module: str) -> None:
-        if (self._user_knows and self.packages) or module.split(".")[0] in sys.stdlib_module_names:
+        if self._has_explicit_sources and self.packages:
+            return
+        if module.split(".")[0] in sys.stdlib_module_names:
             return
         found = shutil.which(python)
-        if found and (requirement := installed.with_module(Path(found), module)):
+        requirement = installed.with_module(Path(found), module) if found else None
+        if requirement:
             self.packages.append(requirement)
-        elif not self._user_knows:
+        elif not self._has_explicit_sources:
             raise InvalidArgumentError(
                 f"{found or python} has no package from an index with the module {module}. Pass "
                 "--package NAME; or for code in a folder, --input DIR --env PYTHONPATH=/inputs/DIR."
@@ -140,13 +158,15 @@ class Launch:
                 "--package NAME. The command and each of its arguments are separate words."
             )
         path = Path(found)
-        if requirement := installed.with_command(path.resolve()):
+        requirement = installed.with_command(path.resolve())
+        if requirement:
             self.packages.append(requirement)
             return [path.resolve().name]
-        if language := scripts.evident_language(path):
+        language = scripts.evident_language(path)
+        if language:
             self.programs += scripts.programs_for(language)
             return [scripts.INTERPRETERS[language], self._script(path)]
-        # As an input, since Image(programs=...) has the host's loader look at it.
+        # It is copied as an input, since Image(programs=...) would run the host's loader on it.
         return [scripts.place_of(path, self.inputs, self._policy)]
 
     def _script(self, path: Path) -> str:
@@ -161,23 +181,33 @@ class Launch:
         return [self._argument(word) for word in words]
 
     def _argument(self, word: str) -> str:
-        """A host path becomes the guest's. A bare name may mean anything, so it is left."""
-        option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+        """Translate a host path to the guest's. A bare name could mean anything, so it is kept."""
+        option = ""
+        path = word
+        if word.startswith("-"):
+            name, equals, path = word.partition("=")
+            option = name + equals
         if not (("/" in path or path == ".") and os.path.exists(path)):
             return word
-        if place := scripts.place_among(Path(path), self.inputs):
-            return option + equals + place
+        place = scripts.place_among(Path(path), self.inputs)
+        if place:
+            return option + place
         if path not in ("/", "/tmp", "/workspace") and not path.startswith("/dev/"):
             self.paths_left_out.append(path)
         return word
 
 
 def _requirement(source: str) -> str:
-    tool = _TOOL.fullmatch(source.replace(" ", ""))
-    if tool is None or "/" in source or source.endswith(".whl"):
-        raise InvalidArgumentError(
-            f"{source!r} is not a package in an index, and building it would run its code on the "
-            f"host. {_FOR_A_PROJECT}"
-        )
-    version = (tool["version"] or "").removeprefix("@latest").replace("@", "==")
-    return f"{tool['name']}{tool['extras'] or ''}{version}"
+    """Turn a launcher's argument, such as `tool[extra]@1.2`, into a requirement."""
+    from packaging.requirements import Requirement
+
+    text = source.replace(" ", "").removesuffix("@latest").replace("@", "==")
+    if "/" not in text and not text.endswith(".whl"):
+        # Deeply nested markers exhaust the parser's stack.
+        with suppress(ValueError, RecursionError):
+            Requirement(text)
+            return text
+    raise InvalidArgumentError(
+        f"{source!r} is not a package in an index, and building it would run its code on the "
+        f"host. {_FOR_A_PROJECT}"
+    )

@@ -51,12 +51,19 @@ def _options(
 
 
 def main() -> None:
-    # A standard stream that is closed would lend its number to one of our own files or sockets.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(spare, True)
-    os.close(spare)
+    _open_standard_streams()
     try:
         app()
     except SandboxError as error:
         show_error(error)
         raise SystemExit(1) from None
+
+
+def _open_standard_streams() -> None:
+    """Point closed standard streams at /dev/null, so none of our files or sockets gets their fd."""
+    while True:
+        fd = os.open(os.devnull, os.O_RDWR)
+        if fd > 2:
+            os.close(fd)
+            return
+        os.set_inheritable(fd, True)

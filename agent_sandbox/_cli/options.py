@@ -51,8 +51,9 @@ def policy_from(file: Path | None) -> Policy:
 
 
 def image_from(packages: list[str] | None, minimal: bool, programs: Iterable[str] = ()) -> Image:
-    usual = () if minimal else Image().packages
-    return Image(dict.fromkeys((*usual, *(packages or ()))), programs=programs)
+    names = [] if minimal else list(Image().packages)
+    names += packages or []
+    return Image(dict.fromkeys(names), programs=programs)
 
 
 def inputs_from(paths: list[Path] | None) -> list[Path]:

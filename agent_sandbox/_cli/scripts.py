@@ -31,7 +31,9 @@ def language_of(script: Path | None, named: str | None = None) -> str:
 
 
 def evident_language(script: Path) -> str | None:
-    if language := _SUFFIXES.get(script.suffix.lower()):
+    """Detect a script's language from its suffix or its #! line."""
+    language = _SUFFIXES.get(script.suffix.lower())
+    if language:
         return language
     shebang = _SHEBANG.match(_head(script)[:256])
     return language_named(shebang[1], tuple(INTERPRETERS)) if shebang else None
@@ -42,8 +44,9 @@ def programs_for(language: str) -> list[str]:
 
 
 def dependencies_of(script: Path) -> list[str]:
-    """Those in its inline metadata (PEP 723), as `uv run` reads them."""
-    if not (block := _METADATA.search(_head(script))):
+    """Return the dependencies in a script's inline metadata (PEP 723), as `uv run` reads them."""
+    block = _METADATA.search(_head(script))
+    if block is None:
         return []
     try:
         listed = tomllib.loads(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies", [])
@@ -58,7 +61,7 @@ def dependencies_of(script: Path) -> list[str]:
 
 
 def place_among(path: Path, inputs: list[Path]) -> str | None:
-    """Where the guest has a host path that is one of the inputs, or inside one."""
+    """Return the guest's path for a host path that is one of the inputs, or is inside one."""
     for given in inputs:
         if path.resolve().is_relative_to(given.resolve()):
             return str("/inputs" / Path(given.name) / path.resolve().relative_to(given.resolve()))
@@ -66,11 +69,16 @@ def place_among(path: Path, inputs: list[Path]) -> str | None:
 
 
 def place_of(script: Path, inputs: list[Path], policy: Policy) -> str:
-    """Adds it to `inputs` if need be: alone, since its folder may hold anything."""
-    if (place := place_among(script, inputs)) is None:
+    """Return the guest's path for a script, adding it to `inputs` if it is not among them.
+
+    Only the script is added, since its folder may contain anything.
+    """
+    place = place_among(script, inputs)
+    if place is None:
         inputs.append(script.absolute())
         place = f"/inputs/{script.name}"
-    if not visible({(name := Path(place).parts[2]): script}, policy.visible_inputs):
+    name = Path(place).parts[2]
+    if not visible({name: script}, policy.visible_inputs):
         raise InvalidArgumentError(f"The policy's visible_inputs hides {name!r}. Add it there.")
     return place
 

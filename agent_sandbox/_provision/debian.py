@@ -1,4 +1,4 @@
-"""Unpacks Debian's packages into the cache, with the host's mirror and keys but not its state."""
+"""Unpacks Debian packages into the cache. It uses the host's mirror and keys, not apt's state."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ from pathlib import Path
 from agent_sandbox._cache.cache import progress, section
 from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
 
-# The host's hooks would clean or refresh the host's own state.
+# The host's hooks are cleared, because they would clean or refresh the host's own apt state.
 _CONFIGURATION = """
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
@@ -36,6 +36,8 @@ def codename() -> str | None:
 
 
 class Archive:
+    """Debian's package archive, read through a private apt state in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -56,7 +58,8 @@ class Archive:
 
 @contextmanager
 def archive(*, backports: bool = False) -> Iterator[Archive]:
-    if (release := codename()) is None:
+    release = codename()
+    if release is None:
         raise ToolFailed("this host is not Debian, whose packages are the other source")
     with tempfile.TemporaryDirectory(prefix="apt-", dir=section("scratch")) as name:
         folder = Path(name)
@@ -70,21 +73,23 @@ def archive(*, backports: bool = False) -> Iterator[Archive]:
 
 
 def proxies() -> dict[str, str]:
-    """The variables that send another apt the way that the host's goes."""
+    """Return the environment variables that give another apt the host's proxy settings."""
     names = ("http_proxy", "https_proxy", "no_proxy")
     found = {name: os.environ[name] for name in names if name in os.environ}
     for scheme in ("http", "https"):
         query = ("dump", "--format", "%v%n", f"Acquire::{scheme}::Proxy")
-        said = run_tool("apt-config", *query, env=_environment()).decode().partition("\n")[0]
-        if "://" in said:
-            found[f"{scheme}_proxy"] = said
+        output = run_tool("apt-config", *query, env=_environment()).decode()
+        proxy = output.partition("\n")[0]
+        if "://" in proxy:
+            found[f"{scheme}_proxy"] = proxy
     return found
 
 
 def sources(release: str, *, backports: bool = False) -> str:
+    """Return a sources.list with the host's mirrors of a release's main component."""
     query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)")
     targets = run_tool("apt-get", *query, env=_environment()).decode().splitlines()
-    # Debian's own suites only: a third party's repository that is down must not stop us.
+    # Only Debian's own suites are used, so that a third party's outage cannot stop a build.
     suites = re.compile(rf"(\S+) ((?:{release}|(?:old)?stable)(?:-security|-updates)?) main")
     found = sorted({(match[1], match[2]) for match in map(suites.fullmatch, targets) if match})
     found = [(mirror, suite) for mirror, suite in found if release in suite] or found

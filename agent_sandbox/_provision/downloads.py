@@ -9,10 +9,10 @@ from agent_sandbox import _settings
 from agent_sandbox._cache.cache import progress
 from agent_sandbox._provision.tools import ToolFailed
 
-_SILENCE_SECONDS = 15
+_READ_SECONDS = 15
 _CONNECT_SECONDS = 5
 _TOTAL_SECONDS = 900
-_LARGEST = 512 * 1024 * 1024
+_MAX_DOWNLOAD_BYTES = 512 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Download:
     digest: str
 
     def save(self, path: Path) -> None:
+        """Download the file to `path`, and raise ToolFailed unless it has the pinned hash."""
         if not _settings.downloads_allowed():
             raise ToolFailed("AGENT_SANDBOX_DOWNLOADS=0 forbids downloading it")
         import httpx
@@ -29,7 +30,7 @@ class Download:
         progress(f"Downloading {self.url}")
         hasher = hashlib.new(self.algorithm)
         deadline = time.monotonic() + _TOTAL_SECONDS
-        timeout = httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS)
+        timeout = httpx.Timeout(_READ_SECONDS, connect=_CONNECT_SECONDS)
         try:
             with (
                 httpx.stream("GET", self.url, follow_redirects=True, timeout=timeout) as response,
@@ -40,7 +41,7 @@ class Download:
                 for chunk in response.iter_bytes():
                     hasher.update(chunk)
                     file.write(chunk)
-                    if file.tell() > _LARGEST or time.monotonic() > deadline:
+                    if file.tell() > _MAX_DOWNLOAD_BYTES or time.monotonic() > deadline:
                         raise ToolFailed(f"{self.url} is too large or too slow")
         except httpx.HTTPError as error:
             raise ToolFailed(f"{self.url} cannot be reached ({error})") from None

@@ -17,7 +17,17 @@ _WATCH_SECONDS = 0.1
 
 
 class ToolFailed(Exception):
-    """A program failed. The caller knows what that means for the user, and says so."""
+    """A host program failed, or is unusable. The caller turns this into an error with a remedy.
+
+    Attributes:
+        stderr: All that the program wrote to standard error, if it exited by itself.
+        exit_code: Its exit code, or None if it did not start or did not finish.
+    """
+
+    def __init__(self, message: str, *, stderr: str = "", exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.stderr = stderr
+        self.exit_code = exit_code
 
 
 def system_tool(name: str) -> Path | None:
@@ -26,10 +36,12 @@ def system_tool(name: str) -> Path | None:
 
 
 def configured_file(variable: str) -> Path | None:
-    """The file that an environment variable names, if it is set."""
-    if not (value := os.environ.get(variable)):
+    """Return the file that an environment variable names, or None if it is not set."""
+    value = os.environ.get(variable)
+    if not value:
         return None
-    if not (path := Path(shutil.which(value) or value).expanduser().absolute()).is_file():
+    path = Path(shutil.which(value) or value).expanduser().absolute()
+    if not path.is_file():
         raise BackendUnavailableError(
             f"{variable} names {path}, which is not a file. Correct it, or unset it."
         )
@@ -45,13 +57,19 @@ def run_tool(
     accept: Sequence[int] = (0,),
     watch: Callable[[], object] | None = None,
 ) -> bytes:
-    """`watch` is called again and again while the program runs, and ends it by raising."""
-    name, pipe = Path(argv[0]).name, subprocess.PIPE
+    """Run a program to its end, and return its standard output.
+
+    `feed` is its standard input, and `accept` lists the exit codes that mean success. `watch` is
+    called repeatedly while the program runs, and can kill it by raising an exception.
+    """
+    name = Path(argv[0]).name
+    pipe = subprocess.PIPE
     try:
         process = subprocess.Popen(argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise ToolFailed(f"{argv[0]} cannot be run: {error.strerror}") from None
-    deadline, unsent = time.monotonic() + timeout, feed or None
+    deadline = time.monotonic() + timeout
+    unsent = feed or None
     with process, ExitStack() as stack:
         stack.callback(process.kill)
         while True:
@@ -64,13 +82,17 @@ def run_tool(
             unsent = None
             watch()
     if process.returncode not in accept:
-        said = (stderr or stdout).decode(errors="replace").strip()
-        raise disk_full_error(said) or ToolFailed(f"{name} failed: {said[-1500:]}")
+        output = (stderr or stdout).decode(errors="replace").strip()
+        raise disk_full_error(output) or ToolFailed(
+            f"{name} failed: {output[-1500:]}",
+            stderr=stderr.decode(errors="replace"),
+            exit_code=process.returncode,
+        )
     return stdout
 
 
 def disk_full_error(output: str) -> SandboxError | None:
-    """Other programs report a full disk in their own words, among much else."""
+    """Return the error to raise if another program's output says that the disk is full."""
     if any(sign in output.lower() for sign in ("no space left", "disk quota", "enough free space")):
         return file_error(
             errno.ENOSPC,

@@ -1,4 +1,4 @@
-"""Removes what was meant for a terminal. Every pattern here takes linear time."""
+"""Removes terminal escapes and control codes from text. Every pattern here takes linear time."""
 
 import re
 
@@ -11,13 +11,13 @@ _ESCAPE = re.compile(
     """,
     re.VERBOSE,
 )
-# All controls but tab and newline, and the marks that make text display in another order.
+# This matches all control codes but tab and newline, and the marks that change text direction.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def clean_line(line: str) -> str:
-    """The last state of a line, given without its newline, as plain text."""
+    """Return what a terminal would finally show of a line, which is given without its newline."""
     if line.isprintable():
         return line
     line = _ESCAPE.sub("", _TO_FIRST_COLUMN.sub("\r", line)).rstrip("\r")
@@ -28,13 +28,13 @@ def clean_line(line: str) -> str:
 
 
 def label(text: str, limit: int) -> str:
-    """A name or sentence of any length as one clean line of about `limit` characters at most."""
+    """Reduce any text to one clean line of at most `limit` characters and an ellipsis."""
     line = clean_line(" ".join(text[:limit].splitlines())).strip()
     return f"{line}…" if len(text) > limit else line
 
 
 def without_surrogates(text: str) -> str:
-    """A lone surrogate cannot be encoded, so it would fail the request that carries it."""
+    """Replace lone surrogates, which cannot be encoded and would fail the request to a model."""
     return _SURROGATE.sub("\ufffd", text)
 
 

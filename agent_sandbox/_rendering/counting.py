@@ -17,25 +17,39 @@ MIN_BUDGET = 16
 UNKNOWN_MODEL_MARGIN = 1.3
 
 # tiktoken's pattern matcher panics, with a BaseException, on a run of a million characters.
-_SLICE = 1 << 19
-# No encoding's token spans these places, so the counts on their two sides add up exactly.
-_SEAM = re.compile(r"(?<=\S) |(?<=[0-9A-Za-z])\n|(?<=[0-9])[A-Za-z]")
-_SEAM_SEARCH = 1 << 12
+_SLICE_CHARS = 1 << 19
+# No encoding has a token that spans one of these places, so the counts on each side add up exactly.
+_TOKEN_BOUNDARY = re.compile(r"(?<=\S) |(?<=[0-9A-Za-z])\n|(?<=[0-9])[A-Za-z]")
+_BOUNDARY_SEARCH_CHARS = 1 << 12
 
 
 def count_tokens(text: str, *, model: Model = None) -> int:
-    """The number of tokens in `text`. Special tokens such as `<|endoftext|>` count as text.
+    """Count the tokens in a text.
 
-    `model` is a model's name, a tiktoken encoding's name, or a function that counts; the default
-    is o200k_base. A name that tiktoken lacks gets that count plus 30%.
+    Special tokens such as `<|endoftext|>` count as ordinary text. If the vocabulary is not on this
+    host and cannot be downloaded, this logs one warning and counts UTF-8 bytes, an upper bound.
+
+    Args:
+        text: The text to count.
+        model: A model's name, a tiktoken encoding's name, or a function that returns the number
+            of tokens in a string. The default is the `o200k_base` encoding. A name that tiktoken
+            does not know gets that encoding's count plus 30%.
+
+    Returns:
+        The number of tokens.
+
+    Raises:
+        InvalidArgumentError: `text` is not a string, `model` is none of the above, or the function
+            returned anything but a non-negative integer.
     """
     check_text(text)
     return counter(model)(text)
 
 
 def counter(model: Model) -> Count:
+    """Return the function that counts tokens for `model`."""
     if callable(model):
-        return partial(_ask, model)
+        return partial(_count_with, model)
     check_model(model)
     name = vocabulary.encoding_name(model) if model else DEFAULT_ENCODING
     encoding = vocabulary.load(name or DEFAULT_ENCODING)
@@ -72,7 +86,7 @@ def check_budget(max_tokens: object) -> None:
         )
 
 
-def _ask(function: Count, text: str) -> int:
+def _count_with(function: Count, text: str) -> int:
     answer = function(text)
     try:
         tokens = operator.index(answer)
@@ -89,16 +103,16 @@ def _ask(function: Count, text: str) -> int:
 
 
 def _count_bytes(text: str) -> int:
-    """An upper bound: a token is never shorter than a byte."""
+    """Return an upper bound on the tokens, since a token is never shorter than a byte."""
     return len(text.encode(errors="surrogatepass"))
 
 
 def _slices(text: str) -> Iterator[str]:
     start = 0
-    while len(text) - start > _SLICE:
-        stop = start + _SLICE
-        if seam := _SEAM.search(text, stop - _SEAM_SEARCH, stop):
-            stop = seam.start()
+    while len(text) - start > _SLICE_CHARS:
+        stop = start + _SLICE_CHARS
+        if match := _TOKEN_BOUNDARY.search(text, stop - _BOUNDARY_SEARCH_CHARS, stop):
+            stop = match.start()
         yield text[start:stop]
         start = stop
     yield text[start:]

@@ -9,13 +9,24 @@ from agent_sandbox._rendering.excerpts import Excerpt, VerbatimReader, excerpt
 
 _ELLIPSIS = "…"
 _JOINER = "\u200d"
-_LONGEST_CLUSTER = 16
+_MAX_CLUSTER_CHARS = 16
 
 
 def truncate(text: str, max_tokens: int, *, model: Model = None) -> str:
-    """`text` itself if it fits `max_tokens`, else its head and tail around a marker.
+    """Cut the middle out of a text so that it fits a budget of tokens.
 
-    The marker counts towards the budget. `model` is as for `count_tokens`.
+    Args:
+        text: The text to shorten.
+        max_tokens: The budget, which includes the marker of the cut. It must be at least 16.
+        model: How tokens are counted, as for `count_tokens`.
+
+    Returns:
+        `text` itself if it fits. Otherwise its start and its end, around a marker that says how
+        many characters were cut.
+
+    Raises:
+        InvalidArgumentError: `text` is not a string, `max_tokens` is not an integer of at least
+            16, or `model` is invalid.
     """
     check_text(text)
     check_budget(max_tokens)
@@ -27,11 +38,14 @@ def truncate(text: str, max_tokens: int, *, model: Model = None) -> str:
     def attempt(budget: int) -> str:
         return without_surrogates(cut(ends, budget, count, head_share=0.5))
 
-    return within(max_tokens, attempt, count)
+    return fit_to_budget(max_tokens, attempt, count)
 
 
-def within(budget: int, attempt: Callable[[int], str], count: Count) -> str:
-    """Counts do not add up across a join, so only a count of the final text keeps the promise."""
+def fit_to_budget(budget: int, attempt: Callable[[int], str], count: Count) -> str:
+    """Call `attempt` with smaller and smaller budgets until its text fits `budget`.
+
+    Token counts do not add up exactly when texts are joined, so the final text must be counted.
+    """
     aim = budget
     while aim > 0:
         text = attempt(aim)
@@ -39,15 +53,15 @@ def within(budget: int, attempt: Callable[[int], str], count: Count) -> str:
         if excess <= 0:
             return text
         aim -= max(min(excess, aim // 4), budget - aim, 1)
-    return ""  # only a counter that finds no room for anything gets here
+    return ""  # This happens only with a counter for which nothing fits.
 
 
 def cut(ends: Excerpt, budget: int, count: Count, *, head_share: float, detail: str = "") -> str:
-    """The text in about `budget` tokens. `detail` goes into the marker where there is room."""
+    """Fit an excerpt into about `budget` tokens. `detail` goes into the marker if there is room."""
     if not ends.unread and ends.tokens <= budget:
         return ends.head
 
-    # Where the head matters most, as in an error's message, a small budget is better spent on it.
+    # If the head matters most, as in an error message, a shorter marker leaves more room for it.
     least_room = budget * 3 // 4 if head_share > 0.5 else budget // 4
     for form in (_marker(detail), _marker(""), "[{:,} chars cut]".format):
         room = budget - count(f"\n{form(ends.length)}\n")
@@ -58,16 +72,17 @@ def cut(ends: Excerpt, budget: int, count: Count, *, head_share: float, detail: 
 
     density = (len(ends.head) + len(ends.tail)) / max(ends.tokens, 1)
     head = _head(ends.head, int(room * head_share), count, density)
-    head = _to_line_end(head, spare=len(head) // 3)  # what this gives up goes to the tail
+    head = _to_line_end(head, spare=len(head) // 3)  # The tail gets the room that this frees.
     rest = ends.tail if ends.unread else ends.head[len(head) :]
     tail = _tail(rest, room - count(head), count, density)
-    if ends.unread and len(tail) == len(rest):  # folding left little of the tail
+    if ends.unread and len(tail) == len(rest):  # The whole tail fits, so the head gets the rest.
         head = _head(ends.head, room - count(tail), count, density)
     else:
         tail = _from_line_start(tail, rest, count, spare=budget // 20)
 
     # The marker touches a line that it cuts, so that half a number is not read as a whole one.
-    gap = "\n" if tail and (len(tail) == len(rest) or rest[-len(tail) - 1] == "\n") else ""
+    tail_starts_line = tail and (len(tail) == len(rest) or rest[-len(tail) - 1] == "\n")
+    gap = "\n" if tail_starts_line else ""
     return head + form(ends.length - len(head) - len(tail)) + gap + tail
 
 
@@ -97,23 +112,30 @@ def _from_line_start(tail: str, source: str, count: Count, spare: int) -> str:
 
 
 def _head(text: str, budget: int, count: Count, density: float = 4) -> str:
-    size = _longest(len(text), lambda n: count(text[:n]), budget, density)
+    size = _largest_fitting_size(len(text), lambda n: count(text[:n]), budget, density)
     return text[: _between_clusters(text, size, -1)]
 
 
 def _tail(text: str, budget: int, count: Count, density: float = 4) -> str:
-    size = _longest(len(text), lambda n: count(text[len(text) - n :]), budget, density)
+    size = _largest_fitting_size(len(text), lambda n: count(text[len(text) - n :]), budget, density)
     return text[_between_clusters(text, len(text) - size, +1) :]
 
 
-def _longest(most: int, cost: Callable[[int], int], budget: int, density: float) -> int:
-    """A size up to `most` whose cost is within the budget and, if it can be, within 1% of it."""
+def _largest_fitting_size(
+    max_size: int, cost: Callable[[int], int], budget: int, density: float
+) -> int:
+    """Search for a size whose cost is within the budget and, if possible, within 1% of it.
+
+    `density` is the expected number of characters per token, which gives the first guess.
+    """
     if budget <= 0:
         return 0
-    fits, too_long = 0, most + 1
+    fits = 0
+    too_long = max_size + 1
     slack = budget // 100
     aim = budget - slack / 2
-    guess, tries = int(aim * density), 0
+    guess = int(aim * density)
+    tries = 0
     while too_long - fits > 1:
         size = min(max(guess, fits + 1), too_long - 1)
         tokens = cost(size)
@@ -123,21 +145,22 @@ def _longest(most: int, cost: Callable[[int], int], budget: int, density: float)
             return size
         else:
             fits = size
-        # Proportion finds it in a step or two on even text; halving bounds the uneven case.
+        # Interpolation takes a step or two on uniform text. Bisection bounds the other cases.
         tries += 1
         guess = int(size * aim / max(tokens, 1)) if tries < 4 else (fits + too_long) // 2
     return fits
 
 
 def _between_clusters(text: str, at: int, step: int) -> int:
-    """Moves a cut off an accent or a composed emoji. A cut in a str never splits a code point."""
-    for place in range(at, at + step * _LONGEST_CLUSTER, step):
+    """Move a cut in the direction of `step` until it does not split an accent or an emoji."""
+    for place in range(at, at + step * _MAX_CLUSTER_CHARS, step):
         if not 0 < place < len(text) or not _joined(text, place):
             return place
     return at
 
 
 def _joined(text: str, at: int) -> bool:
+    """Whether the character at `at` displays as one symbol with the character before it."""
     character = text[at]
     if _is_half_a_flag(character):
         before = text[max(at - 1024, 0) : at]
@@ -146,7 +169,7 @@ def _joined(text: str, at: int) -> bool:
     return (
         _JOINER in (character, text[at - 1])
         or unicodedata.category(character).startswith("M")
-        or "\U0001f3fb" <= character <= "\U0001f3ff"  # skin tones
+        or "\U0001f3fb" <= character <= "\U0001f3ff"  # These are the skin tone modifiers.
     )
 
 

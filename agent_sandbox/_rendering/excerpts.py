@@ -1,4 +1,4 @@
-"""Takes as much of a text's two ends as a budget could show, and looks at nothing else."""
+"""Reads only as much of each end of a text as a budget could show."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,15 +18,19 @@ class Reader(Protocol):
         """Reads about `more` further characters, if it can, and returns the head so far."""
 
     def tail(self, more: int) -> str:
-        """Likewise for the tail."""
+        """Reads about `more` further characters, if it can, and returns the tail so far."""
 
     def whole(self) -> str:
         """The text, once nothing is unread."""
 
 
 class VerbatimReader:
+    """A Reader that returns the text unchanged."""
+
     def __init__(self, text: str) -> None:
-        self._text, self._start, self._stop = text, 0, len(text)
+        self._text = text
+        self._start = 0
+        self._stop = len(text)
 
     @property
     def unread(self) -> int:
@@ -46,7 +50,7 @@ class VerbatimReader:
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The ends of a text with `unread` characters between them. With none, `head` is all of it."""
+    """The two ends of a text, with `unread` characters between. If that is 0, `head` is all."""
 
     head: str
     tail: str
@@ -70,8 +74,10 @@ def excerpt(reader: Reader, budget: int, count: Count) -> Excerpt:
 def _read_past(
     budget: int, reader: Reader, read: Callable[[int], str], count: Count
 ) -> tuple[str, int]:
-    """One end, read until it alone is over the budget or the reader gives no more."""
-    text, tokens, more = "", 0, 2 * budget
+    """Read one end until it alone exceeds the budget, or until the reader has no more."""
+    text = ""
+    tokens = 0
+    more = 2 * budget
     while tokens <= budget:
         unread = reader.unread
         text = read(more)

@@ -1,10 +1,10 @@
-"""Advice for failures that a model can mend. Each must be true under every policy."""
+"""Advice for failures that a model can fix. Each hint must be true under every policy."""
 
 import re
 
 _SHELL_COMMAND = r"(?:cat|cd|curl|echo|git|grep|head|ls|mkdir|pip3?|python3?|rm|wget)"
 
-# The first that matches is given, so the particular ones come first.
+# The first match wins, so the more specific patterns come first.
 _HINTS = (
     (
         r"No module named '(?:requests|httpx|aiohttp|urllib3)'",
@@ -59,4 +59,4 @@ _HINTS = (
 
 
 def hint_for(evidence: str) -> str | None:
-    return next((hint for sign, hint in _HINTS if re.search(sign, evidence)), None)
+    return next((hint for pattern, hint in _HINTS if re.search(pattern, evidence)), None)

@@ -2,19 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from agent_sandbox._rendering import remarks
+from agent_sandbox._rendering import notices
 from agent_sandbox._rendering.cleaning import label
 from agent_sandbox._rendering.counting import Count, Model, check_budget, counter
-from agent_sandbox._rendering.cutting import cut, within
+from agent_sandbox._rendering.cutting import cut, fit_to_budget
 from agent_sandbox._rendering.excerpts import Excerpt, excerpt
 from agent_sandbox._rendering.folding import FoldingReader
+from agent_sandbox._rendering.protocols import ResultLike
 
-if TYPE_CHECKING:
-    from agent_sandbox._result import Result
-
-# In order of priority: the most that a part takes of what is left, when later parts want it too.
+# The parts in order of priority, each with the largest share of the remaining budget that it may
+# take when later parts need room too.
 _SHARES = {
     "status": 0.5,
     "exception": 0.5,
@@ -28,12 +27,22 @@ _SHARES = {
     "output": 1.0,
 }
 _READING_ORDER = (
-    *("output", "value", "frames", "exception"),
-    *("status", "state", "notes", "hint", "displays", "files"),
+    "output",
+    "value",
+    "frames",
+    "exception",
+    "status",
+    "state",
+    "notes",
+    "hint",
+    "displays",
+    "files",
 )
-_USEFUL = 16  # tokens; a part may take this many whatever its share
-_NEARBY = 4096  # characters
-_MAX_PATH = 200
+# A part may take this many tokens, whatever its share.
+_MIN_PART_TOKENS = 16
+# Searches and comparisons in a long text look at only this many characters.
+_WINDOW_CHARS = 4096
+_MAX_PATH_CHARS = 200
 
 
 class _Span(NamedTuple):
@@ -60,7 +69,7 @@ class _Passage:
         return bool(self.ends.unread or self.ends.head.strip())
 
     def need(self, count: Count) -> int:
-        marker = count(self.detail) + 2 * _USEFUL if self.ends.unread else 0
+        marker = count(self.detail) + 2 * _MIN_PART_TOKENS if self.ends.unread else 0
         return self.ends.tokens + marker
 
     def fit(self, budget: int, count: Count) -> str:
@@ -68,7 +77,7 @@ class _Passage:
 
 
 @dataclass(frozen=True)
-class _Remark:
+class _Notice:
     """A sentence that shrinks by taking a shorter wording."""
 
     wordings: list[str]
@@ -83,31 +92,34 @@ class _Remark:
         return next((wording for wording in self.wordings if count(wording) <= budget), "")
 
 
-_Parts = dict[str, _Passage | _Remark]
+_Parts = dict[str, _Passage | _Notice]
 
 
-def render(result: "Result", max_tokens: int, *, model: Model) -> str:
+def render(result: ResultLike, max_tokens: int, *, model: Model) -> str:
+    """Return what a model should read of `result`, in at most `max_tokens` tokens."""
     check_budget(max_tokens)
     count = counter(model)
     parts = {name: part for name, part in _parts(result, max_tokens, count).items() if part}
-    return within(max_tokens, partial(_assemble, parts, count), count)
+    return fit_to_budget(max_tokens, partial(_assemble, parts, count), count)
 
 
 def _assemble(parts: _Parts, count: Count, budget: int) -> str:
     newline = count("\n")
     needs = {name: parts[name].need(count) + newline for name in _SHARES if name in parts}
-    left, wanted = budget + newline, sum(needs.values())  # the last part has no newline
+    left = budget + newline  # The last part needs no newline.
+    wanted = sum(needs.values())
     shown = {}
     for name, need in needs.items():
         wanted -= need
-        grant = min(max(int(left * _SHARES[name]), left - wanted, _USEFUL + newline), left)
-        if text := parts[name].fit(grant - newline, count):
+        grant = min(max(int(left * _SHARES[name]), left - wanted, _MIN_PART_TOKENS + newline), left)
+        text = parts[name].fit(grant - newline, count)
+        if text:
             shown[name] = text
             left -= count(text) + newline
     return "\n".join(shown[name] for name in _READING_ORDER if name in shown) or "…"
 
 
-def _parts(result: "Result", budget: int, count: Count) -> _Parts:
+def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
     def passage(span: _Span, head_share: float, detail: str = "") -> _Passage:
         return _Passage(excerpt(FoldingReader(*span, budget), budget, count), head_share, detail)
 
@@ -122,44 +134,59 @@ def _parts(result: "Result", budget: int, count: Count) -> _Parts:
         "value": value,
         "frames": passage(frames, 1 / 4, see),
         "exception": passage(exception, 2 / 3, see if exception.start else ""),
-        "status": _Remark(remarks.status(result, silent=silent)),
-        "state": _Remark(remarks.state(result)),
-        "notes": passage(_Span.of(remarks.notes(result)), 3 / 4),
-        "hint": _Remark(remarks.hint(result, output.ends.tail or output.ends.head)),
-        "displays": _Remark(remarks.displays(result)),
-        "files": _Remark(remarks.files(result)),
+        "status": _Notice(notices.status(result, silent=silent)),
+        "state": _Notice(notices.state(result)),
+        "notes": passage(_Span.of(notices.notes(result)), 3 / 4),
+        "hint": _Notice(notices.hint(result, output.ends.tail or output.ends.head)),
+        "displays": _Notice(notices.displays(result)),
+        "files": _Notice(notices.files(result)),
     }
 
 
 def _pointer(path: str | None) -> str:
-    """A path that had to be shortened or cleaned would lead nowhere."""
-    return f"; grep or read {path}" if path and label(path, _MAX_PATH) == path else ""
+    """Tell the model where the full output is, unless the path would be altered in display."""
+    return f"; grep or read {path}" if path and label(path, _MAX_PATH_CHARS) == path else ""
 
 
-def _output(result: "Result") -> _Span:
-    """`text` without the traceback or value that ends it."""
-    text = result.text or result.stdout + result.stderr
-    ending = (result.error and result.error.traceback) or result.value or ""
-    at = len(text) - len(ending)
-    # Comparing the two edges is enough, and the ending may be megabytes long.
-    ends_so = at >= 0 and text.startswith(ending[:_NEARBY], at) and text.endswith(ending[-_NEARBY:])
-    return _Span(text, 0, at if result.text and ends_so else len(text))
+def _output(result: ResultLike) -> _Span:
+    """Return the result's `text` without the traceback or value at its end."""
+    if not result.text:
+        return _Span.of(result.stdout + result.stderr)
+    text = result.text
+    traceback = result.error.traceback if result.error else ""
+    suffix = traceback or result.value or ""
+    start = len(text) - len(suffix)
+    # The suffix may be megabytes long, and comparing its two ends is enough.
+    has_suffix = (
+        start >= 0
+        and text.startswith(suffix[:_WINDOW_CHARS], start)
+        and text.endswith(suffix[-_WINDOW_CHARS:])
+    )
+    return _Span(text, 0, start if has_suffix else len(text))
 
 
-def _frames_and_exception(result: "Result") -> tuple[_Span, _Span]:
-    """Splits before the exception's own line, so that a long message cannot push out its name."""
-    if (error := result.error) is None:
+def _frames_and_exception(result: ResultLike) -> tuple[_Span, _Span]:
+    """Split a traceback before the exception's line, so a long message cannot hide its name."""
+    error = result.error
+    if error is None:
         return _Span.of(""), _Span.of("")
-    trace, name, message = error.traceback, label(error.name, 200), error.message
+    trace = error.traceback
+    name = label(error.name, 200)
+    message = error.message
     expected = max(len(trace) - len(message), 0)
-    low, high = max(expected - _NEARBY, 0), expected + _NEARBY
+    low = max(expected - _WINDOW_CHARS, 0)
+    high = expected + _WINDOW_CHARS
     at = trace.rfind(f"{name}: {message[:80]}", low, high) if message else -1
     if at < 0 and result.status == "error":
         # A SyntaxError's line differs from its message, and some exceptions have no message.
-        at = trace.rfind(f"\n{name}", max(len(trace) - _NEARBY, 0)) + 1 or -1
+        newline = trace.rfind(f"\n{name}", max(len(trace) - _WINDOW_CHARS, 0))
+        if newline >= 0:
+            at = newline + 1
     if at < 0 and result.status == "denied" and message.startswith(name):
         return _Span.of(trace), _Span.of(message)
     if at < 0:
         return _Span.of(trace), _Span.of(f"{name}: {message}" if message else name or "Error")
-    at = trace.rfind("\n", max(at - _NEARBY, 0), at) + 1  # the name may have a module before it
+    at = (
+        trace.rfind("\n", max(at - _WINDOW_CHARS, 0), at) + 1
+    )  # A module's name may precede the name.
     return _Span(trace, 0, at), _Span(trace, at, len(trace))

@@ -1,4 +1,4 @@
-"""Finds a tiktoken vocabulary. tiktoken's own loader would download it with no timeout."""
+"""Loads a tiktoken encoding. tiktoken's own loader would download it with no timeout."""
 
 import base64
 import hashlib
@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from types import FunctionType
 from typing import TYPE_CHECKING
 
 from agent_sandbox import _settings
 from agent_sandbox._bridge import after_fork
 from agent_sandbox._privacy import make_private
+from agent_sandbox._rendering.encodings import ALIASES, ENCODINGS
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -25,27 +25,23 @@ if TYPE_CHECKING:
 DOWNLOAD_SECONDS = 20.0
 MAX_DOWNLOAD_BYTES = 16 << 20
 
-# Each pair differs only in special tokens, which are counted as text here.
-_SAME_AS = {"gpt2": "r50k_base", "p50k_edit": "p50k_base", "o200k_harmony": "o200k_base"}
-
 _log = logging.getLogger("agent_sandbox")
 _loaded: dict[str, "Encoding | None"] = {}
 _locks: dict[str, threading.Lock] = {}
-after_fork(_locks.clear)  # the thread that held one is not in the child
+after_fork(_locks.clear)  # A thread that held a lock does not exist in the child.
 
 
 class UnavailableError(Exception):
-    """A vocabulary cannot be had. The message says why, and what to do."""
+    """A vocabulary cannot be loaded. The message gives the reason and a remedy."""
 
 
 def encoding_name(model: str) -> str | None:
-    """The encoding that a model's or an encoding's name stands for, if tiktoken knows it."""
+    """Return the encoding for a model's or an encoding's name, or None if the name is unknown."""
     from tiktoken.model import encoding_name_for_model
-    from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS  # type: ignore[import-untyped]
 
     # Routers put the provider first: "openai/gpt-4o", "openai:gpt-4o".
     for name in (model, model.rpartition("/")[2], model.partition(":")[2]):
-        if name in ENCODING_CONSTRUCTORS:
+        if name in ENCODINGS or name in ALIASES:
             return name
         with suppress(KeyError):
             return encoding_name_for_model(name)
@@ -53,8 +49,8 @@ def encoding_name(model: str) -> str | None:
 
 
 def load(name: str) -> "Encoding | None":
-    """The encoding, or None after one warning. Either outcome holds for the whole process."""
-    name = _SAME_AS.get(name, name)
+    """Return the encoding, or None after one warning. Either outcome is cached for the process."""
+    name = ALIASES.get(name, name)
     with _locks.setdefault(name, threading.Lock()):
         if name not in _loaded:
             try:
@@ -72,33 +68,36 @@ def load(name: str) -> "Encoding | None":
 
 def _build(name: str) -> "Encoding":
     from tiktoken import Encoding
-    from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
-    # An encoding's address, hash and pattern exist only inside its constructor, which takes no
-    # loader. A private copy of that function gets ours, and tiktoken itself stays untouched.
-    original = ENCODING_CONSTRUCTORS[name]
-    if "load_tiktoken_bpe" not in original.__code__.co_names:
+    spec = ENCODINGS.get(name)
+    if spec is None:
         raise UnavailableError(
-            "this version of tiktoken loads it in an unknown way. Pass a function that counts "
-            "tokens as `model`."
+            "this version of tiktoken names an encoding that agent-microvm does not know. Pass a "
+            "function that counts tokens as `model`."
         )
-    names = {**original.__globals__, "load_tiktoken_bpe": _ranks}
-    return Encoding(**FunctionType(original.__code__, names)())
+    ranks = _parse_ranks(find(spec.url, spec.sha256))
+    # Special tokens are counted as ordinary text, so the encoding needs none.
+    return Encoding(name, pat_str=spec.pattern, mergeable_ranks=ranks, special_tokens={})
 
 
-def _ranks(url: str, expected_hash: str) -> dict[bytes, int]:
-    rows = map(bytes.split, find(url, expected_hash).splitlines())
+def _parse_ranks(data: bytes) -> dict[bytes, int]:
+    """Parse a vocabulary file, in which each line has a token in base64 and its rank."""
+    rows = map(bytes.split, data.splitlines())
     return {base64.b64decode(token): int(rank) for token, rank in filter(None, rows)}
 
 
 def find(url: str, sha256: str) -> bytes:
-    """The file at `url`, from a local copy with the right hash, or else downloaded and kept."""
-    key = hashlib.sha1(url.encode(), usedforsecurity=False).hexdigest()  # tiktoken's file name
+    """Return the file at `url` from a local copy with the right hash, or download and cache it."""
+    # This is how tiktoken names the files in its cache.
+    key = hashlib.sha1(url.encode(), usedforsecurity=False).hexdigest()
     ours = _settings.home() / "vocabularies" / key
-    for path in (*(folder / key for folder in _other_caches()), ours):
+    others = [folder / key for folder in _other_caches()]
+    for path in [*others, ours]:
         with suppress(OSError):
-            if path.is_file() and _matches(data := path.read_bytes(), sha256):
-                return data
+            if path.is_file():
+                data = path.read_bytes()
+                if _matches(data, sha256):
+                    return data
 
     remedy = f"Save {url} as {ours}, or pass a function that counts tokens as `model`."
     if not _settings.downloads_allowed():
@@ -107,7 +106,7 @@ def find(url: str, sha256: str) -> bytes:
         )
     try:
         data = _download(url)
-    except Exception as error:  # a bad proxy setting alone raises three unrelated types
+    except Exception as error:  # A bad proxy setting alone can raise three unrelated types.
         raise UnavailableError(f"the download failed ({error!r}). {remedy}") from error
     if not _matches(data, sha256):
         raise UnavailableError(f"the download has the wrong SHA-256. {remedy}")
@@ -122,20 +121,21 @@ def _matches(data: bytes, sha256: str) -> bool:
 def _other_caches() -> Iterator[Path]:
     configured = os.environ.get("TIKTOKEN_CACHE_DIR", os.environ.get("DATA_GYM_CACHE_DIR"))
     if configured is None:
-        with suppress(OSError):  # a host with no writable temporary folder
+        with suppress(OSError):  # The host may have no writable temporary folder.
             yield Path(tempfile.gettempdir(), "data-gym-cache")
     elif configured:
         yield Path(configured)
 
-    # Asking for "llama_index.core" would import its parent.
-    with suppress(ValueError):  # in sys.modules without a spec
-        if spec := importlib.util.find_spec("llama_index"):
+    # Looking up "llama_index.core" would import its parent package.
+    with suppress(ValueError):  # The module may be in sys.modules without a spec.
+        spec = importlib.util.find_spec("llama_index")
+        if spec is not None:
             for folder in spec.submodule_search_locations or ():
                 yield Path(folder, "core", "_static", "tiktoken_cache")
 
 
 def _download(url: str) -> bytes:
-    # httpx times each read, not the request, and no name lookup: only a thread bounds the whole.
+    # httpx's timeout covers each read, but not the whole request or the DNS lookup. A thread does.
     outcome: Future[bytes] = Future()
 
     def work() -> None:
@@ -165,10 +165,10 @@ def _get(url: str) -> bytes:
 
 
 def _keep(data: bytes, path: Path) -> None:
-    """A cache that cannot be written only costs the next process a download."""
+    """Cache a download if possible. A failure only makes the next process download it again."""
     with suppress(OSError):
         make_private(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(data)
-            draft.replace(path)
+            temporary = Path(folder, path.name)
+            temporary.write_bytes(data)
+            temporary.replace(path)

@@ -38,7 +38,8 @@ class Command:
 @pytest.fixture
 def cli(request, tmp_path):
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
-    yield (command := Command(tmp_path, backend))
+    command = Command(tmp_path, backend)
+    yield command
     for process in command.started:
         process.kill()
         process.wait()

@@ -27,7 +27,8 @@ def add_wheel():
 @pytest.fixture
 def index(tmp_path, monkeypatch, add_wheel):
     """A package index in a folder, named the way a host's pip settings would name it."""
-    (project := tmp_path / "index-password" / f"pkg{os.urandom(4).hex()}").mkdir(parents=True)
+    project = tmp_path / "index-password" / f"pkg{os.urandom(4).hex()}"
+    project.mkdir(parents=True)
     add_wheel(project, "py3-none-any", "def main(): print('from the wheel')")
     (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {project.parent.as_uri()}\n")
     for variable in [v for v in os.environ if v.startswith(("PIP_", "UV_"))]:

@@ -41,7 +41,8 @@ def hard_link(name, target):
 
 
 def layer(*members):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
         for header, content in members:
             archive.addfile(header, io.BytesIO(content))
     return data.getvalue()

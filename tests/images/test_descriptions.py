@@ -75,3 +75,17 @@ def test_languages_are_those_that_the_build_will_check_for():
 )
 def test_the_model_is_told_of_the_system(image, words):
     assert words in CodeTool(image=image).description
+
+
+@pytest.mark.parametrize("name", ["a", "A.b_c-d", "a[b,c]>=1,<2", "a == 1.*", "a~=1.2", "a==1+cpu"])
+def test_a_package_may_have_extras_and_versions(name):
+    assert Image([name]).packages == (name,)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "-e", "./a", "a @ file:///a", "a; os_name == 'posix'", "a=1", "a>1 <2", "a[b", "a b"],
+)
+def test_a_package_is_only_a_name_with_extras_and_versions(name):
+    with pytest.raises(InvalidArgumentError, match="Write it like"):
+        Image([name])

@@ -47,10 +47,13 @@ def test_an_agent_builds_a_repository_mends_it_and_returns_a_patch(backend, tmp_
         identity = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
         subprocess.run(["git", *identity, *arguments], cwd=project, check=True)
 
-    (project := tmp_path / "project").mkdir()
+    project = tmp_path / "project"
+    project.mkdir()
     for name, text in PROJECT.items():
         (project / name).write_text(text)
-    git("init", "-q"), git("add", "."), git("commit", "-qm", "Start")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "Start")
 
     with Pool(warm=0) as pool:
         folders = {"inputs": [project], "outputs": tmp_path / "out"}
@@ -85,7 +88,8 @@ def test_a_package_that_debian_lacks_is_named():
 
 
 def test_an_images_own_python_runs_the_code_with_its_packages_and_ours(tmp_path, index, add_wheel):
-    (another := tmp_path / "another").mkdir()
+    another = tmp_path / "another"
+    another.mkdir()
     add_wheel(another, "py3-none-any", "")
     with tarfile.open(tmp_path / "system.tar", "w") as archive:
         archive.add(base_layer(), ".")
@@ -104,7 +108,8 @@ def test_an_images_own_python_runs_the_code_with_its_packages_and_ours(tmp_path,
         assert sandbox.run_code(code).value == "('/opt/venv/bin/python3', 42)"
         assert sandbox.exec(index.name).text == "from the wheel\n"
         assert index.name in sandbox.exec("pip list").stdout
-        sandbox.files.upload(wheel := next(another.glob("*.whl")), wheel.name)
+        wheel = next(another.glob("*.whl"))
+        sandbox.files.upload(wheel, wheel.name)
         assert sandbox.exec("pip install --no-index *.whl && python3 -c 'import another'").ok
 
 

@@ -42,7 +42,8 @@ def unpacked(tmp_path, monkeypatch):
 @pytest.fixture
 def outside(tmp_path):
     """A host folder for a layer to aim at. The test fails if anything there changes."""
-    (path := tmp_path / "outside").mkdir()
+    path = tmp_path / "outside"
+    path.mkdir()
     (path / "precious").write_text("precious")
     (path / "precious").chmod(0o600)
 
@@ -157,7 +158,8 @@ def test_an_image_past_the_size_bound_is_refused(layout, unpacked, monkeypatch, 
 
 @pytest.mark.parametrize("part", ["manifest", "config", "layer"])
 def test_an_altered_part_is_refused(layout, unpacked, part):
-    layout.tag(manifest := layout.image(layer(file("a"))))
+    manifest = layout.image(layer(file("a")))
+    layout.tag(manifest)
     config = json.loads(layout.blob(manifest).read_text())["config"]
     path = layout.blob({"manifest": manifest, "config": config, "layer": layout.layers[0]}[part])
     path.write_bytes(path.read_bytes() + b" ")

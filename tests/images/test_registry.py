@@ -60,7 +60,8 @@ def pull(name):
 def test_this_hosts_variant_is_pulled_once_by_tag_or_by_digest(registry):
     layout = registry.layout
     other = layout.image(layer(file("other")), architecture="s390x")
-    layout.tag(index := layout.variants(other, layout.image(layer(file("ours")))))
+    index = layout.variants(other, layout.image(layer(file("ours"))))
+    layout.tag(index)
     assert pull(registry.name) == pull(f"{registry.name}:1@{index['digest']}") == ["ours"]
     registry.asked.clear()
     assert (pull(registry.name), registry.asked) == (["ours"], [])

@@ -102,7 +102,8 @@ def test_an_arm_host_takes_only_an_arm_kernel(upstream, monkeypatch):
     upstream(kernel, b"\x7fELF kernel")
     with pytest.raises(BackendUnavailableError, match=r"not an uncompressed kernel \(an `Image`"):
         kernel.find_kernel()
-    upstream(kernel, image := bytes(56) + b"ARM\x64")
+    image = bytes(56) + b"ARM\x64"
+    upstream(kernel, image)
     assert kernel.find_kernel().files["vmlinux"].read_bytes() == image
 
 

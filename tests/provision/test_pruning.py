@@ -109,7 +109,8 @@ def test_a_later_build_of_the_same_name_is_not_taken_for_the_first(use):
 
 def test_pruning_clears_a_killed_build_and_spares_one_under_way(use, home):
     def build(entry):
-        (killed := home / "layers/killed.partial-1").mkdir()
+        killed = home / "layers/killed.partial-1"
+        killed.mkdir()
         pruning.shrink(0)
         assert (entry.exists(), killed.exists()) == (True, False)
 

@@ -44,8 +44,8 @@ def test_a_million_spaces_do_not_make_tiktoken_panic():
 @pytest.mark.parametrize("encoding", ["o200k_base", "cl100k_base"])
 @pytest.mark.parametrize("unit", [SAMPLE, "QUJD9REVGx", "word\n\n"])
 def test_counting_in_slices_is_exact(tokens, monkeypatch, encoding, unit):
-    monkeypatch.setattr(counting, "_SLICE", 101)
-    monkeypatch.setattr(counting, "_SEAM_SEARCH", 50)
+    monkeypatch.setattr(counting, "_SLICE_CHARS", 101)
+    monkeypatch.setattr(counting, "_BOUNDARY_SEARCH_CHARS", 50)
     assert count_tokens(unit * 200, model=encoding) == tokens(unit * 200, encoding)
 
 

@@ -110,7 +110,7 @@ blocks = st.lists(st.sampled_from(["a", "ba", "c" * 30, "d" * 100 + "a"]), min_s
 def test_folding_loses_no_line_wherever_the_two_ends_meet(groups, head):
     lines = [line for group in groups for line in group]
     text = "\n".join(lines)
-    with patch.object(folding, "_PIECE", 64):
+    with patch.object(folding, "_PIECE_CHARS", 64):
         reader = folding.FoldingReader(text, 0, len(text), budget=10_000)
         reader.head(head)
         reader.tail(len(text) + 1)

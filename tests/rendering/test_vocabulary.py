@@ -1,16 +1,20 @@
 import hashlib
 import os
+import random
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+import tiktoken.model
 from tiktoken_ext import openai_public
 
 from agent_sandbox import Result, count_tokens, truncate
 from agent_sandbox._rendering import vocabulary
+from agent_sandbox._rendering.encodings import ALIASES, ENCODINGS
 
 DATA = b"YQ== 0\nYg== 1\n"
 SHA256 = hashlib.sha256(DATA).hexdigest()
@@ -118,10 +122,39 @@ def test_without_a_vocabulary_bytes_are_counted_after_one_warning(monkeypatch, c
     assert "o200k_base.tiktoken as " in warning
 
 
-def test_a_tiktoken_that_loads_in_another_way_is_not_left_to_download(monkeypatch, caplog):
-    monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "o200k_base", lambda: 1 / 0)
-    assert vocabulary.load("o200k_base") is None
+def test_an_encoding_from_a_newer_tiktoken_is_not_left_to_download(monkeypatch, caplog):
+    monkeypatch.setitem(openai_public.ENCODING_CONSTRUCTORS, "future_base", lambda: 1 / 0)
+    monkeypatch.setitem(tiktoken.model.MODEL_TO_ENCODING, "future-model", "future_base")
+    assert count_tokens("héllo", model="future-model") == 6
+    assert vocabulary.load("future_base") is None
     assert "this version of tiktoken" in caplog.text
+
+
+def test_every_encoding_of_tiktokens_is_known():
+    assert {*ENCODINGS, *ALIASES} == set(openai_public.ENCODING_CONSTRUCTORS)
+
+
+@pytest.mark.parametrize("name", [*ENCODINGS, *ALIASES])
+def test_an_encoding_is_defined_as_tiktoken_defines_it(monkeypatch, name):
+    def source(url, expected_hash):
+        return url, expected_hash
+
+    spec = ENCODINGS[ALIASES.get(name, name)]
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", source)
+    monkeypatch.setattr(openai_public, "data_gym_to_mergeable_bpe_ranks", dict)
+    theirs = openai_public.ENCODING_CONSTRUCTORS[name]()
+    assert theirs["pat_str"] == spec.pattern
+    if name != "gpt2":  # tiktoken reads gpt2's vocabulary from files in an older format.
+        assert theirs["mergeable_ranks"] == (spec.url, spec.sha256)
+
+
+@pytest.mark.parametrize("name", ["o200k_base", "cl100k_base"])
+def test_counts_equal_tiktokens_own(tokens, name):
+    rng = random.Random(0)
+    pieces = [*"aZ9 \t\r\n'/.é語🙂\u0301", "'LL", "word", "12345", "   ", "<|endoftext|>"]
+    texts = ["".join(rng.choices(pieces, k=60)) for _ in range(300)]
+    for text in [Path(__file__).read_text(), *texts]:
+        assert count_tokens(text, model=name) == tokens(text, name)
 
 
 def test_imports_are_lazy_and_llama_indexs_copy_is_used_without_importing_it():

@@ -1,34 +1,32 @@
-"""What the sandbox itself tells the model. Each remark is a list of wordings, the fullest first."""
+"""What the sandbox itself tells the model. Each notice is a list of wordings, the longest first."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from agent_sandbox._rendering.cleaning import label
 from agent_sandbox._rendering.hints import hint_for
+from agent_sandbox._rendering.protocols import ResultLike
 
-if TYPE_CHECKING:
-    from agent_sandbox._result import Result
-
-# An error of this name already tells the status.
-_ERROR_OF = {
+# If the error has this name, it already tells the model the status.
+_ERROR_OF_STATUS = {
     "timeout": "Timeout",
     "out_of_memory": "OutOfMemory",
     "lost": "SandboxLost",
     "denied": "Denied",
 }
-# These say only that something else failed, and that printed its reason.
-_SECOND_HAND = ("CalledProcessError", "SystemExit")
-_EVIDENCE = 1000
+# These errors say only that something else failed. The real cause is in the output.
+_INDIRECT_ERRORS = ("CalledProcessError", "SystemExit")
+_EVIDENCE_CHARS = 1000
 _MAX_NOTES = 20
 _MAX_FILES = 10
 
 
-def status(result: "Result", *, silent: bool) -> list[str]:
-    error, code = result.error, result.exit_code
+def status(result: ResultLike, *, silent: bool) -> list[str]:
+    error = result.error
+    code = result.exit_code
     if result.ok:
         return ["[The code ran and gave no output.]", "[No output.]"] if silent else []
     if result.status != "error":
-        if error and error.name == _ERROR_OF.get(result.status):
+        if error and error.name == _ERROR_OF_STATUS.get(result.status):
             return []
         name = label(result.status, 40)
         return [f"[Status: {name}]", f"[{name}]"]
@@ -40,7 +38,7 @@ def status(result: "Result", *, silent: bool) -> list[str]:
     return [] if error else ["[The call failed.]", "[Failed]"]
 
 
-def state(result: "Result") -> list[str]:
+def state(result: ResultLike) -> list[str]:
     if not result.state_lost:
         return []
     return [
@@ -51,46 +49,49 @@ def state(result: "Result") -> list[str]:
     ]
 
 
-def notes(result: "Result") -> str:
-    """One text rather than wordings, since part of a note is better than none."""
+def notes(result: ResultLike) -> str:
+    """Return one text instead of wordings, since part of a note is better than none."""
     distinct = list(dict.fromkeys(result.notes))
     lines = [f"[{label(note, 1000)}]" for note in distinct[:_MAX_NOTES]]
     if len(distinct) > _MAX_NOTES:
-        lines.append(f"[And {_some(len(distinct) - _MAX_NOTES, 'more note')}.]")
+        lines.append(f"[And {_pluralize(len(distinct) - _MAX_NOTES, 'more note')}.]")
     return "\n".join(lines)
 
 
-def hint(result: "Result", output_end: str) -> list[str]:
-    # A note knows the real cause, such as which host was blocked; a hint only guesses.
+def hint(result: ResultLike, output_end: str) -> list[str]:
+    # A note states the real cause, such as which host was blocked. A hint is only a guess.
     if result.status != "error" or result.notes:
         return []
-    evidence = output_end[-_EVIDENCE:]
-    if (error := result.error) and not error.name.endswith(_SECOND_HAND):
+    evidence = output_end[-_EVIDENCE_CHARS:]
+    error = result.error
+    if error and not error.name.endswith(_INDIRECT_ERRORS):
         message = error.message
-        evidence = f"{error.name[-100:]}: {message[:_EVIDENCE]}\n{message[-_EVIDENCE:]}"
-        if error.name == "SyntaxError":  # only its traceback has the line
-            evidence = error.traceback[-_EVIDENCE:]
+        evidence = f"{error.name[-100:]}: {message[:_EVIDENCE_CHARS]}\n{message[-_EVIDENCE_CHARS:]}"
+        if error.name == "SyntaxError":  # Only the traceback shows the offending line.
+            evidence = error.traceback[-_EVIDENCE_CHARS:]
     advice = hint_for(evidence)
     return [f"[Hint: {advice}]"] if advice else []
 
 
-def files(result: "Result") -> list[str]:
+def files(result: ResultLike) -> list[str]:
     if not result.files:
         return []
     total = len(result.files)
-    named = [f"{label(f.path, 200)} ({_some(f.size, 'byte')})" for f in result.files[:_MAX_FILES]]
+    named = [
+        f"{label(f.path, 200)} ({_pluralize(f.size, 'byte')})" for f in result.files[:_MAX_FILES]
+    ]
     wordings = []
     for shown in (_MAX_FILES, 3, 1):
         others = f" and {total - shown:,} more" if total > shown else ""
         wordings.append(f"[Saved {', '.join(named[:shown])}{others}.]")
-    return [*wordings, f"[Saved {_some(total, 'file')} in /outputs.]"]
+    return [*wordings, f"[Saved {_pluralize(total, 'file')} in /outputs.]"]
 
 
-def displays(result: "Result") -> list[str]:
+def displays(result: ResultLike) -> list[str]:
     kinds = Counter(_kind(display.mime) for display in result.displays)
     if not kinds:
         return []
-    return [f"[Displayed {', '.join(_some(n, kind) for kind, n in kinds.items())}.]"]
+    return [f"[Displayed {', '.join(_pluralize(n, kind) for kind, n in kinds.items())}.]"]
 
 
 def _kind(mime: str) -> str:
@@ -99,5 +100,5 @@ def _kind(mime: str) -> str:
     return "HTML output" if mime == "text/html" else "rich output"
 
 
-def _some(number: int, noun: str) -> str:
+def _pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
