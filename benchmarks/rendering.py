@@ -14,14 +14,22 @@ from functools import partial
 from agent_sandbox import ErrorInfo, Result, truncate
 from agent_sandbox._rendering import vocabulary
 
-SMALL, LARGE = 100_000, 16 << 20
+SMALL = 100_000
+LARGE = 16 << 20
 BUDGET = 2000
 BUDGETS = (200, 500, 2000, 8000)
 SEEDS = range(5)
 WORDS = ("request", "cache", "worker", "retry", "upload", "query", "session", "shard", "index")
 PHRASES = (
-    *("数据已经加载", "正在计算平均值", "请求超时", "模型训练完成", "找不到文件"),
-    *("処理が完了しました", "接続を確認しています", "결과를 저장했습니다", "오류가 발생했습니다"),
+    "数据已经加载",
+    "正在计算平均值",
+    "请求超时",
+    "模型训练完成",
+    "找不到文件",
+    "処理が完了しました",
+    "接続を確認しています",
+    "결과를 저장했습니다",
+    "오류가 발생했습니다",
 )
 
 
@@ -62,7 +70,8 @@ NOISE: dict[str, Piece] = {
 
 
 def generate(piece: Piece, size: int, seed: int = 0) -> str:
-    rng, pieces = random.Random(seed), []
+    rng = random.Random(seed)
+    pieces = []
     while size > 0:
         pieces.append(piece(rng, len(pieces)))
         size -= len(pieces[-1].encode())
@@ -78,13 +87,13 @@ def result_of(kind: str, text: str) -> Result:
 
 
 def four_bytes_a_token(text: str, budget: int) -> str:
-    """The usual estimate, at its best: head and tail, with no marker to pay for."""
+    """The baseline: keep four bytes for each token, half from each end, with no marker."""
     data = text.encode()
     return (data[: 2 * budget] + data[-2 * budget :]).decode(errors="ignore")
 
 
 def milliseconds(work: Callable[[], object], runs: int) -> float:
-    """The fastest run, in processor time, so that a busy machine matters less."""
+    """Time the fastest run, in processor time, so that a busy machine matters less."""
     times = []
     for _ in range(runs):
         start = time.process_time()

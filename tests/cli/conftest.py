@@ -10,7 +10,9 @@ class Command:
     """The installed command, with a small guest: on each backend if the test takes `backend`."""
 
     def __init__(self, folder, backend):
-        self.folder, self.backend, self.started = folder, backend, []
+        self.folder = folder
+        self.backend = backend
+        self.started = []
         self.policy("")
 
     def policy(self, text):

@@ -10,7 +10,8 @@ class Terminal:
     def __init__(self, cli, *arguments):
         self.ours, self.device = os.openpty()
         termios.tcsetwinsize(self.ours, (30, 100))
-        self._modes, self._unread = termios.tcgetattr(self.device), b""
+        self._modes = termios.tcgetattr(self.device)
+        self._unread = b""
         self.process = cli.start(
             "shell",
             *arguments,

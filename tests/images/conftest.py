@@ -8,7 +8,8 @@ import pytest
 def add_wheel():
     def add(project, tag, source):
         name = project.name
-        info, wheel_name = f"{name}-1.0.dist-info", f"{name}-1.0-{tag}.whl"
+        info = f"{name}-1.0.dist-info"
+        wheel_name = f"{name}-1.0-{tag}.whl"
         with zipfile.ZipFile(project / wheel_name, "w") as wheel:
             wheel.writestr(f"{name}.py", source)
             metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"

@@ -18,7 +18,8 @@ OCI = "application/vnd.oci.image"
 
 def member(name, kind=tarfile.REGTYPE, content=b"", **fields):
     header = tarfile.TarInfo(name)
-    header.type, header.size = kind, len(content)
+    header.type = kind
+    header.size = len(content)
     for field, value in fields.items():
         setattr(header, field, value)
     return header, content
@@ -54,7 +55,8 @@ def digest(data):
 
 class Layout:
     def __init__(self, path):
-        self.path, self.index = path, []
+        self.path = path
+        self.index = []
         (path / "blobs/sha256").mkdir(parents=True)
         (path / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
 

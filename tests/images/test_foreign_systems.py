@@ -1,4 +1,4 @@
-"""Debian and OCI images, running."""
+"""Sandboxes that run on Debian and OCI images."""
 
 import subprocess
 import tarfile

@@ -1,4 +1,4 @@
-"""What is made of an OCI image, well-formed or hostile. Each test has a base of its own."""
+"""Unpacking OCI images, both well-formed and hostile. Each test has its own cache entry."""
 
 import gzip
 import json
@@ -41,7 +41,7 @@ def unpacked(tmp_path, monkeypatch):
 
 @pytest.fixture
 def outside(tmp_path):
-    """A host folder for a layer to aim at. The test fails if anything there changes."""
+    """A host folder that a hostile layer targets. The test fails if anything there changes."""
     path = tmp_path / "outside"
     path.mkdir()
     (path / "precious").write_text("precious")
@@ -217,7 +217,8 @@ def test_one_image_is_chosen_by_its_name_and_by_this_hosts_architecture(layout, 
 def test_what_skopeo_writes_is_read_also_gzipped(layout, unpacked, tmp_path, transport, options):
     twice = layer(file("a", b"1"))
     layout.of(twice, layer(file(".wh.a"), file("b", b"2")), twice)
-    archive, packed = tmp_path / "image.tar", tmp_path / "image.tar.gz"
+    archive = tmp_path / "image.tar"
+    packed = tmp_path / "image.tar.gz"
     copy = ["skopeo", "copy", "-q", *options, f"oci:{layout.path}", f"{transport}:{archive}"]
     subprocess.run(copy, check=True)
     packed.write_bytes(gzip.compress(archive.read_bytes()))

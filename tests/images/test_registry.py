@@ -17,7 +17,8 @@ MIB = 1024 * 1024
 
 class Pulls(BaseHTTPRequestHandler):
     def do_GET(self):
-        layout, wanted = self.server.layout, self.path.rpartition("/")[2]
+        layout = self.server.layout
+        wanted = self.path.rpartition("/")[2]
         self.server.asked.append(self.path)
         blob = layout.blob(layout.index[0] if wanted == "latest" else {"digest": wanted})
         if self.path != "/v2/" and not blob.is_file():
@@ -44,7 +45,8 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def registry(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Pulls) as server:
-        server.layout, server.asked = Layout(tmp_path / "layout"), []
+        server.layout = Layout(tmp_path / "layout")
+        server.asked = []
         server.name = f"127.0.0.1:{server.server_port}/team/app"
         server.after_sending = lambda body: None
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()

@@ -55,7 +55,8 @@ def test_packages_come_from_pips_index_and_leave_no_trace_of_it(index):
 
 def test_the_minimal_image_has_a_pip_that_installs_and_names_no_host_path(index):
     (wheel,) = index.glob("*.whl")
-    policy, image = Policy(memory_mb=256), Image.minimal()
+    policy = Policy(memory_mb=256)
+    image = Image.minimal()
     with Sandbox(policy, image=image, backend="gvisor", inputs=[wheel]) as sandbox:
         said = sandbox.exec("pip -V; pip3 -V; python -m pip -V").stdout
         assert said.count(f"pip {version('pip')} from {SITE_PACKAGES}/pip ") == 3

@@ -36,7 +36,8 @@ def bare_host(tmp_path, monkeypatch):
 @pytest.fixture
 def upstream(monkeypatch):
     """Points a module's pinned download at a loopback server, and allows downloads."""
-    served, requests = {}, []
+    served = {}
+    requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

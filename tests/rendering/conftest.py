@@ -13,7 +13,7 @@ def bundled_vocabularies():
 
 @pytest.fixture(scope="session")
 def tokens(bundled_vocabularies):
-    """tiktoken's own count, by its own loader, so that the library does not mark its own work."""
+    """Counts tokens through tiktoken's own loader, as a reference that is independent of ours."""
 
     def count(text, encoding="o200k_base"):
         return len(encodings[encoding].encode_ordinary(text))

@@ -26,7 +26,8 @@ def test_a_name_selects_its_encoding(tokens, model, encoding):
 
 
 def test_a_model_that_tiktoken_lacks_gets_a_margin(tokens):
-    model, text = "claude-sonnet-4-5", "".join(f"{n} {SAMPLE}" for n in range(500))
+    model = "claude-sonnet-4-5"
+    text = "".join(f"{n} {SAMPLE}" for n in range(500))
     assert count_tokens(text, model=model) == math.ceil(1.3 * tokens(text))
     for shown in truncate(text, 1300, model=model), Result(text=text).render(1300, model=model):
         assert 900 <= tokens(shown) <= 1000

@@ -63,7 +63,8 @@ def test_nothing_of_a_guests_becomes_active_markup(markup):
         displays=[Display(mime=mime, data=markup.encode()) for mime in mimes],
     )
     assert set(bundle) == {"text/plain", "text/html"}
-    tags, parser = [], HTMLParser()
+    tags = []
+    parser = HTMLParser()
     parser.handle_starttag = lambda name, attributes: tags.append((name, dict(attributes)))
     parser.feed(bundle["text/html"])
     allowed = {"div": {"class"}, "pre": {"style"}, "img": {"src"}, "td": {"colspan"}, "b": set()}

@@ -80,7 +80,8 @@ def test_a_huge_value_leaves_short_output_whole(tokens):
 
 
 def test_a_timeout_shows_where_the_code_was_and_what_to_do():
-    advice, trace = "The code ran for over 60 s. Do less in a call.", f"{FRAMES}KeyboardInterrupt"
+    advice = "The code ran for over 60 s. Do less in a call."
+    trace = f"{FRAMES}KeyboardInterrupt"
     error = ErrorInfo(name="Timeout", message=advice, traceback=trace)
     result = Result(status="timeout", error=error, text=LINES + trace, exit_code=None)
     assert result.render(200).endswith(f"line 99999\n{trace}\nTimeout: {advice}")

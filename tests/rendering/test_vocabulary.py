@@ -42,7 +42,8 @@ def server(monkeypatch):
     monkeypatch.setenv("AGENT_SANDBOX_DOWNLOADS", "1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.closing = [], threading.Event()
+        server.requests = []
+        server.closing = threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
