@@ -1,4 +1,7 @@
-"""Fixtures for every test folder. A test that takes `backend` runs once on each backend."""
+"""The tiers, and fixtures for every test folder. CONTRIBUTING.md describes the tiers.
+
+A test that takes `backend` runs once on each backend that `--backend` names.
+"""
 
 import os
 
@@ -12,6 +15,7 @@ os.environ.update(
 )
 os.environ.pop("AGENT_SANDBOX_BACKEND", None)
 
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,6 +29,11 @@ from agent_sandbox._backends import NAMES, backend_named
 # Each size of guest costs a boot, which is slow on an emulated host, so tests keep to these two.
 MINIMAL_MB = 256
 DATA_MB = 512
+
+# A test that uses one of these fixtures starts a guest, so it needs no `guest` marker.
+GUEST_FIXTURES = {"audited", "backend", "cli", "options", "running_guests"}
+# These folders import whole agent frameworks, which takes too long for the unit tier.
+GUEST_FOLDERS = ("cookbook/", "integrations/")
 
 
 def pytest_addoption(parser):
@@ -46,7 +55,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("--guests-only"):  # importing it takes long on an emulated host
+    if not config.getoption("--guests-only"):  # The import is slow on an emulated host.
         from hypothesis import HealthCheck, settings
 
         count = config.getoption("--fuzz")
@@ -70,8 +79,14 @@ def _why_not_firecracker():
 
 
 def _backends(config):
-    default = ["gvisor"] if _why_not_firecracker() else ["firecracker", "gvisor"]
-    return config.getoption("--backend") or default
+    if chosen := config.getoption("--backend"):
+        return chosen
+    return ["gvisor"] if _why_not_firecracker() else ["firecracker", "gvisor"]
+
+
+def _curl_is_left_out(config):
+    """An image copies the host's curl, and a bare system has none. With --slow it must have one."""
+    return not config.getoption("--slow") and not shutil.which("curl")
 
 
 def pytest_generate_tests(metafunc):
@@ -79,11 +94,33 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", _backends(metafunc.config), scope="session")
 
 
+def _tier_of(item):
+    if item.get_closest_marker("contract"):
+        return "contract"
+    # The guest tier runs on gVisor alone, so it would never run a test that excludes gVisor.
+    only_on = item.get_closest_marker("only_on")
+    if only_on and "gvisor" not in only_on.args:
+        return "contract"
+    if item.get_closest_marker("guest") or item.get_closest_marker("slow"):
+        return "guest"
+    if GUEST_FIXTURES.intersection(item.fixturenames) or item.nodeid.startswith(GUEST_FOLDERS):
+        return "guest"
+    return "unit"
+
+
+def pytest_itemcollected(item):
+    item.add_marker(_tier_of(item))
+
+
 def pytest_collection_modifyitems(config, items):
+    leave_out_curl = _curl_is_left_out(config)
+
     def wanted(item):
+        if leave_out_curl and item.get_closest_marker("uses_curl"):
+            return False
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             return False
-        # There, the feature's own file has a test that asserts the refusal.
+        # Where a backend lacks a feature, another test asserts that it is refused.
         needs = item.get_closest_marker("needs")
         if needs and backend_named(item.callspec.params["backend"]).lacks.keys() & set(needs.args):
             return False
@@ -97,15 +134,38 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not config.getoption("--backend") and (reason := _why_not_firecracker()):
+    if _curl_is_left_out(config):
+        terminalreporter.write_line("The tests that use curl were left out: this host has none.")
+    if config.getoption("--backend"):
+        return
+    if reason := _why_not_firecracker():
         terminalreporter.write_line(
-            f"Firecracker was left out: {reason} scripts/test runs it on an emulated host."
+            f"Firecracker was left out: {reason} `scripts/test --ci` runs it on an emulated host."
         )
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_key_for_saves(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _unit_cache(request, tmp_path_factory):
+    """Under `-m unit`, an empty cache, in which any guest would first have to build its image."""
+    if request.config.getoption("markexpr") != "unit":
+        return None
+    cache = tmp_path_factory.mktemp("unit-cache")
+    os.environ["AGENT_SANDBOX_HOME"] = str(cache)
+    return cache
+
+
+@pytest.fixture(autouse=True)
+def _unit_test_builds_no_image(_unit_cache):
+    """Looks at the cache and not at calls, so that it also sees what a child process does."""
+    yield
+    if _unit_cache and any(_unit_cache.glob("layers/*")):
+        shutil.rmtree(_unit_cache / "layers")  # Otherwise the next test would be blamed too.
+        pytest.fail("A unit test built an image or started a guest. Give it the `guest` marker.")
 
 
 @pytest.fixture(scope="session")
@@ -157,10 +217,11 @@ def eventually():
 
     def wait(condition, seconds=60):
         deadline = time.monotonic() + seconds
-        while not (value := condition()):
+        while True:
+            if value := condition():
+                return value
             assert time.monotonic() < deadline, "it did not happen in time"
             time.sleep(0.05)
-        return value
 
     return wait
 
@@ -207,7 +268,8 @@ def traces(monkeypatch):
     from opentelemetry.sdk.trace.export import SimpleSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
+    exporter = InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr("opentelemetry.trace.get_tracer_provider", lambda: provider)
     monkeypatch.delenv("AGENT_SANDBOX_OTEL", raising=False)

@@ -38,7 +38,8 @@ RAY_ADDRESS = "127.0.0.1:6379"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def surroundings(request):
+def backend_services(request):
+    """Sets up what the chosen backends need before any test uses them."""
     chosen = request.config.getoption("--backend") or ()
     for backend, fixture in (("container", "container_base"), ("ray", "cluster")):
         if backend in chosen:
@@ -49,13 +50,14 @@ def surroundings(request):
 def container_base(request, tmp_path_factory):
     """Stands in for a Python image from a registry: a system with nothing of this library's."""
     programs = ("node", "Rscript") if request.config.getoption("--slow") else ()
-    layers = [base_layer().name, *(layer.name for layer in program_layers(programs))]
-    engine, name = find_engine(), f"localhost/agent-microvm-test-base:{digest(layers)}"
+    layers = [base_layer().name] + [layer.name for layer in program_layers(programs)]
+    name = f"localhost/agent-microvm-test-base:{digest(layers)}"
+    engine = find_engine()
     if engine.inspect(name) is None:
         tree = build_rootfs(Image([], programs=programs)).tree
         ours = ("usr/local/lib/sandbox", "usr/sbin/sandbox-init", "workspace", "outputs", "inputs")
         archive = tmp_path_factory.mktemp("base") / "base.tar"
-        options = ("--owner=0", "--group=0", *(f"--exclude=./{path}" for path in ours))
+        options = ["--owner=0", "--group=0"] + [f"--exclude=./{path}" for path in ours]
         subprocess.run(["tar", "-C", tree, *options, "-cf", archive, "."], check=True)
         engine.call("import", "--change=ENV PATH=/usr/local/bin:/usr/bin", archive, name)
         archive.unlink()
@@ -68,7 +70,9 @@ class Cluster:
     """A head that takes no work, and nodes that do."""
 
     def __init__(self, folder):
-        self._folder, self._processes, self.nodes = folder, [], {}
+        self._folder = folder
+        self._processes = []
+        self.nodes = {}
 
     def start_head(self):
         self._start({"gcs_server_port": 6379, "num_cpus": 0, "no_monitor": True}, {})
@@ -86,7 +90,7 @@ class Cluster:
         return node
 
     def kill_node(self, node):
-        """As a power cut would."""
+        """Kills all of its processes at once, as a power cut would."""
         self._kill(self.nodes.pop(node))
 
     def stop(self):
@@ -98,7 +102,7 @@ class Cluster:
         settings |= {"object_store_memory": 10**8, "include_dashboard": False}
         settings |= {"include_log_monitor": False, "min_worker_port": 0, "max_worker_port": 0}
         argv = [sys.executable, "-c", RAY_NODE, json.dumps(settings)]
-        for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy host may miss
+        for _ in range(3):  # Ray gives a node a fixed 30 s to start, which a busy host may miss.
             env = os.environ | variables
             process = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True)
             self._processes.append(process)
@@ -121,13 +125,13 @@ def cluster():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], (
         "Ray is tested only where it can reach nothing: run pytest by scripts/loopback-only."
     )
-    folder = Path(tempfile.mkdtemp(prefix="ray"))  # short, since it holds Unix sockets
+    folder = Path(tempfile.mkdtemp(prefix="ray"))  # The path of a Unix socket must be short.
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {
             "RAY_ADDRESS": RAY_ADDRESS,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            # Despite its name: keep to loopback, and dial no public address to learn our own.
+            # Despite its name, this keeps Ray from dialling a public address to learn its own.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",

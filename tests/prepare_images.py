@@ -1,4 +1,7 @@
-"""Builds what the tests will boot on Firecracker, ahead of a host that has no network."""
+"""Builds the images that the tests boot on Firecracker, since an emulated host has no network.
+
+It builds those of the contract tier, and with `--all` those of every test.
+"""
 
 import sys
 import tempfile
@@ -12,12 +15,11 @@ from agent_sandbox._backends import backend_named
 from agent_sandbox._cli.console import showing_progress
 
 if __name__ == "__main__":
-    images = [Image.minimal()]
-    if "--slow" in sys.argv:
-        images += [Image(), Image(packages=(), programs=["node", "Rscript"])]
-        scratch = tempfile.TemporaryDirectory()
-        images += [samples.TOOLCHAIN, samples.busybox_image(Path(scratch.name))]
-        images += [samples.clients_image(), samples.TAKEN_OVER, HOSTILE]
-    with showing_progress("Building"):
+    languages = Image(packages=(), programs=["node", "Rscript"])
+    images = [Image.minimal(), languages, samples.TAKEN_OVER]
+    with tempfile.TemporaryDirectory() as scratch, showing_progress("Building"):
+        if "--all" in sys.argv:
+            images += [Image(), HOSTILE, samples.TOOLCHAIN]
+            images += [samples.busybox_image(Path(scratch)), samples.clients_image()]
         for image in images:
             backend_named("firecracker").prepare(image)

@@ -1,4 +1,4 @@
-"""The main job, from an installed copy and outside the checkout."""
+"""The examples work from an installed copy, outside the checkout."""
 
 import os
 import shutil

@@ -79,6 +79,7 @@ def with_manifest(source, target, edit):
 
 
 @pytest.mark.contract
+@pytest.mark.uses_curl
 def test_a_loaded_sandbox_goes_on_as_it_was_but_is_granted_nothing(saved, backend):
     policy = Policy(secrets={"KEY": Secret("value", ["api.example.com"])})
     with Sandbox.load(saved, policy, backend=backend, inputs={"more": b"!"}) as loaded:

@@ -90,6 +90,7 @@ def index(serve, pip_conf):
     return index
 
 
+@pytest.mark.uses_curl
 def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sandbox, index):
     events = []
     sandbox = make_sandbox(allow_install=["TOP"], audit=events.append, timeout=400)
@@ -120,6 +121,7 @@ def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sand
     }
 
 
+@pytest.mark.uses_curl
 def test_by_default_pip_reaches_nothing_and_the_model_is_told(make_sandbox, index):
     result = make_sandbox().exec("curl -s ${PIP_INDEX_URL}top/")
     assert "blocked the package top: the policy allows no installs" in result.render()

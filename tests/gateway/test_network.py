@@ -83,6 +83,7 @@ def test_another_host_fails_unseen_by_anyone_and_the_model_is_told(online, web, 
     assert (web.http.connections, web.https.connections) == (1, 0)
 
 
+@pytest.mark.uses_curl
 def test_by_default_nothing_is_reached_and_each_denial_is_audited(make_sandbox, serve, internet):
     server, events = serve(), []
     sandbox = make_sandbox(audit=events.append)
@@ -224,6 +225,7 @@ sum(peers.pop(0).makefile("rb").read().endswith(b"hello") for _ in range(140))""
 
 
 @pytest.mark.contract
+@pytest.mark.uses_curl
 def test_loopback_entries_reach_the_hosts_own_servers_and_no_others(make_sandbox, serve):
     plain, tls, named, other = serve(), serve("127.0.0.1"), serve(), serve()
     events, ports = [], [f"127.0.0.1:{plain.port}", f"127.0.0.1:{tls.port}"]
@@ -242,6 +244,7 @@ def test_loopback_entries_reach_the_hosts_own_servers_and_no_others(make_sandbox
     assert logged == [("request", None), ("response", 200)] * 2 + [("denial", None)]
 
 
+@pytest.mark.uses_curl
 def test_no_request_leaves_that_the_audit_log_could_not_take(make_sandbox, web, internet):
     def audit(event):
         if event["event"] == "request":

@@ -125,6 +125,7 @@ def test_a_body_that_the_server_ignores_is_not_read_as_a_request(agent, web):
     assert web.https.requests[0].headers["Connection"] == "close"
 
 
+@pytest.mark.uses_curl
 def test_a_secret_that_narrowing_took_away_is_not_sent_but_still_masked(options, web):
     web.https.pages["/stored"] = VALUE.encode()
     narrower = narrowed(narrowed(None, POLICY), Policy(secrets={})).policy
@@ -171,6 +172,7 @@ def test_it_is_nowhere_in_the_guests_environment_files_memory_or_save(agent, web
         assert HIDDEN in child.run_code("fetch('api.example.com', '/echo', Authorization=KEY)").text
 
 
+@pytest.mark.uses_curl
 def test_it_reaches_a_literal_loopback_entry_without_tls_but_grants_no_access(make_sandbox, serve):
     allowed, other = serve(), serve()
     hosts = [f"127.0.0.1:{server.port}" for server in (allowed, other)]
