@@ -10,7 +10,9 @@ class Command:
     """The installed command, with a small guest: on each backend if the test takes `backend`."""
 
     def __init__(self, folder, backend):
-        self.folder, self.backend, self.started = folder, backend, []
+        self.folder = folder
+        self.backend = backend
+        self.started = []
         self.policy("")
 
     def policy(self, text):
@@ -38,7 +40,8 @@ class Command:
 @pytest.fixture
 def cli(request, tmp_path):
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
-    yield (command := Command(tmp_path, backend))
+    command = Command(tmp_path, backend)
+    yield command
     for process in command.started:
         process.kill()
         process.wait()

@@ -18,7 +18,8 @@ OCI = "application/vnd.oci.image"
 
 def member(name, kind=tarfile.REGTYPE, content=b"", **fields):
     header = tarfile.TarInfo(name)
-    header.type, header.size = kind, len(content)
+    header.type = kind
+    header.size = len(content)
     for field, value in fields.items():
         setattr(header, field, value)
     return header, content
@@ -41,7 +42,8 @@ def hard_link(name, target):
 
 
 def layer(*members):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
         for header, content in members:
             archive.addfile(header, io.BytesIO(content))
     return data.getvalue()
@@ -53,7 +55,8 @@ def digest(data):
 
 class Layout:
     def __init__(self, path):
-        self.path, self.index = path, []
+        self.path = path
+        self.index = []
         (path / "blobs/sha256").mkdir(parents=True)
         (path / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
 

@@ -1,4 +1,4 @@
-"""What is made of an OCI image, well-formed or hostile. Each test has a base of its own."""
+"""Unpacking OCI images, both well-formed and hostile. Each test has its own cache entry."""
 
 import gzip
 import json
@@ -41,8 +41,9 @@ def unpacked(tmp_path, monkeypatch):
 
 @pytest.fixture
 def outside(tmp_path):
-    """A host folder for a layer to aim at. The test fails if anything there changes."""
-    (path := tmp_path / "outside").mkdir()
+    """A host folder that a hostile layer targets. The test fails if anything there changes."""
+    path = tmp_path / "outside"
+    path.mkdir()
     (path / "precious").write_text("precious")
     (path / "precious").chmod(0o600)
 
@@ -157,7 +158,8 @@ def test_an_image_past_the_size_bound_is_refused(layout, unpacked, monkeypatch, 
 
 @pytest.mark.parametrize("part", ["manifest", "config", "layer"])
 def test_an_altered_part_is_refused(layout, unpacked, part):
-    layout.tag(manifest := layout.image(layer(file("a"))))
+    manifest = layout.image(layer(file("a")))
+    layout.tag(manifest)
     config = json.loads(layout.blob(manifest).read_text())["config"]
     path = layout.blob({"manifest": manifest, "config": config, "layer": layout.layers[0]}[part])
     path.write_bytes(path.read_bytes() + b" ")
@@ -215,7 +217,8 @@ def test_one_image_is_chosen_by_its_name_and_by_this_hosts_architecture(layout, 
 def test_what_skopeo_writes_is_read_also_gzipped(layout, unpacked, tmp_path, transport, options):
     twice = layer(file("a", b"1"))
     layout.of(twice, layer(file(".wh.a"), file("b", b"2")), twice)
-    archive, packed = tmp_path / "image.tar", tmp_path / "image.tar.gz"
+    archive = tmp_path / "image.tar"
+    packed = tmp_path / "image.tar.gz"
     copy = ["skopeo", "copy", "-q", *options, f"oci:{layout.path}", f"{transport}:{archive}"]
     subprocess.run(copy, check=True)
     packed.write_bytes(gzip.compress(archive.read_bytes()))

@@ -26,7 +26,8 @@ def test_a_name_selects_its_encoding(tokens, model, encoding):
 
 
 def test_a_model_that_tiktoken_lacks_gets_a_margin(tokens):
-    model, text = "claude-sonnet-4-5", "".join(f"{n} {SAMPLE}" for n in range(500))
+    model = "claude-sonnet-4-5"
+    text = "".join(f"{n} {SAMPLE}" for n in range(500))
     assert count_tokens(text, model=model) == math.ceil(1.3 * tokens(text))
     for shown in truncate(text, 1300, model=model), Result(text=text).render(1300, model=model):
         assert 900 <= tokens(shown) <= 1000
@@ -44,8 +45,8 @@ def test_a_million_spaces_do_not_make_tiktoken_panic():
 @pytest.mark.parametrize("encoding", ["o200k_base", "cl100k_base"])
 @pytest.mark.parametrize("unit", [SAMPLE, "QUJD9REVGx", "word\n\n"])
 def test_counting_in_slices_is_exact(tokens, monkeypatch, encoding, unit):
-    monkeypatch.setattr(counting, "_SLICE", 101)
-    monkeypatch.setattr(counting, "_SEAM_SEARCH", 50)
+    monkeypatch.setattr(counting, "_SLICE_CHARS", 101)
+    monkeypatch.setattr(counting, "_BOUNDARY_SEARCH_CHARS", 50)
     assert count_tokens(unit * 200, model=encoding) == tokens(unit * 200, encoding)
 
 
