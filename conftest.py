@@ -24,7 +24,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
-from agent_sandbox._backends import NAMES, backend_named
+from agent_sandbox._backends.registry import backend_named, backend_names
 
 # Each size of guest costs a boot, which is slow on an emulated host, so tests keep to these two.
 MINIMAL_MB = 256
@@ -40,7 +40,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=NAMES,
+        choices=backend_names(),
         help="test this backend, and fail if it cannot start (default: gVisor, and Firecracker "
         "where there is KVM)",
     )

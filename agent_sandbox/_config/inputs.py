@@ -94,7 +94,7 @@ def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.is_dir():
                 shutil.rmtree(target)
-            # A running guest may hold a hard link to the old copy, which must not change.
+            # A running guest may hold a hard link to the old copy.
             target.unlink(missing_ok=True)
             if isinstance(source, bytes):
                 target.write_bytes(source)
