@@ -24,6 +24,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
+from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._backends.registry import backend_named, backend_names
 
 # Each size of guest costs a boot, which is slow on an emulated host, so tests keep to these two.
@@ -84,6 +85,10 @@ def _backends(config):
     return ["gvisor"] if _why_not_firecracker() else ["firecracker", "gvisor"]
 
 
+def _missing_capabilities(backend):
+    return set(Capability) - backend_named(backend).capabilities.supported
+
+
 def _curl_is_left_out(config):
     """An image copies the host's curl, and a bare system has none. With --slow it must have one."""
     return not config.getoption("--slow") and not shutil.which("curl")
@@ -122,7 +127,7 @@ def pytest_collection_modifyitems(config, items):
             return False
         # Where a backend lacks a feature, another test asserts that it is refused.
         needs = item.get_closest_marker("needs")
-        if needs and backend_named(item.callspec.params["backend"]).lacks.keys() & set(needs.args):
+        if needs and _missing_capabilities(item.callspec.params["backend"]) & set(needs.args):
             return False
         only = item.get_closest_marker("only_on")
         if only and item.callspec.params["backend"] not in only.args:
@@ -245,9 +250,9 @@ def running_guests():
         on_nodes = [pid for node in running(b"RayParams", children) for pid in procfs.family(node)]
         supervisors = running(b"_supervisor.main", children + on_nodes)
         guests = [pid for supervisor in supervisors for pid in procfs.children(supervisor)]
-        # A container is no child of ours, but its inputs are in our janitor's folder.
-        for janitor in running(b"chores.py", children):
-            folder = b"/owners/%s/" % os.path.basename(read(janitor, "cmdline").split(b"\0")[-2])
+        # A container is no child of ours, but its inputs are in our supervisor's folder.
+        for supervisor in supervisors:
+            folder = b"/%s/" % os.path.basename(read(supervisor, "cmdline").split(b"\0")[-2])
             inits = running(b"sandbox-init\0pipes", filter(str.isdigit, os.listdir("/proc")))
             guests += [int(pid) for pid in inits if folder in read(pid, "mountinfo")]
         return guests
@@ -257,8 +262,8 @@ def running_guests():
 
 @pytest.fixture(scope="session")
 def lacks(backend):
-    """What the backend declares that it cannot do. A test then asserts the refusal."""
-    return backend_named(backend).lacks
+    """The capabilities that the backend does not declare. A test then asserts the refusal."""
+    return _missing_capabilities(backend)
 
 
 @pytest.fixture

@@ -116,7 +116,8 @@ def _check_depth(target: Path) -> None:
     if len(target.parts) > MAX_DEPTH:
         raise file_error(
             errno.ENAMETOOLONG,
-            f"The input {target.parts[0]!r} is more than {MAX_DEPTH} folders deep. Pack it with tar.",
+            f"The input {target.parts[0]!r} is more than {MAX_DEPTH} folders deep. "
+            "Pack it with tar.",
         )
 
 

@@ -59,13 +59,13 @@ def test_a_warm_guest_is_frozen_too(frozen, eventually):
         assert pool.acquire(**SMALL).run_code("6 * 7").value == "42"
 
 
-def test_forks_still_share_a_snapshot_across_a_doze(frozen, eventually):
+def test_forks_still_share_a_snapshot_across_a_freeze(frozen, eventually):
     with Sandbox(**SMALL) as sandbox:
         sandbox.fork().close()
-        first = sandbox._session._latest.snapshot
+        first = sandbox._session.lifecycle._latest_snapshot.snapshot
         eventually(frozen)
         sandbox.fork().close()
-        assert sandbox._session._latest.snapshot is first
+        assert sandbox._session.lifecycle._latest_snapshot.snapshot is first
 
 
 @pytest.mark.parametrize(

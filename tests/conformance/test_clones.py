@@ -10,6 +10,7 @@ import pytest
 
 from agent_sandbox import BackendUnavailableError
 from agent_sandbox._checkpoints import snapshots
+from agent_sandbox._sandbox.states import State
 
 TICKER = (
     "n=0; while :; do n=$((n+1)); echo $n >ticks.new; mv ticks.new ticks; echo $n; sleep 0.05; done"
@@ -28,7 +29,7 @@ def taken(monkeypatch):
 @pytest.mark.contract
 def test_a_backend_without_them_refuses_by_name(sandbox, lacks, tmp_path):
     uses = {"pause": [sandbox.pause], "snapshots": [sandbox.fork, lambda: sandbox.save(tmp_path)]}
-    for use in (use for feature in uses.keys() & lacks.keys() for use in uses[feature]):
+    for use in (use for feature in uses.keys() & lacks for use in uses[feature]):
         with pytest.raises(BackendUnavailableError, match=r"cannot (pause|fork, save)"):
             use()
     assert sandbox.run_code("1").ok
@@ -80,8 +81,8 @@ def test_a_fork_has_variables_files_inputs_and_processes_and_then_its_own_life(
         ticks = child.files.read("ticks")
         eventually(lambda: child.files.read("ticks") != ticks)
         assert abs(float(child.run_code("import time; time.time()").value) - time.time()) < 2
-        child._session._guest.machine.process.kill()
-        eventually(lambda: child._session._guest.lost)
+        child._session.running_guest.machine.process.kill()
+        eventually(lambda: child._session.state is State.LOST)
         assert child.exec("cat /inputs/a/b").stdout == "in"
     assert [e["forked_from"] for e in events if "forked_from" in e] == [parent.id]
 
@@ -94,7 +95,7 @@ async def test_forks_with_no_call_between_share_a_snapshot_but_not_their_randomn
     await sandbox.arun_code(DRAW)
     await sandbox.apause()
     twins = await asyncio.gather(sandbox.afork(), sandbox.afork())
-    assert sandbox._session._guest.is_paused
+    assert sandbox._session.state is State.PAUSED
     draws = [eval((await each.arun_code(DRAW)).value) for each in (sandbox, *twins)]
     assert len(taken) == 1
     assert [len(set(kind)) for kind in zip(*draws, strict=True)] == [3, 3, 3]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Sandbox, SandboxClosedError, SandboxLostError
+from agent_sandbox._sandbox.states import State
 from agent_sandbox._supervisor import procfs
 
 OWNER = """
@@ -51,7 +52,7 @@ def test_nothing_starts_before_first_use_and_nothing_is_left_after_close(small, 
     assert set(running_guests()) == before
     assert sandbox.run_code("1").sandbox_id == sandbox.id
     (vmm,) = set(running_guests()) - before
-    family, folder = procfs.family(vmm), sandbox._session._guest.machine.folder
+    family, folder = procfs.family(vmm), sandbox._session.running_guest.machine.folder
     sandbox.close()
     sandbox.close()
     assert [pid for pid in family if os.path.exists(f"/proc/{pid}")] == []
@@ -71,7 +72,7 @@ def test_sandboxes_leak_no_descriptors_or_files(small):
     def use_one():
         with Sandbox(**small, inputs={"a": b"a"}) as sandbox:
             sandbox.exec("true")
-            owners_folder = sandbox._session._guest.machine.folder.parent
+            owners_folder = sandbox._session.running_guest.machine.folder.parent
         return descriptors(), set(owners_folder.iterdir())
 
     assert use_one() == use_one()
@@ -183,7 +184,7 @@ def test_a_sandbox_that_died_while_idle_says_so_in_the_next_result(
     sandbox.run_code("x = 1")
     (vmm,) = set(running_guests()) - before
     os.kill(vmm, signal.SIGKILL)
-    eventually(lambda: sandbox._session._guest.lost)
+    eventually(lambda: sandbox._session.state is State.LOST)
     result = sandbox.run_code("2")
     assert (result.value, result.state_lost) == ("2", True)
     assert "fresh sandbox" in result.render()
@@ -224,7 +225,7 @@ if (child := os.fork()) == 0:  # it inherits every descriptor, and outlives the 
     os.close(1)
     time.sleep(120)
     os._exit(0)
-print("up", child, sandbox._session._guest.machine.folder.parent, sep="\\n")
+print("up", child, sandbox._session.running_guest.machine.folder.parent, sep="\\n")
 time.sleep(600)
 """
     )
@@ -246,7 +247,7 @@ time.sleep(600)
 )
 @pytest.mark.contract
 def test_guests_end_even_if_owner_and_supervisor_are_both_killed(start_owner, eventually, first):
-    code = f'sandbox.{first}; print("up", sandbox._session._guest.machine.folder.parent, sep="\\n")'
+    code = f'sandbox.{first}; print("up", sandbox._session.running_guest.machine.folder.parent, sep="\\n")'
     owner = start_owner(f"{code}; time.sleep(600)")
     folder, family = Path(owner.stdout.readline().strip()), procfs.family(owner.pid)
     owner.send_signal(signal.SIGSTOP)

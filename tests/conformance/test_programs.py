@@ -1,7 +1,7 @@
 import pytest
 
 from agent_sandbox import BackendUnavailableError, Policy, Sandbox
-from agent_sandbox._templates import selection
+from agent_sandbox._warnings import past_warnings
 
 COPY = "import shutil; shutil.copy('/usr/bin/ls', {0!r}); import os; os.chmod({0!r}, 0o755)"
 
@@ -55,7 +55,7 @@ def test_the_interpreters_still_run_and_restart(restricted):
 @pytest.mark.needs("mounts")
 @pytest.mark.contract
 def test_nothing_that_is_written_or_given_can_be_run(restricted):
-    warned = any("holds only in part" in message for message in selection._warned)
+    warned = any("holds only in part" in message for message in past_warnings())
     old_gvisor = warned and restricted.backend == "gvisor"
     places = ["/workspace/x", "/outputs/x", "/tmp/x", "/dev/shm/x", "/run/sandbox/python.state"]
     for place in places:

@@ -25,7 +25,8 @@ from agent_sandbox import (
     Secret,
 )
 from agent_sandbox._checkpoints import archive, compatibility, keys, trees
-from agent_sandbox._config.arguments import SandboxConfig
+from agent_sandbox._config.options import SandboxConfig
+from agent_sandbox._sandbox.states import State
 
 pytestmark = pytest.mark.needs("snapshots")
 on_gvisor = pytest.mark.only_on("gvisor")
@@ -147,7 +148,7 @@ def test_memory_is_refused_on_terms_that_it_cannot_keep(saved, backend, options,
 def test_memory_is_refused_where_the_host_the_vmm_or_the_release_differs(
     saved, backend, monkeypatch
 ):
-    from agent_sandbox._backends import backend_named
+    from agent_sandbox._backends.registry import backend_named
 
     here = compatibility.conditions_of(backend_named(backend))
     assert len(here) == 4
@@ -200,7 +201,7 @@ def test_a_strangers_save_fetches_no_package_that_was_not_allowed(
         manifest["image"] |= {"packages": named, "preload": ["evil"]}
 
     with closing(archive.Save(with_manifest(saved, tmp_path / "forged", forge))) as save:
-        image = compatibility.settings_for(
+        image = compatibility.config_for(
             save, SandboxConfig.of(Policy(allow_install=allowed)), None
         ).image
     assert image == Image(packages)
@@ -212,7 +213,7 @@ def test_a_load_warns_as_the_start_did_where_allow_programs_holds_in_part(
     make_sandbox, tmp_path, monkeypatch
 ):
     announced = []
-    monkeypatch.setattr("agent_sandbox._templates.configure.warn_once", announced.append)
+    monkeypatch.setattr("agent_sandbox._sandbox.configure.warn_once", announced.append)
     make_sandbox(allow_programs=["ls"]).save(tmp_path)
     at_the_start, announced[:] = list(announced), []
     Sandbox.load(tmp_path, backend="gvisor").close()
@@ -247,8 +248,8 @@ def test_a_save_replaces_only_a_save_and_only_with_a_whole_one(
             keys, "signature", lambda _: os.write(os.open("/dev/full", os.O_WRONLY), b"x")
         )
         sandbox.save(path)
-    sandbox._session._guest.machine.process.kill()
-    eventually(lambda: sandbox._session._guest.lost)
+    sandbox._session.running_guest.machine.process.kill()
+    eventually(lambda: sandbox._session.state is State.LOST)
     with pytest.raises(SandboxLostError, match="Nothing was saved"):
         sandbox.save(path)
     assert path.stat().st_ctime_ns == first.st_ctime_ns
@@ -331,7 +332,7 @@ def test_empty_pages_take_no_room_in_a_save_or_after_it(backend, tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
     (tmp_path / "a/memory").write_bytes(content)
-    trees.pack(tmp_path / "a", trees.ZerosLeftOut(packed := io.BytesIO()))
-    trees.unpack(trees.ZerosPutBack(io.BytesIO(packed.getvalue())), tmp_path / "b", links=False)
+    trees.pack(tmp_path / "a", trees.ZeroRunEncoder(packed := io.BytesIO()))
+    trees.unpack(trees.ZeroRunDecoder(io.BytesIO(packed.getvalue())), tmp_path / "b", links=False)
     assert (tmp_path / "b/memory").read_bytes() == content
     assert max(packed.tell(), (tmp_path / "b/memory").stat().st_blocks * 512) < 300_000

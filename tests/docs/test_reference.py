@@ -13,7 +13,7 @@ from pages import ROOT, Page, spans
 import agent_sandbox
 from agent_sandbox import Policy, Process, Sandbox, SandboxError
 from agent_sandbox._sandbox.files import Files
-from agent_sandbox._sandbox.process import ProcessInput, ProcessOutput
+from agent_sandbox._sandbox.process_pipes import ProcessInput, ProcessOutput
 
 # Attributes that only an instance has, and whose classes are not exported.
 PARTS = {"Sandbox.files": Files, "Process.stdin": ProcessInput, "Process.stdout": ProcessOutput}

@@ -23,7 +23,7 @@ small = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": s
 def template(small):
     """Built in the usual cache, whose supervisor is then running."""
     with Sandbox(**small) as sandbox:
-        return sandbox._session.template
+        return sandbox._session.lifecycle.template
 
 
 @pytest.fixture

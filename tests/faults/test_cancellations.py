@@ -87,7 +87,7 @@ def test_spawn(cancel_everywhere, in_use, eventually):
     for _ in cancel_everywhere(spawn):
         while started:
             started.pop().kill()
-        eventually(lambda: not in_use._session.running_guest.channel.own_streams_in_use)
+        eventually(lambda: in_use._session.activity.is_idle)
     eventually(lambda: "sleep" not in in_use.exec("cat /proc/[0-9]*/comm").stdout)
 
 

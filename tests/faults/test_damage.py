@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from agent_sandbox import Image, Policy
+from agent_sandbox._bridge import run
 from agent_sandbox._cache.cache import DamageFound, cached, check
 from agent_sandbox._cache.pruning import building
 
@@ -119,7 +121,7 @@ def test_a_sandbox_starts_whatever_is_damaged(own_cache, run_owner):
 @pytest.mark.parametrize("damage", [truncate, rot])
 def test_a_damaged_runsc_is_fetched_again(template, home, tmp_path, monkeypatch, damage):
     from agent_sandbox._backends.gvisor import binary
-    from agent_sandbox._templates.template import build_template
+    from agent_sandbox._templates.selection import TemplateKey, _build
 
     class Done(Exception):
         pass
@@ -134,7 +136,7 @@ def test_a_damaged_runsc_is_fetched_again(template, home, tmp_path, monkeypatch,
     monkeypatch.setattr(template.backend, "prepare", prepare)
     damage(path := binary.find_runsc().path)
     with pytest.raises(Done):
-        build_template(template.backend, None, template.resources, None, None)
+        run(_build(template.backend, TemplateKey.of("gvisor", Image.minimal(), Policy())))
     assert path.read_bytes() == good.read_bytes()
 
 
@@ -142,7 +144,7 @@ def test_a_damaged_runsc_is_fetched_again(template, home, tmp_path, monkeypatch,
 def test_a_snapshot_that_is_damaged_while_in_use_is_made_again(own_cache, run_owner):
     code = f"""
 with Sandbox(**small) as sandbox:
-    snapshot = sandbox._session.template.snapshot
+    snapshot = sandbox._session.lifecycle.template.snapshot
 for file in snapshot.iterdir():
     file.chmod(0o644)
     os.truncate(file, 100)

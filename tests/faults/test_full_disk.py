@@ -55,7 +55,7 @@ with Sandbox(**small) as sandbox:
     with only(1 << 20):
         assert is_refused(sandbox.fork) and is_refused(sandbox.save, save) and not save.exists()
         from agent_sandbox._checkpoints import snapshots
-        snapshots._check_room = lambda *_: None  # as if it filled up just after that
+        snapshots._check_free_space = lambda *_: None  # as if it filled up just after that
         assert is_refused(sandbox.fork)
     result = sandbox.run_code("x")
     assert result.value == "42" or result.state_lost
@@ -94,7 +94,12 @@ with Sandbox(**small, outputs=disk) as sandbox:
         assert is_refused(sandbox.files.download, "/outputs", disk)
         assert is_refused(sandbox.save, disk)
     assert os.listdir(disk) == ["kept"] and (disk / "kept").read_text() == "old"
-    assert sandbox.run_code("x").value == "42"
+    result = sandbox.run_code("x")
+    assert result.value == "42"
+    # The next call delivers what the full disk refused.
+    assert [file.host_path.name for file in result.files] == ["a", "b", "kept"], result
+    assert (disk / "kept").read_text() == "new\\n" and (disk / "b").stat().st_size == 2 << 20
+    assert sandbox.run_code("x").files == []
 """
     (disk := tmp_path / "disk").mkdir()
     home = own_cache(without=["snapshots"])

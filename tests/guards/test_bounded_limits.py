@@ -5,6 +5,7 @@ import pytest
 from agent_sandbox import Policy, Sandbox
 from agent_sandbox._client import calls
 from agent_sandbox._client.guest import Guest
+from agent_sandbox._protocol.messages import RunCode
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("snapshots")]
 
@@ -19,7 +20,7 @@ len(kids)"""
 
 @pytest.fixture(scope="module")
 def source_and_fork(small):
-    """A snapshot stops and continues its source, and a fork is never claimed: both could slip."""
+    """A snapshot stops and continues its source, and a fork gets no limits of its own: both could slip."""
     policy = Policy(memory_mb=256, disk_mb=8, max_processes=12, timeout=300)
     with Sandbox(**small | {"policy": policy}) as source, source.fork() as fork:
         yield source, fork
@@ -44,8 +45,14 @@ def test_memory_mb_holds_in_a_sandbox_and_its_fork(source_and_fork):
 
 def test_the_host_ends_a_guest_that_lets_a_call_run_past_its_time(sandbox, monkeypatch):
     sandbox.run_code("1")
-    request = Guest.request
-    monkeypatch.setattr(Guest, "request", lambda *a, **k: request(*a, **k | {"timeout": 600}))
+    send = Guest.request
+
+    def send_with_long_timeout(guest, request):
+        if isinstance(request, RunCode):
+            request = RunCode(language=request.language, code=request.code, timeout=600)
+        return send(guest, request)
+
+    monkeypatch.setattr(Guest, "request", send_with_long_timeout)
     monkeypatch.setattr(calls, "_GRACE_SECONDS", 0.2)
     result = sandbox.run_code("import time; time.sleep(20)", timeout=0.2)
     assert (result.status, result.state_lost) == ("timeout", True)

@@ -73,7 +73,7 @@ def test_nor_can_an_input(tmp_path):
     (tmp_path / "upload" / "/".join("d" * 200)).mkdir(parents=True)
     for given in ({"a": tmp_path / "upload"}, {"/".join("d" * 200): b""}):
         with pytest.raises(OSError, match="more than 128 folders deep"):
-            inputs.stage(given, tmp_path / "cache/staged")
+            inputs.copy_inputs(given, tmp_path / "cache/staged")
 
 
 @pytest.mark.parametrize("kind", ["script", "gzip", "tar"])
