@@ -15,24 +15,27 @@ from agent_sandbox import Policy, Result
 from agent_sandbox._client.calls import Call
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._client.listings import Listing
+from agent_sandbox._protocol.byte_stream import SocketStream
 from agent_sandbox._protocol.channel import HostChannel
-from agent_sandbox._protocol.frames import (
-    MAX_PAYLOAD,
-    VERSION,
-    Kind,
-    ProtocolError,
-    decode_note,
-    encode,
-    encode_note,
-)
+from agent_sandbox._protocol.codec import ProtocolError, decode_message, encode_message
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, VERSION, Kind, encode
+from agent_sandbox._protocol.messages import FileBatch, Hello, RunCode, ToHost
 from agent_sandbox._protocol.stream import CREDIT, WINDOW, ChannelBroken, StreamClosed
 from tests.fuzz.strategies import any_text, cut_up, damaged, json_values, mostly, spelled
 
 FLAGS = ("timed_out", "died", "state_lost", "killed_for_memory", "memory_ran_out")
 
 
-def hello(session):
-    return encode(Kind.HELLO, 0, encode_note({"version": VERSION, "session": session}))
+def hello(channel_id):
+    return encode(Kind.HELLO, 0, encode_message(Hello(version=VERSION, channel_id=channel_id)))
+
+
+def unchecked(type_name, **fields):
+    return json.dumps({"type": type_name, **fields}).encode()
+
+
+def messages_of(type_name, **fields):
+    return st.builds(unchecked, st.just(type_name), **fields)
 
 
 def depth_of(value):
@@ -42,20 +45,19 @@ def depth_of(value):
 
 
 @given(json_values, st.integers(25, 35), spelled("[", "}", '"', "\\", most=80))
-def test_a_note_is_refused_for_its_real_depth_whatever_its_strings_hold(value, levels, text):
+def test_a_message_is_refused_for_its_real_depth_whatever_its_strings_hold(value, levels, text):
     for _ in range(levels):
         value = {text: value}
-    if depth_of(value) > 32:
-        with pytest.raises(ProtocolError, match="nested"):
-            decode_note(encode_note(value))
-    else:
-        assert decode_note(encode_note(value)) == json.loads(json.dumps(value))
+    # One that is shallow enough gets as far as the check of its type.
+    reason = "nested" if depth_of(value) > 32 else "unexpected type"
+    with pytest.raises(ProtocolError, match=reason):
+        decode_message(json.dumps(value).encode(), ToHost)
 
 
-@given(damaged(json_values.map(lambda value: encode_note({"a": value}))))
-def test_a_damaged_note_is_an_object_or_a_protocol_error(payload):
-    with suppress(ProtocolError):
-        assert isinstance(decode_note(payload), dict)
+@given(spelled("[", "}", '"', "\\", most=80))
+def test_brackets_in_a_string_arrive_unchanged(text):
+    sent = RunCode(language="python", code="[" * 40 + text, timeout=1)
+    assert decode_message(encode_message(sent), RunCode) == sent
 
 
 ids = mostly(st.sampled_from([1, 2, 3]), st.integers(0, 6))
@@ -72,12 +74,12 @@ def test_no_order_of_events_makes_the_channel_raise_hoard_or_leave_a_waiter_behi
     async def play(ours):
         host, streams, waiters = HostChannel("one"), [], []
         host.on_stream = streams.append
-        host.connect(ours)
+        host.connect(SocketStream(ours))
         streams += [host.open(), host.open()]
-        host._receive(hello("one") + encode(Kind.OPEN, 2))
+        host.data_received(hello("one") + encode(Kind.OPEN, 2))
         for event in events:
             if isinstance(event, bytes):
-                host._receive(event)
+                host.data_received(event)
             elif event[0] == "open":
                 streams.append(host.open())
             elif event[0] == "close":
@@ -119,23 +121,28 @@ endings = st.fixed_dictionaries(
         "output_path": mostly(st.just("/run/sandbox/output/1.txt"), json_values),
     },
 )
-notes = st.one_of(
-    st.builds(
-        dict, text=mostly(st.sampled_from(["value", "name", "message", "traceback"]), json_values)
-    ),
-    st.builds(dict, display=mostly(st.just("image/png") | any_text, json_values)),
-    st.builds(dict, files=mostly(st.lists(entries, max_size=1), json_values)),
-    st.builds(dict, errno=json_values, problem=json_values),
+text_fields = st.sampled_from(["value", "name", "message", "traceback"])
+messages = st.one_of(
+    messages_of("CallText", field=mostly(text_fields, json_values)),
+    messages_of("CallDisplay", mime=mostly(st.just("image/png") | any_text, json_values)),
+    messages_of("FileBatch", files=mostly(st.lists(entries, max_size=1), json_values)),
+    messages_of("Failure", errno=st.just(5) | json_values, problem=any_text | json_values),
 )
-said = st.tuples(st.just(Kind.NOTE), notes.map(encode_note)) | st.tuples(
-    st.sampled_from([Kind.DATA, Kind.STDERR, Kind.BLOB]), st.binary(max_size=30)
-)
+chunks = st.tuples(st.sampled_from([Kind.DATA, Kind.STDERR, Kind.BLOB]), st.binary(max_size=30))
+items = st.tuples(st.just(Kind.MESSAGE), messages) | chunks
+
+
+@given(damaged(messages | json_values.map(lambda value: unchecked("Done", a=value))))
+def test_a_damaged_message_is_one_that_a_guest_may_send_or_a_protocol_error(payload):
+    with suppress(ProtocolError):
+        assert isinstance(decode_message(payload, ToHost), ToHost)
 
 
 @st.composite
 def answers(draw):
-    items = [*draw(st.lists(said, max_size=6)), (Kind.NOTE, encode_note({"ended": draw(endings)}))]
-    return b"".join(encode(kind, 1, payload) for kind, payload in items)
+    sent = draw(st.lists(items, max_size=6))
+    sent.append((Kind.MESSAGE, unchecked("CallEnded", **draw(endings))))
+    return b"".join(encode(kind, 1, payload) for kind, payload in sent)
 
 
 @given(cut_up(mostly(answers(), damaged(answers()))))
@@ -146,12 +153,13 @@ def test_any_answer_to_a_call_makes_a_sound_result(pieces):
             close=lambda: asyncio.sleep(0), process=SimpleNamespace(exited=never)
         )
         guest, call = Guest(machine), Call(Policy(max_output_bytes=16), 600, None)
-        guest.channel.connect(ours)
-        running = asyncio.create_task(call.run(guest, "run_code", None))
-        for piece in (hello(guest.channel._session), *pieces):
+        guest.channel.connect(SocketStream(ours))
+        request = RunCode(language="python", code="1", timeout=600)
+        running = asyncio.create_task(call.run(guest, request))
+        for piece in (hello(guest.channel._channel_id), *pieces):
             await asyncio.sleep(0)
             if not guest.lost:
-                guest.channel._receive(piece)
+                guest.channel.data_received(piece)
         await guest.close()
         await running
         return Result(**call.outcome())
@@ -168,7 +176,8 @@ def test_any_answer_to_a_call_makes_a_sound_result(pieces):
 @given(entries)
 def test_a_listed_path_stays_beneath_its_folder(entry):
     with suppress(ProtocolError):
-        (listing := Listing(1)).add({"files": [list(entry)]})
+        listing = Listing(1)
+        listing.add(decode_message(unchecked("FileBatch", files=[entry]), FileBatch))
         (path,) = listing.entries
         assert os.path.normpath(os.path.join("/folder", path)) == f"/folder/{path}"
         assert b"\0" not in os.fsencode(path)

@@ -5,20 +5,27 @@ import pytest
 from agent_sandbox import Policy
 from agent_sandbox._client.listings import Listing
 from agent_sandbox._gateway.access import Access, Blocked
-from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind, ProtocolError
+from agent_sandbox._protocol.codec import ProtocolError, decode_message, encode_message
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind
+from agent_sandbox._protocol.messages import FileBatch
 from agent_sandbox._protocol.stream import WINDOW, Stream
+
+
+def received_batch(name):
+    return decode_message(encode_message(FileBatch(files=[(name, 1, False)])), FileBatch)
 
 
 @pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "a//b", ".", "", "a\0"])
 def test_a_name_from_a_guest_cannot_leave_its_folder(name):
-    (listing := Listing(5)).add({"files": [["a/b", 1, False]]})
+    listing = Listing(5)
+    listing.add(received_batch("a/b"))
     with pytest.raises(ProtocolError, match="no folder can hold"):
-        listing.add({"files": [[name, 1, False]]})
+        listing.add(received_batch(name))
     assert listing.entries == ["a/b"]
 
 
 def test_a_stream_takes_no_more_than_its_window():
-    stream = Stream(carrier=None, stream_id=1)
+    stream = Stream(transport=None, stream_id=1)
     with pytest.raises(ProtocolError, match="flow control"):
         for _ in range(WINDOW // MAX_PAYLOAD + 1):
             stream.deliver(Kind.DATA, bytes(MAX_PAYLOAD))

@@ -46,12 +46,12 @@ def folder(tmp_path):
 def unharmed_host(neighbour, caplog, record_property):
     strays, loop = [], core_loop()
     loop.set_exception_handler(lambda _, context: strays.append(context))
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = megabytes("VmRSS")
     yield
     growth = megabytes("VmHWM") - before
     record_property("growth_mb", growth)
-    gc.collect()  # a task's exception is reported only when the task goes
+    gc.collect()  # A task's exception is reported only when the task is collected.
     neighbour()
     loop.set_exception_handler(None)
     assert strays == []
@@ -72,11 +72,13 @@ def hostile(unharmed_host, folder, make_sandbox):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """Shortens the host's wait for one kind of answer, which the test's guest never gives."""
+    """Shortens the host's wait for an answer that never comes: a request's, or a constant's."""
 
     def shorten(what):
-        async def ask(guest, op, **fields):
-            return await patiently(guest, op, **fields | ({"seconds": 1} if op == what else {}))
+        async def ask(guest, request, **options):
+            if type(request).__name__ == what:
+                options["seconds"] = 1
+            return await patiently(guest, request, **options)
 
         patiently = Guest.ask
         if "." in what:

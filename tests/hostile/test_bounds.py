@@ -28,8 +28,11 @@ from agent_sandbox._gateway.index.service import Index
 from agent_sandbox._gateway.messages import serve
 from agent_sandbox._gateway.openings import read_opening
 from agent_sandbox._gateway.reports import Attempt, Reports
+from agent_sandbox._protocol.byte_stream import SocketStream
 from agent_sandbox._protocol.channel import HostChannel
-from agent_sandbox._protocol.frames import VERSION, Kind, encode, encode_note
+from agent_sandbox._protocol.codec import encode_message
+from agent_sandbox._protocol.frames import VERSION, Kind, encode
+from agent_sandbox._protocol.messages import Hello
 from tests.fuzz.wires import NO_LOG, Script
 from tests.images.samples import file, layer
 
@@ -196,11 +199,12 @@ async def test_a_guest_that_provokes_answers_and_reads_none_is_cut_off(monkeypat
     with ours, theirs:
         host, streams = HostChannel("one"), []
         host.on_stream = streams.append
-        host.connect(ours)
-        host._receive(encode(Kind.HELLO, 0, encode_note({"version": VERSION, "session": "one"})))
-        for _ in range(200):  # in one turn of the loop, so nothing leaves
+        host.connect(SocketStream(ours))
+        hello = encode_message(Hello(version=VERSION, channel_id="one"))
+        host.data_received(encode(Kind.HELLO, 0, hello))
+        for _ in range(200):  # The loop does not run meanwhile, so nothing is sent.
             if host.broken is None:
-                host._receive(encode(Kind.OPEN, 2) + encode(Kind.CLOSE, 2))
+                host.data_received(encode(Kind.OPEN, 2) + encode(Kind.CLOSE, 2))
                 streams.pop().close()
         assert host.broken == "it stopped reading the channel"
 

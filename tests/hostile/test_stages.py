@@ -1,4 +1,4 @@
-"""A guest that misbehaves as it is claimed, snapshotted, woken or saved."""
+"""A guest that misbehaves as it is configured, snapshotted, reconfigured or saved."""
 
 import zlib
 
@@ -10,26 +10,26 @@ from tests.images.samples import file, layer, symlink
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("snapshots")]
 
-REFUSAL = "note(errno=5, problem='no' + '\\ud800\\x1b[2J' * 9999)"
+REFUSAL = "fail(errno=5, problem='no' + '\\ud800\\x1b[2J' * 9999)"
 
 
 @cases(
     "script, cause",
     {"nonsense": ("raw(b'\\xff' * 9)", "unknown kind")},
     {
-        "no answer": ("pass", "no note"),
+        "no answer": ("pass", "no message"),
         "a refusal in escapes": (REFUSAL, r"\[2J"),
         "silence": ("hang()", "stopped answering"),
     },
 )
-def test_a_claim_that_is_answered_badly_fails_the_start(
+def test_a_configuration_that_is_answered_badly_fails_the_start(
     hostile, impatient, running_guests, script, cause
 ):
     if script == "hang()":
-        impatient("claim")
+        impatient("Configure")
     others = set(running_guests())
     with pytest.raises(BackendUnavailableError, match=cause) as raised:
-        hostile({"claim": script}).run_code("1")
+        hostile({"configure": script}).run_code("1")
     assert str(raised.value).replace("\n", "").isprintable() and len(str(raised.value)) < 5000
     assert set(running_guests()) <= others
 
@@ -39,7 +39,7 @@ def test_a_claim_that_is_answered_badly_fails_the_start(
     {"talk after it": ("raw(encode(QUIESCE, 0) + encode(OPEN, 2))", "out of turn")},
     {
         "silence": ("hang()", "stopped answering"),
-        "a hello": ("channel._say_hello(channel._session)", "out of turn"),
+        "a hello": ("channel._send_hello(channel._channel_id)", "out of turn"),
         "a flood": ("for n in count(2, 2): frame(OPEN, on=n)", "streams at once"),
     },
 )
@@ -55,9 +55,12 @@ def test_a_guest_that_will_not_be_quiet_is_lost_and_not_saved(
 
 @cases(
     "script, reason",
-    {"another session": ("channel._say_hello('other')", "another session")},
+    {"another channel": ("channel._send_hello('other')", "another channel")},
     {
-        "another version": ("frame(HELLO, b'{\"version\": 2}', on=0)", "version"),
+        "another version": (
+            "frame(HELLO, message('Hello', version=1, channel_id=channel._channel_id), on=0)",
+            "version",
+        ),
         "deep JSON": ("frame(HELLO, b'[' * MAX_PAYLOAD, on=0)", "nested"),
         "no hello": ("frame(OPEN, on=2)", "out of turn"),
     },
@@ -73,8 +76,10 @@ def test_a_bad_hello_after_a_snapshot_ends_both_the_fork_and_its_source(
 
 @pytest.mark.only_on("gvisor")
 @pytest.mark.parametrize("script", [REFUSAL, "raw(b'\\xff' * 9)"], ids=["refusal", "nonsense"])
-def test_a_fork_that_will_not_wake_harms_neither_its_source_nor_later_sandboxes(hostile, script):
-    sandbox = hostile({"wake": script})
+def test_a_fork_that_cannot_be_reconfigured_harms_neither_its_source_nor_later_sandboxes(
+    hostile, script
+):
+    sandbox = hostile({"reconfigure": script})
     sandbox.run_code("x = 1")
     with pytest.raises(BackendUnavailableError, match="could not be set up"):
         sandbox.fork()
@@ -84,7 +89,7 @@ def test_a_fork_that_will_not_wake_harms_neither_its_source_nor_later_sandboxes(
 
 @pytest.mark.only_on("gvisor")
 def test_an_endless_archive_is_cut_off_and_replaces_no_save(hostile, folder, monkeypatch):
-    sandbox = hostile({"pack": "note(size=0)\nwhile True: await stream.send(bytes(MAX_PAYLOAD))"})
+    sandbox = hostile({"pack_files": "size(0)\nwhile True: await stream.send(bytes(MAX_PAYLOAD))"})
     monkeypatch.setattr(type(sandbox._session), "largest_transfer", 10 * 2**20)
     (folder / "save").touch()
     with pytest.raises(FileError, match=f"over the limit of {20 * 2**20}"):
@@ -103,8 +108,8 @@ def test_an_archive_that_names_the_hosts_files_is_unpacked_only_in_a_guest(
         symlink("workspace/link", outside),
         file("workspace/link/through", b"x"),
     )
-    script = f"import zlib; note(size=0); await stream.send(zlib.decompress({zlib.compress(archive)!r})); note()"
-    hostile({"pack": script}).save(folder / "save")
+    script = f"import zlib; size(0); await stream.send(zlib.decompress({zlib.compress(archive)!r})); done()"
+    hostile({"pack_files": script}).save(folder / "save")
     with Sandbox.load(folder / "save", backend=backend, files_only=True, outputs=folder) as loaded:
         assert loaded.files.list(outside) == ["absolute", "climbing", "through"]
     (folder / "save").unlink()

@@ -27,13 +27,14 @@ def test_a_guest_that_overruns_its_own_streams_is_lost(hostile, script, reason):
 
 def test_nonsense_for_the_gateway_ends_only_its_stream(hostile):
     script = r"""
-notes = [b"", b"[" * 9999, b"{}", b'{"op": []}', b'{"host": 1, "port": {}}', b'{"host": "\\ud800"}']
-notes += [encode_note({"host": "a" * 99999, "port": port}) for port in (True, -1, 2**70, 80)]
-notes += [b'{"op": "packages"}']
-for first in notes:
-    for kind, rest in ((DATA, b"\0" * 99), (DATA, b"GET /../ HTTP/1.1\r\n\r\n"), (BLOB, b""), (NOTE, b"{}")):
+requests = [b"", b"[" * 9999, b"{}", message([]), message("GatewayRequest"), message("Done"), message("Ping")]
+requests += [message("OpenConnection", host=1, port={}), message("ResolveHost", host="\ud800")]
+requests += [message("OpenConnection", host="a" * 99999, port=port) for port in (True, -1, 2**70, 80)]
+requests += [message("OpenPackageIndex")]
+for first in requests:
+    for kind, rest in ((DATA, b"\0" * 99), (DATA, b"GET /../ HTTP/1.1\r\n\r\n"), (BLOB, b""), (MESSAGE, b"{}")):
         with channel.open() as own:
-            own.write(NOTE, first); own.write(kind, rest); own.write(DATA, b"")
+            own.write(MESSAGE, first); own.write(kind, rest); own.write(DATA, b"")
             while await own.receive(): pass
 end()"""
     result = hostile({"run_code": script}).run_code("1", timeout=600)
@@ -44,9 +45,14 @@ end()"""
 @pytest.mark.only_on("gvisor")
 def test_streams_that_are_held_open_with_bulky_requests_cost_little(hostile):
     script = """
-bulky = b'{"op": "packages", "padding": [%s0]}' % (b'"ab",' * 50_000)
+with channel.open() as refused:
+    refused.write(MESSAGE, message("OpenPackageIndex", padding=["ab"] * 40_000))
+    assert await refused.receive() is None
+while channel.own_streams: await sleep(0.001)
+bulky = message("OpenPackageIndex") + b" " * 250_000
 for _ in range(128):
-    (own := channel.open()).write(NOTE, bulky)
+    own = channel.open()
+    own.write(MESSAGE, bulky)
     await own.send(b"GET /")
 await own.send(b" HTTP/1.1\\r\\nHost: a\\r\\n\\r\\n")
 await stream.send(await own.receive_data())
@@ -72,7 +78,7 @@ end()"""
 @pytest.mark.only_on("gvisor")
 def test_a_guest_that_never_lets_a_stream_go_is_lost(hostile, monkeypatch):
     monkeypatch.setattr("agent_sandbox._protocol.channel.MAX_STREAMS", 20)
-    sandbox = hostile({"remove": "stream.close = lambda: None; note()"})
+    sandbox = hostile({"remove": "stream.close = lambda: None; done()"})
     with pytest.raises(SandboxLostError, match="left open"):
         for _ in range(21):
             sandbox.files.remove("a")
@@ -84,7 +90,11 @@ def test_a_guest_that_never_lets_a_stream_go_is_lost(hostile, monkeypatch):
     {
         "no exit code": ("pass", "without an exit code"),
         "a display": ("stream.write(BLOB, b'x')", "without an exit code"),
-        "an exit code in words": ("note(exit_code='0')", "'exit_code'"),
+        "an exit code past 255": (
+            "say('ProcessExited', exit_code=256)",
+            "exit code that no process has",
+        ),
+        "an exit code in words": ("say('ProcessExited', exit_code='0')", "'exit_code'"),
     },
 )
 def test_a_process_that_misbehaves_ends_with_its_guest(hostile, script, reason):
@@ -97,11 +107,11 @@ def test_a_process_that_misbehaves_ends_with_its_guest(hostile, script, reason):
 
 @cases(
     "script",
-    {"a pretence": ("note()",)},
-    {"a refusal": ("note(errno=1, problem='no')",), "silence": ("hang()",)},
+    {"a pretence": ("done()",)},
+    {"a refusal": ("fail(errno=1, problem='no')",), "silence": ("hang()",)},
 )
 def test_a_process_that_is_killed_ends_whatever_the_guest_says(hostile, impatient, script):
-    impatient("kill")
+    impatient("Kill")
     impatient("_sandbox.process.ANSWER_SECONDS")
     process = hostile({"spawn": "await sleep(3600)", "kill": script}).spawn("true")
     process.kill()
@@ -110,11 +120,11 @@ def test_a_process_that_is_killed_ends_whatever_the_guest_says(hostile, impatien
 
 @cases(
     "script, reason",
-    {"a note among the bytes": ("note(); note(); await sleep(3600)", "no data")},
+    {"a message among the bytes": ("done(); done(); await sleep(3600)", "no data")},
     {
-        "no answer": ("await stream.send(b'x')", "no note"),
+        "no answer": ("await stream.send(b'x')", "no message"),
         "silence": ("hang()", "stopped answering"),
-        "a flood": ("note()\nwhile True: frame(DATA, bytes(99999))", "flow control"),
+        "a flood": ("done()\nwhile True: frame(DATA, bytes(99999))", "flow control"),
     },
 )
 def test_a_forward_that_misbehaves_ends_with_its_guest(

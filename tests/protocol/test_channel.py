@@ -4,11 +4,19 @@ from contextlib import ExitStack
 
 import pytest
 
+from agent_sandbox._protocol.byte_stream import SocketStream
 from agent_sandbox._protocol.channel import GuestChannel, HostChannel
-from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind, ProtocolError, encode, encode_note
+from agent_sandbox._protocol.codec import ProtocolError, encode_message
+from agent_sandbox._protocol.frames import MAX_PAYLOAD, VERSION, Kind, encode
+from agent_sandbox._protocol.messages import Done, FileSize, Hello, Ping, ReadFile, ResolveHost
 from agent_sandbox._protocol.stream import CREDIT, WINDOW, ChannelBroken, StreamClosed
 
-HELLO = encode(Kind.HELLO, 0, encode_note({"version": 1, "session": "one"}))
+
+def hello(version, channel_id):
+    return encode(Kind.HELLO, 0, encode_message(Hello(version=version, channel_id=channel_id)))
+
+
+HELLO = hello(VERSION, "one")
 
 
 @pytest.fixture
@@ -29,7 +37,7 @@ class Ends:
 
     def connect(self, host):
         ours, theirs = self.pair()
-        host.connect(ours)
+        host.connect(SocketStream(ours))
         self.waiting_on = theirs, b""
         self.listen()
 
@@ -52,13 +60,13 @@ async def read(stream, size):
     return data
 
 
-async def test_notes_and_bytes_arrive_in_order_on_their_own_streams(ends):
+async def test_messages_and_bytes_arrive_in_order_on_their_own_streams(ends):
     (first, first_peer), (second, second_peer) = await ends.stream(), await ends.stream()
-    first.write_note({"long": "x" * 3 * MAX_PAYLOAD})
+    first.write_message(ReadFile(path="x" * 3 * MAX_PAYLOAD))
     second.write(Kind.DATA, b"second")
     first.write(Kind.STDERR, b"first")
     assert await second_peer.receive() == (Kind.DATA, b"second")
-    assert await first_peer.receive() == {"long": "x" * 3 * MAX_PAYLOAD}
+    assert await first_peer.receive() == ReadFile(path="x" * 3 * MAX_PAYLOAD)
     assert await first_peer.receive() == (Kind.STDERR, b"first")
 
 
@@ -91,7 +99,7 @@ async def test_streams_outlive_a_connection_that_is_replaced(ends):
     ours, theirs = await ends.stream()
     sending = asyncio.create_task(theirs.send(data := bytes(range(256)) * (WINDOW // 100)))
     # A guest blocks to flush, and here it shares a thread with the host, so let the window arrive.
-    while not theirs.congested or ends.guest._queued():
+    while not theirs.congested or ends.guest._queued_bytes():
         await asyncio.sleep(0)
     ours.write(Kind.DATA, b"before ")
     await ends.host.quiesce()
@@ -120,8 +128,9 @@ async def test_a_clone_drops_the_streams_of_its_source(ends):
     ("wire", "reason"),
     [
         (encode(Kind.DATA, 1, b"x"), "out of turn"),
-        (encode(Kind.HELLO, 0, encode_note({"version": 2, "session": "one"})), "version 1"),
-        (encode(Kind.HELLO, 0, encode_note({"version": 1, "session": "two"})), "another session"),
+        (hello(VERSION - 1, "one"), f"version {VERSION}"),
+        (hello(VERSION, "two"), "another channel"),
+        (encode(Kind.HELLO, 0, encode_message(Done())), "unexpected type"),
         (HELLO + HELLO, "out of turn"),
         (HELLO + b"\xff" * 9, "unknown kind"),
         (HELLO + encode(Kind.DATA, 3, b"x"), "unknown stream"),
@@ -139,17 +148,42 @@ async def test_a_guest_that_breaks_the_protocol_breaks_the_channel(pair, wire, r
     theirs.setblocking(False)
     host, broken = HostChannel("one"), asyncio.get_running_loop().create_future()
     host.on_broken = broken.set_result
-    host.connect(ours)
+    host.connect(SocketStream(ours))
     host.open()
     sending = asyncio.create_task(asyncio.get_running_loop().sock_sendall(theirs, wire))
     assert reason in await broken
     sending.cancel()
-    with pytest.raises(ChannelBroken):
+    with pytest.raises(ChannelBroken) as raised:
         host.open()
+    assert raised.value.reason == host.broken
 
 
-async def test_the_host_takes_no_endless_note(ends):
+async def test_the_host_takes_no_endless_message(ends):
     ours, theirs = await ends.stream()
-    theirs.write_note({"long": "x" * 2 * MAX_PAYLOAD})
-    with pytest.raises(ProtocolError, match="a note of more than"):
+    theirs.write_message(ResolveHost(host="x" * 2 * MAX_PAYLOAD))
+    with pytest.raises(ProtocolError, match="a message of more than"):
         await ours.receive()
+
+
+async def test_each_end_takes_only_the_messages_of_its_direction(ends):
+    ours, theirs = await ends.stream()
+    for stream in (ours, theirs):
+        stream.write_message(Ping())
+        stream.write_message(Done())
+    assert await theirs.receive() == Ping()
+    for stream in (theirs, ours):
+        with pytest.raises(ProtocolError, match="unexpected type"):
+            await stream.receive()
+    assert await ours.receive() == Done()
+
+
+async def test_only_the_expected_message_is_taken_where_one_is_due(ends):
+    ours, theirs = await ends.stream()
+    theirs.write_message(Done())
+    theirs.write_message(FileSize(size=1))
+    theirs.write(Kind.DATA, b"x")
+    theirs.close()
+    assert await ours.receive_message(Done) == Done()
+    for reason in ("unexpected type", "no message", "no message"):
+        with pytest.raises(ProtocolError, match=reason):
+            await ours.receive_message(Done)

@@ -2,16 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_sandbox._protocol.frames import (
-    HEADER,
-    MAX_PAYLOAD,
-    Decoder,
-    Frame,
-    Kind,
-    ProtocolError,
-    decode_note,
-    encode,
-)
+from agent_sandbox._protocol.codec import ProtocolError
+from agent_sandbox._protocol.frames import HEADER, MAX_PAYLOAD, Decoder, Frame, Kind, encode
 
 frames = st.builds(Frame, st.sampled_from(Kind), st.integers(0, 2**32 - 1), st.binary(max_size=300))
 
@@ -37,13 +29,3 @@ def test_any_bytes_give_a_prefix_of_frames_or_a_protocol_error(wire):
 def test_a_huge_length_is_refused_before_any_of_it_is_kept(length):
     with pytest.raises(ProtocolError, match=str(length)):
         list(Decoder().feed(HEADER.pack(Kind.DATA, 1, length)))
-
-
-@pytest.mark.parametrize(
-    "payload",
-    [b"", b"[]", b"\xff", b"[" * 200_000, b'{"a":' + b"9" * 9000 + b"}"],
-    ids=lambda p: str(len(p)),
-)
-def test_a_note_must_be_a_modest_json_object(payload):
-    with pytest.raises(ProtocolError):
-        decode_note(payload)
