@@ -4,7 +4,7 @@
 
 const fs = require("node:fs");
 const threads = require("node:worker_threads");
-// Taken now, since the code's declarations are globals and may have any name.
+// These are saved now, since the code's declarations are globals and may have any name.
 const { Buffer, Error, JSON, Map, Object, Promise, String, process } = globalThis;
 const { clearImmediate, clearTimeout, setImmediate, setTimeout } = globalThis;
 const { closeSync, fstatSync, openSync, statSync, writeSync } = fs;
@@ -37,12 +37,18 @@ async function watch({ path, answered }) {
   let unread = Buffer.alloc(0);
   for await (const chunk of requests) {
     unread = Buffer.concat([unread, chunk]);
-    for (let start; (start = unread.indexOf("\n") + 1); ) {
+    for (;;) {
+      const start = unread.indexOf("\n") + 1;
+      if (start === 0) break;
       const [type, ...words] = unread.toString("utf8", 0, start - 1).split(" ");
       const end = start + Number(words.pop());
       if (unread.length < end) break;
       if (type === "interrupt") await interrupt();
-      else post({ type, number: ++requestCount, paths: words, code: unread.toString("utf8", start, end) });
+      else {
+        requestCount += 1;
+        const code = unread.toString("utf8", start, end);
+        post({ type, number: requestCount, paths: words, code });
+      }
       unread = unread.subarray(end);
     }
   }
@@ -98,7 +104,9 @@ function translate(code) {
     const load = `await import(${source.raw}${given.length ? `, {with: {${given}}}` : ""})`;
     const bindings = specifiers.map(({ type, imported, local }) => {
       declare(local);
-      const key = imported ? `.${imported.name}` : type.includes("Default") ? ".default" : "";
+      let key = "";
+      if (imported) key = `.${imported.name}`;
+      else if (type.includes("Default")) key = ".default";
       return `${local.name} = (${load})${key};`;
     });
     return bindings.join("") || `${load};`;
@@ -107,12 +115,13 @@ function translate(code) {
   const statements = program.body.filter(({ type }) => type !== "EmptyStatement");
   const strict = statements.some(({ directive }) => directive === "use strict");
   const prologue = strict ? '"use strict";' : "";
-  let [functions, functionsEnd] = [prologue, 0];
+  let functions = prologue;
+  let functionsEnd = 0;
   if (code.startsWith("#!")) replace(0, 2, "//");
   for (let node of statements) {
     insert(node.start, `;${GUARD}();`);
     if (node.declaration?.id || node.declaration?.declarations) {
-      replace(node.start, node.declaration.start, ""); // `export` means nothing here
+      replace(node.start, node.declaration.start, ""); // `export` means nothing here.
       node = node.declaration;
     }
     if (node.type === "FunctionDeclaration") {
@@ -131,7 +140,8 @@ function translate(code) {
       replace(node.end - (code[node.end - 1] === ";"), node.end, ")}");
     } else visit(node, program);
   }
-  let [body, copied] = ["", 0];
+  let body = "";
+  let copied = 0;
   for (const [start, end, text] of edits) {
     body += code.slice(copied, start) + text;
     copied = end;
@@ -154,21 +164,21 @@ function serve(requestsPath, repliesPath) {
   const descriptors = [1, 2];
   const cells = new Map();
   // Each callback belongs to the call that set it up. What it prints after that call is dropped.
-  const owners = new AsyncLocalStorage();
+  const callContext = new AsyncLocalStorage();
   const STOP = Symbol("the call has ended");
   const provided = {};
   let current = null;
   let load;
   // A callback that is cut short skips Node's bookkeeping of what keeps its loop alive.
   let countsPendingWork = true;
-  const isLate = () => current === null || (owners.getStore() ?? current) !== current;
+  const isLate = () => current === null || (callContext.getStore() ?? current) !== current;
 
   function writeAll(fd, bytes) {
     for (let done = 0; done < bytes.length; ) {
       try {
         done += writeSync(fd, bytes, done);
       } catch (error) {
-        if (error.code !== "EAGAIN") throw error; // a child Node makes our pipe non-blocking
+        if (error.code !== "EAGAIN") throw error; // A child Node makes our pipe non-blocking.
         pause(1);
       }
     }
@@ -206,17 +216,19 @@ function serve(requestsPath, repliesPath) {
   // may get there first; if it does not let go soon, this call makes do with another number.
   function redirect(path, index) {
     try {
-      const [held, wanted] = [fstatSync(descriptors[index]), statSync(path)];
+      const held = fstatSync(descriptors[index]);
+      const wanted = statSync(path);
       const isSame = held.ino === wanted.ino && held.dev === wanted.dev;
       if (isSame && descriptors[index] === index + 1) return;
-      if (process._getActiveRequests().length) pause(20); // lets the thread pool run out of work
+      if (process._getActiveRequests().length) pause(20); // Let the thread pool finish its work.
       closeSync(descriptors[index]);
-    } catch {} // the code closed it
+    } catch {} // The code closed it.
     const misses = [];
-    let fd;
-    while ((fd = openSync(path, O_WRONLY)) !== index + 1 && misses.length < 100) {
+    let fd = openSync(path, O_WRONLY);
+    while (fd !== index + 1 && misses.length < 100) {
       misses.push(fd);
       pause(1);
+      fd = openSync(path, O_WRONLY);
     }
     for (const miss of misses) closeSync(miss);
     descriptors[index] = fd;
@@ -252,7 +264,9 @@ function serve(requestsPath, repliesPath) {
     globals.require.main = here;
     Object.assign(globals, { module: here, exports: here.exports });
     for (const [name, value] of Object.entries(globals)) {
-      if (globalThis[name] === provided[name]) define(name, (provided[name] = value));
+      if (globalThis[name] !== provided[name]) continue; // The code has its own.
+      provided[name] = value;
+      define(name, value);
     }
     return (name, _, given = {}) => load(name, given.type && { with: given, assert: given });
   }
@@ -282,7 +296,7 @@ function serve(requestsPath, repliesPath) {
       if (call !== current) throw STOP;
     });
     const value = last?.wait && types.isPromise(last.value) ? await last.value : last?.value;
-    await new Promise(setImmediate); // so that a rejection which nothing handles is noticed
+    await new Promise(setImmediate); // This lets an unhandled rejection be noticed.
     const reply = exitReply(process.exitCode);
     const shown = { depth: 4, maxStringLength: MAX_TEXT_LENGTH };
     if (value !== undefined) reply.value = truncate(inspect(value, shown));
@@ -290,7 +304,8 @@ function serve(requestsPath, repliesPath) {
   }
 
   function truncate(text) {
-    const [excess, half] = [text.length - MAX_TEXT_LENGTH, MAX_TEXT_LENGTH / 2];
+    const excess = text.length - MAX_TEXT_LENGTH;
+    const half = MAX_TEXT_LENGTH / 2;
     if (excess <= 0) return text;
     return `${text.slice(0, half)}\n[... ${excess} characters dropped ...]\n${text.slice(-half)}`;
   }
@@ -355,7 +370,7 @@ function serve(requestsPath, repliesPath) {
     finish(call, reply);
   }
 
-  function noteTimer(id, type, trigger, timer) {
+  function trackTimer(id, type, trigger, timer) {
     if ((type !== "Timeout" && type !== "Immediate") || isLate()) return;
     const { timers } = current;
     timers.set(timer, type === "Timeout" ? clearTimeout : clearImmediate);
@@ -365,19 +380,20 @@ function serve(requestsPath, repliesPath) {
   }
 
   function run({ number, paths, code }) {
-    const call = (current = { number, timers: new Map(), sweepAt: 1000, pauses: 0 });
+    const call = { number, timers: new Map(), sweepAt: 1000, pauses: 0 };
+    current = call;
     paths.forEach(redirect);
     define("stdin", Object.assign(Readable.from([], { objectMode: false }), { fd: 0 }), process);
     process.exitCode = undefined;
-    // So that "beforeExit" tells of an `await` that nothing can settle.
+    // This lets "beforeExit" fire for an `await` that nothing can settle.
     if (countsPendingWork) watcher.unref();
-    owners.run(call, async () => {
+    callContext.run(call, async () => {
       // With async hooks on, Node aborts if a callback is cut short. These turn that check off.
       hooks.async_hook_fields[hooks.constants.kCheck] = 0;
       hooks.async_hook_fields[hooks.constants.kTotals] = 0;
       try {
         load = moduleHere();
-      } catch {} // the working folder has been removed
+      } catch {} // The working folder has been removed.
       try {
         finish(call, await evaluate(call, code));
       } catch (error) {
@@ -387,7 +403,7 @@ function serve(requestsPath, repliesPath) {
   }
 
   for (const [index, name] of ["stdout", "stderr"].entries()) define(name, output(index), process);
-  console._ignoreErrors = false; // or each line queues a callback, which pile up in a busy loop
+  console._ignoreErrors = false; // Otherwise a callback for each line piles up in a busy loop.
   muteLateChildren(require("node:child_process").ChildProcess.prototype, "spawn");
   muteLateChildren(require("internal/child_process"), "spawnSync");
   for (const name of Module.builtinModules) {
@@ -411,7 +427,7 @@ function serve(requestsPath, repliesPath) {
     if (current) finish(current, failure("UnsettledAwait", message, "", 13));
   });
 
-  createHook({ init: noteTimer }).enable();
+  createHook({ init: trackTimer }).enable();
 
   const workerData = { path: requestsPath, answered };
   const watcher = new threads.Worker(__filename, { workerData, stdout: true, stderr: true });

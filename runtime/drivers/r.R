@@ -5,8 +5,11 @@ local(envir = new.env(parent = baseenv()), {
   pipes <- commandArgs(trailingOnly = TRUE)
   pid <- Sys.getpid()
   max_text_length <- 2^21
+  max_display_bytes <- 2^23
   max_frames <- 20
-  cells <- devices <- pauses <- 0
+  cells <- 0
+  devices <- 0
+  pauses <- 0
 
   # The pipes are opened for each message, since the code may call closeAllConnections().
   receive <- function() {
@@ -18,7 +21,7 @@ local(envir = new.env(parent = baseenv()), {
   }
 
   send <- function(message) {
-    if (Sys.getpid() != pid) real_quit("no")  # a forked copy has reached the code's end
+    if (Sys.getpid() != pid) real_quit("no")  # A forked copy has reached the code's end.
     pipe <- file(pipes[2], "wb", raw = TRUE)
     on.exit(close(pipe))
     writeLines(json(message), pipe, useBytes = TRUE)
@@ -36,9 +39,10 @@ local(envir = new.env(parent = baseenv()), {
     paste0('"', x, '"')
   }
 
-  bounded <- function(lines) {
+  truncate_text <- function(lines) {
     text <- paste(iconv(enc2utf8(as.character(lines)), "UTF-8", "UTF-8", "byte"), collapse = "\n")
-    if ((size <- nchar(text)) <= max_text_length) return(text)
+    size <- nchar(text)
+    if (size <= max_text_length) return(text)
     sprintf(
       "%s\n[... %.0f characters dropped ...]\n%s", substr(text, 1, max_text_length / 2),
       size - max_text_length, substr(text, size - max_text_length / 2 + 1, size)
@@ -66,7 +70,10 @@ local(envir = new.env(parent = baseenv()), {
 
   # Two pipes keep no order between them, so each gets a moment to be read.
   to_stderr <- function(text) {
-    pause <- function() if ((pauses <<- pauses + 1) <= 200) Sys.sleep(0.001)
+    pause <- function() {
+      pauses <<- pauses + 1
+      if (pauses <= 200) Sys.sleep(0.001)
+    }
     pause()
     cat(text, file = stderr(), sep = "")
     pause()
@@ -91,7 +98,8 @@ local(envir = new.env(parent = baseenv()), {
 
   open_device <- function(width = 8, height = 6, ...) {
     dir.create(plot_folder(), showWarnings = FALSE)
-    pages <- sprintf("%s/%06.0f-%%06d.png", plot_folder(), devices <<- devices + 1)
+    devices <<- devices + 1
+    pages <- sprintf("%s/%06.0f-%%06d.png", plot_folder(), devices)
     symbols <- grDevices::cairoSymbolFont("sans", usePUA = FALSE)
     grDevices::png(pages, width, height, "in", res = 100, type = "cairo", symbolfamily = symbols)
   }
@@ -104,7 +112,8 @@ local(envir = new.env(parent = baseenv()), {
     }
     on.exit(unlink(plot_folder(), recursive = TRUE))
     for (page in list.files(plot_folder(), full.names = TRUE)[wanted]) {
-      if (isTRUE((size <- file.size(page)) > 2^23)) {
+      size <- file.size(page)
+      if (isTRUE(size > max_display_bytes)) {
         to_stderr(sprintf("[image/png of %.0f bytes is too large to display]\n", size))
       } else if (isTRUE(size > 0)) {
         encoded <- base64(readBin(page, "raw", size))
@@ -128,7 +137,8 @@ local(envir = new.env(parent = baseenv()), {
     sink(buffer)
     on.exit({ sink(); close(buffer) })
     auto_print(x)
-    if (length(bytes <- rawConnectionValue(buffer))) sub("\n$", "", bounded(rawToChar(bytes)))
+    bytes <- rawConnectionValue(buffer)
+    if (length(bytes)) sub("\n$", "", truncate_text(rawToChar(bytes)))
   }
 
   one_line <- function(call) {
@@ -163,7 +173,8 @@ local(envir = new.env(parent = baseenv()), {
     lines <- vapply(calls, function(call) paste0(place(attr(call, "srcref")), one_line(call)), "")
     whole <- one_line(statement$expression)
     if (length(calls) && endsWith(whole, one_line(calls[[1]]))) lines <- lines[-1]
-    if ((excess <- length(lines) - max_frames) > 0) {
+    excess <- length(lines) - max_frames
+    if (excess > 0) {
       half <- seq_len(max_frames / 2)
       lines <- c(lines[half], sprintf("[... %d calls ...]", excess), rev(rev(lines)[half]))
     }
@@ -171,7 +182,7 @@ local(envir = new.env(parent = baseenv()), {
   }
 
   failure <- function(name, message, traceback, status = 1L) {
-    error <- list(name = name, message = bounded(message), traceback = bounded(traceback))
+    error <- list(name = name, message = truncate_text(message), traceback = truncate_text(traceback))
     list(exit_code = status, error = error)
   }
 
@@ -199,7 +210,8 @@ local(envir = new.env(parent = baseenv()), {
   evaluate <- function(code) {
     statement <- calls <- NULL
     run <- function() {
-      source <- srcfilecopy(sprintf("<cell %.0f>", cells <<- cells + 1), code)
+      cells <<- cells + 1
+      source <- srcfilecopy(sprintf("<cell %.0f>", cells), code)
       expressions <- parse(text = code, srcfile = source, keep.source = TRUE, encoding = "UTF-8")
       value <- NULL
       for (n in seq_along(expressions)) {

@@ -4,5 +4,6 @@ import os
 import site
 import sys
 
-if (_packages := os.path.join(os.path.dirname(__file__), "site-packages")) not in sys.path:
+_packages = os.path.join(os.path.dirname(__file__), "site-packages")
+if _packages not in sys.path:
     site.addsitedir(_packages)
