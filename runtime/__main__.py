@@ -8,7 +8,6 @@ from agent_sandbox._protocol.event_loop import new_event_loop
 from . import system
 from .confinement import landlock
 from .host_link import HostLink, Pipes, StdioLink, VsockLink
-from .server import serve
 
 
 def _link_to_host(kind: str) -> HostLink:
@@ -17,7 +16,12 @@ def _link_to_host(kind: str) -> HostLink:
     return StdioLink(Pipes() if kind == "pipes" else socket.socket(fileno=0))
 
 
-if __name__ == "__main__":
+def main() -> None:
+    # shutil would load these and their C libraries into the memory of every guest.
+    for unused in ("bz2", "lzma", "zlib"):
+        sys.modules[unused] = None  # type: ignore[assignment]
+    from .server import serve
+
     own_kernel = sys.argv[1] == "vsock"
     system.boot(own_kernel=own_kernel)
     for option in sys.argv[2:]:
@@ -27,3 +31,7 @@ if __name__ == "__main__":
             system.restrict_to_cpus(int(option.removeprefix("cpus=")))
     link = _link_to_host(sys.argv[1])
     new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel))
+
+
+if __name__ == "__main__":
+    main()

@@ -7,6 +7,7 @@ nothing, and would add tens of milliseconds to the import.
 import json
 import re
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 from types import NoneType, UnionType
 from typing import (
@@ -190,6 +191,7 @@ def _checker_for(annotation: Any) -> _Checker:
     raise TypeError(f"A message cannot hold {annotation}.")
 
 
+@cache
 def _exactly(*types: type) -> _Checker:
     """Unlike `isinstance`, this does not take True for an int."""
 
