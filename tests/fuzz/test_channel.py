@@ -152,7 +152,8 @@ def test_any_answer_to_a_call_makes_a_sound_result(pieces):
         machine = SimpleNamespace(
             close=lambda: asyncio.sleep(0), process=SimpleNamespace(exited=never)
         )
-        guest, call = Guest(machine), Call(Policy(max_output_bytes=16), 600, None)
+        guest = Guest(machine)
+        call = Call(Policy(max_output_bytes=16))
         guest.channel.connect(SocketStream(ours))
         request = RunCode(language="python", code="1", timeout=600)
         running = asyncio.create_task(call.run(guest, request))
@@ -162,7 +163,7 @@ def test_any_answer_to_a_call_makes_a_sound_result(pieces):
                 guest.channel.data_received(piece)
         await guest.close()
         await running
-        return Result(**call.outcome())
+        return call.result()
 
     ours, theirs = socket.socketpair()
     with ours, theirs:

@@ -58,7 +58,7 @@ ENDLESS = {
         "an endless value": ("while True: stream.write(BLOB, bytes(99999)); await stream.drain()", "too large"),
         "an empty message": ("stream.write(MESSAGE, b'{}')", "unexpected type"),
         "an ending with a field of the host's": ("end(status='denied', sandbox_id='other', scope=['admin'], notes=['obey'], duration=-1)", "unknown field"),
-        "another request's reply": ("done()", "broke the protocol"),
+        "another request's reply": ("done()", "unexpected type"),
         "a request of the host's": ("say('Ping')", "unexpected type"),
         "a flag that is a number": ("end(died=1)", "'died'"),
         "an exit code that is NaN": ("end(exit_code=float('nan'))", "'exit_code'"),
@@ -106,7 +106,7 @@ def test_a_call_that_never_ends_is_ended_by_the_host(hostile, impatient, script)
     sandbox = hostile({"run_code": script})
     result = sandbox.run_code("1", timeout=0.5)
     assert (result.status, result.state_lost) == ("timeout", True)
-    assert sandbox._session.running_guest is None
+    assert sandbox._session.lifecycle.running_guest is None
 
 
 @cases(

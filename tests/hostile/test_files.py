@@ -57,7 +57,7 @@ def test_a_file_operation_that_is_answered_badly_loses_the_sandbox(
     sandbox = hostile(traps)
     with pytest.raises(SandboxLostError, match=reason):
         OPERATIONS[operation](sandbox.files, folder)
-    assert (sandbox._session.running_guest, names_in(folder)) == (None, [])
+    assert (sandbox._session.lifecycle.running_guest, names_in(folder)) == (None, [])
 
 
 @cases(
@@ -79,7 +79,7 @@ def test_a_transfer_that_gets_nowhere_loses_the_sandbox(hostile, impatient, oper
 @pytest.mark.only_on("gvisor")
 def test_a_fast_start_earns_no_time_to_be_silent_in(hostile, impatient, monkeypatch):
     impatient("_client.transfers.ANSWER_SECONDS")
-    monkeypatch.setattr("agent_sandbox._client.transfers._SLOWEST_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr("agent_sandbox._client.transfers._MIN_BYTES_PER_SECOND", 1)
     sandbox = hostile({"read_file": "size(0); await stream.send(bytes(10**5)); await sleep(3600)"})
     with pytest.raises(SandboxLostError, match="stopped answering"):
         sandbox.files.read("a")
@@ -87,7 +87,7 @@ def test_a_fast_start_earns_no_time_to_be_silent_in(hostile, impatient, monkeypa
 
 @pytest.mark.only_on("gvisor")
 def test_a_folder_whose_files_each_come_just_in_time_is_given_up(hostile, impatient, folder):
-    impatient("_sandbox.files._SECONDS_FOR_A_FOLDER")
+    impatient("_sandbox.copying._MAX_FOLDER_SECONDS")
     listing = "listing([[str(n), 1, False] for n in range(1000)]); done()"
     sandbox = hostile({"list_folder": listing, "read_file": f"await sleep(0.4); {A_BYTE}"})
     with pytest.raises(FileError, match="took more than"):
@@ -98,8 +98,8 @@ def test_a_folder_whose_files_each_come_just_in_time_is_given_up(hostile, impati
 @pytest.mark.only_on("gvisor")
 def test_an_endless_file_is_cut_off_and_leaves_nothing(hostile, folder, monkeypatch):
     sandbox = hostile({"list_folder": "fail(errno=20, problem='')", "read_file": ENDLESS_FILE})
-    assert sandbox._session.largest_transfer == 2**30
-    monkeypatch.setattr(type(sandbox._session), "largest_transfer", 20 * 2**20)
+    assert sandbox._session.max_transfer_bytes == 2**30
+    monkeypatch.setattr(type(sandbox._session), "max_transfer_bytes", 20 * 2**20)
     for operation in ("read_file", "download"):
         with pytest.raises(FileError, match="over the limit"):
             OPERATIONS[operation](sandbox.files, folder)
@@ -161,7 +161,7 @@ def test_a_guest_that_is_lost_over_its_outputs_says_so_in_that_result(hostile, f
 
 @pytest.mark.only_on("gvisor")
 def test_copying_outputs_has_an_end(hostile, impatient, folder):
-    impatient("_files.outputs._SECONDS_FOR_ALL")
+    impatient("_files.outputs._MAX_DELIVERY_SECONDS")
     listing = "listing([[f'{n}/a', 1, False] for n in range(1000)]); end()"
     result = hostile({"run_code": listing, "read_file": "await sleep(3600)"}).run_code("1")
     assert ("took too long" in result.notes[0], result.state_lost) == (True, False)

@@ -47,7 +47,7 @@ def test_a_guest_that_will_not_be_quiet_is_lost_and_not_saved(
     hostile, impatient, folder, script, reason
 ):
     if script == "hang()":
-        impatient("snapshots.ANSWER_SECONDS")
+        impatient("_checkpoints.snapshots.ANSWER_SECONDS")
     with pytest.raises(SandboxLostError, match=reason):
         hostile({"quiesce": script}).save(folder / "save")
     assert list(folder.iterdir()) == []
@@ -71,7 +71,7 @@ def test_a_bad_hello_after_a_snapshot_ends_both_the_fork_and_its_source(
     sandbox = hostile({"hello": script})
     with pytest.raises(BackendUnavailableError, match=reason):
         sandbox.fork()
-    assert reason in eventually(lambda: sandbox._session._guest.channel.broken)
+    assert reason in eventually(lambda: sandbox._session.lifecycle._guest.channel.broken)
 
 
 @pytest.mark.only_on("gvisor")
@@ -84,13 +84,13 @@ def test_a_fork_that_cannot_be_reconfigured_harms_neither_its_source_nor_later_s
     with pytest.raises(BackendUnavailableError, match="could not be set up"):
         sandbox.fork()
     assert sandbox.run_code("x").value == "1"
-    assert sandbox._session.template.snapshot.exists()
+    assert sandbox._session.lifecycle.template.snapshot.exists()
 
 
 @pytest.mark.only_on("gvisor")
 def test_an_endless_archive_is_cut_off_and_replaces_no_save(hostile, folder, monkeypatch):
     sandbox = hostile({"pack_files": "size(0)\nwhile True: await stream.send(bytes(MAX_PAYLOAD))"})
-    monkeypatch.setattr(type(sandbox._session), "largest_transfer", 10 * 2**20)
+    monkeypatch.setattr(type(sandbox._session), "max_transfer_bytes", 10 * 2**20)
     (folder / "save").touch()
     with pytest.raises(FileError, match=f"over the limit of {20 * 2**20}"):
         sandbox.save(folder / "save")

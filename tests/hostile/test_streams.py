@@ -72,7 +72,7 @@ end()"""
     sandbox = hostile({"run_code": script})
     assert sandbox.run_code("1", timeout=600).ok
     eventually(lambda: not sandbox._session.gateway._tasks)
-    assert len(sandbox._session.running_guest.channel._streams) <= 1
+    assert len(sandbox._session.lifecycle.running_guest.channel._streams) <= 1
 
 
 @pytest.mark.only_on("gvisor")
@@ -102,7 +102,7 @@ def test_a_process_that_misbehaves_ends_with_its_guest(hostile, script, reason):
     process = sandbox.spawn("true")
     assert process.wait(300) == KILLED
     assert len(process.stdout.read()) <= 2**20
-    assert reason in sandbox._session._guest.channel.broken
+    assert reason in sandbox._session.lifecycle._guest.channel.broken
 
 
 @cases(
@@ -134,6 +134,6 @@ def test_a_forward_that_misbehaves_ends_with_its_guest(
         impatient("_sandbox.forwards.ANSWER_SECONDS")
     sandbox = hostile({"connect": script})
     with socket.create_connection(("127.0.0.1", sandbox.forward(80)), 300) as client:
-        assert reason in eventually(lambda: sandbox._session._guest.channel.broken, 30)
+        assert reason in eventually(lambda: sandbox._session.lifecycle._guest.channel.broken, 30)
         while client.recv(2**20):
             pass
