@@ -45,9 +45,9 @@ OnStream = Callable[[Stream], object] | None
 MAX_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
 _LONG_LIVED = (Spawn, Connect)
-_NEVER_REFUSED = (Kill, RelieveMemory)
-# The application did not ask for these, so they must not keep an idle sandbox alive.
+# The application did not ask for these, so they neither keep a sandbox alive nor use its quota.
 _HOUSEKEEPING = (RelieveMemory, CheckIdle)
+_NEVER_REFUSED = (Kill, *_HOUSEKEEPING)
 _MAX_PROBLEM_LENGTH = 2000
 
 
@@ -149,10 +149,11 @@ class Guest:
     async def request(self, request: Request[Reply]) -> AsyncIterator[Stream]:
         """A stream for one request. A guest that breaks the protocol or a deadline is ended."""
         payload = _encode(request)
-        with nullcontext() if isinstance(request, _HOUSEKEEPING) else self.activity:
+        is_use = not isinstance(request, _HOUSEKEEPING)
+        is_call = not isinstance(request, _LONG_LIVED)
+        with self.activity if is_use else nullcontext():
             await self._admit(request)
-            is_call = not isinstance(request, _LONG_LIVED)
-            self._open_requests += 1
+            self._open_requests += is_use
             self._open_calls += is_call
             try:
                 with self.channel.open() as stream:
@@ -164,7 +165,7 @@ class Guest:
                 violation = str(error) or "a stream that ended early"
                 raise await self.lose(f"it broke the protocol with {violation}") from None
             finally:
-                self._open_requests -= 1
+                self._open_requests -= is_use
                 self._open_calls -= is_call
                 if not self._open_calls:
                     self._calls_ended.set()
@@ -229,7 +230,7 @@ class Guest:
             self._freezer.thaw()
 
     def _host_is_quiet(self) -> bool:
-        if self._open_requests or self._exclusive.locked():
+        if self._open_calls or self._exclusive.locked():
             return False
         return self.can_be_stopped and self.activity.idle_seconds >= FREEZE_AFTER_SECONDS
 
