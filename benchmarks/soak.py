@@ -148,7 +148,7 @@ class Soak:
 
     def converse(self, key: str | None, tokens: Iterator[str]) -> None:
         def run_code(code: str) -> Result:
-            call = self.tool.read({"code": code}, self.tool.binding.visit(APPLICATION))
+            call = self.tool.parse({"code": code}, APPLICATION)
             assert isinstance(call, Call)
             return call.finish(Allow()).result
 

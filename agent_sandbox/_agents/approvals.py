@@ -7,70 +7,77 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 
-from agent_sandbox._agents.binding import Approved, Rejected
 from agent_sandbox._agents.replies import Reply, failure
-from agent_sandbox._agents.tool import Call
-from agent_sandbox._gate import Allow, Deny
+from agent_sandbox._gate import Approved, GateRequest, Rejected
 
 _YES = ("approve", "approved", "yes", "y")
 _CUT_SHORT = "This code was started earlier and cut short. It was not run again: check what it did."
 
 
-def verdict(answer: object) -> Allow | Deny:
-    """Anything but a clear yes is a no."""
+def parse_answer(answer: object) -> Approved | Rejected:
+    """Read a person's answer. Anything but a clear yes is a no."""
     message = None
     if isinstance(answer, Mapping):
-        several, kind, message = map(answer.get, ("decisions", "type", "message"))
-        if isinstance(several, list) and len(several) == 1:
-            return verdict(several[0])
-        answer = kind
+        decisions = answer.get("decisions")
+        if isinstance(decisions, list) and len(decisions) == 1:
+            return parse_answer(decisions[0])
+        message = answer.get("message")
+        answer = answer.get("type")
     if answer is True or (isinstance(answer, str) and answer.strip().lower() in _YES):
         return Approved()
-    return Rejected("a person did not approve it" + (f": {message}" if message else ""))
+    reason = "a person did not approve it"
+    return Rejected(f"{reason}: {message}" if message else reason)
 
 
-class Ledger:
-    """What one step has done, so that a replay of it runs nothing twice."""
+class ReplayCache:
+    """The replies to one step's calls, so that a replay of the step runs nothing twice."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._replies: dict[Hashable, Future[Reply]] = {}
-        self._seen: Counter[Hashable] = Counter()
+        self._occurrences: Counter[Hashable] = Counter()
         self._attempts: list[object] = []
 
-    def entry(self, call: Call, call_id: str | None = None, *, attempt: object) -> Hashable:
-        """A name for this call that is the same in each replay, and tells repeats apart."""
-        name = call_id, call.request.code, call.request.language
+    def call_key(
+        self, request: GateRequest, call_id: str | None = None, *, attempt: object
+    ) -> Hashable:
+        """A key that is the same in each replay, and differs between repeats in one attempt."""
+        call = (call_id, request.code, request.language)
         with self.lock:
-            self._attempts.append(attempt)  # kept, so that no later attempt gets its id
-            self._seen[id(attempt), name] += 1
-            return *name, self._seen[id(attempt), name]
+            # The reference keeps a later attempt from getting this one's id().
+            self._attempts.append(attempt)
+            self._occurrences[id(attempt), call] += 1
+            return (*call, self._occurrences[id(attempt), call])
 
-    def has(self, entry: Hashable) -> bool:
-        return entry in self._replies
+    def has(self, key: Hashable) -> bool:
+        return key in self._replies
 
-    def once(self, entry: Hashable, work: Callable[[], Reply]) -> Reply:
-        with self._first_time(entry) as first:
-            if first:
-                first.set_result(work())
-        return self._replies[entry].result()
+    def once(self, key: Hashable, work: Callable[[], Reply]) -> Reply:
+        with self._reserve(key) as future:
+            if future is not None:
+                future.set_result(work())
+        return self._replies[key].result()
 
-    async def aonce(self, entry: Hashable, work: Callable[[], Awaitable[Reply]]) -> Reply:
-        with self._first_time(entry) as first:
-            if first:
-                first.set_result(await work())
-        return await asyncio.wrap_future(self._replies[entry])
+    async def aonce(self, key: Hashable, work: Callable[[], Awaitable[Reply]]) -> Reply:
+        with self._reserve(key) as future:
+            if future is not None:
+                future.set_result(await work())
+        return await asyncio.wrap_future(self._replies[key])
 
-    async def quiet(self) -> None:
+    async def wait_for_replies(self) -> None:
         """Wait until every call that has begun has its reply."""
-        await asyncio.gather(*map(asyncio.wrap_future, list(self._replies.values())))
+        futures = list(self._replies.values())
+        await asyncio.gather(*map(asyncio.wrap_future, futures))
 
     @contextmanager
-    def _first_time(self, entry: Hashable) -> Iterator[Future[Reply] | None]:
+    def _reserve(self, key: Hashable) -> Iterator[Future[Reply] | None]:
+        """Yields the future to fill, or None if the call has been made before."""
         future: Future[Reply] = Future()
-        future.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+        # A running future cannot be cancelled by a waiter that gives up.
+        future.set_running_or_notify_cancel()
+        is_first = self._replies.setdefault(key, future) is future
         try:
-            yield future if self._replies.setdefault(entry, future) is future else None
+            yield future if is_first else None
         finally:
             if not future.done():
                 future.set_result(failure("CutShort", _CUT_SHORT))

@@ -4,73 +4,80 @@ import posixpath
 import shlex
 from collections.abc import Awaitable, Callable, Mapping
 
-from agent_sandbox._agents.binding import Approved, Visit
+from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.replies import failure
 from agent_sandbox._errors import DeniedError, SandboxClosedError, SandboxTimeoutError
-from agent_sandbox._gate import Ask, Decision, GateRequest
+from agent_sandbox._gate import Approved, Ask, Decision, GateRequest
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import files
-from agent_sandbox._sandbox.execution import denial, exec_command
+from agent_sandbox._sandbox.execution import denied_result, exec_command
 from agent_sandbox._sandbox.session import Session
 
 
-async def outcome(
-    visit: Visit,
+async def call_if_allowed(
+    context: CallContext,
     request: GateRequest,
     decision: Decision,
     work: Callable[[Session], Awaitable[Result]],
 ) -> Result:
-    """What a model can outwait is a Result; a fault of the host's is raised."""
-    if refusal := await visit.refusal(request, decision):
-        return visit.record(denial(refusal, scope=visit.path))
-    pool = visit.pool
+    """A denial, or a problem that a retry may solve, is a Result. A host's fault is raised."""
+    refusal = await context.enforce(request, decision)
+    if refusal is not None:
+        return context.record(denied_result(refusal, scope=context.path))
+    pool = context.tool.pool
     try:
-        return await visit.call(work)
+        return await context.call(work)
     except SandboxTimeoutError:
-        await visit.audit_log.record("limit", limit="max_live")
-        problem = "Busy", "No sandbox is free, so nothing ran. Try again."
+        await context.audit_log.record("limit", limit="max_live")
+        reply = failure("Busy", "No sandbox is free, so nothing ran. Try again.", context.path)
     except SandboxClosedError:
         pool._leases.check_open()
-        problem = "Closed", "The sandbox was closed before the code ran."
-    return visit.record(failure(*problem, visit.path).result)
+        reply = failure("Closed", "The sandbox was closed before the code ran.", context.path)
+    return context.record(reply.result)
 
 
 async def execute(
-    visit: Visit,
+    context: CallContext,
     command: str | list[str],
     timeout: float | None,
     *,
     env: Mapping[str, str] | None = None,
     approved: bool = False,
 ) -> Result:
-    """A model chooses `timeout`, so it can only shorten the policy's."""
-    shown = command if isinstance(command, str) else shlex.join(command)
-    request = GateRequest("exec", shown, "bash", env=env or None, scope=visit.path)
-    decision = await visit.decide_from_core(request)
+    """Run a command. A model chooses `timeout`, so it can only shorten the policy's."""
+    command_line = command if isinstance(command, str) else shlex.join(command)
+    request = GateRequest("exec", command_line, "bash", env=env or None, scope=context.path)
+    decision = await context.adecide(request)
+    if approved and isinstance(decision, Ask):
+        decision = Approved()
 
     async def work(session: Session) -> Result:
-        most = session.config.policy.timeout
-        seconds = min(timeout, most) if timeout and timeout > 0 else most
-        return await exec_command(session, command, None, env, None, seconds, None)
+        seconds = session.config.policy.timeout
+        if timeout is not None and timeout > 0:
+            seconds = min(timeout, seconds)
+        return await exec_command(session, command, env=env, timeout=seconds)
 
-    return await outcome(
-        visit, request, Approved() if approved and isinstance(decision, Ask) else decision, work
-    )
-
-
-def remarks(result: Result) -> str:
-    """What the sandbox itself has to say, for a slot that passes output on as it is."""
-    said = [result.error.message] if result.error and result.error.message else []
-    return "".join(f"\n[{remark}]" for remark in (*said, *result.notes))
+    return await call_if_allowed(context, request, decision, work)
 
 
-async def read_file(visit: Visit, path: str) -> bytes:
-    return await visit.perform(lambda session: files.read_file(session, path))
+def format_notices(result: Result) -> str:
+    """A result's error and notes, for a slot that passes the output on without rendering it."""
+    notices = list(result.notes)
+    if result.error and result.error.message:
+        notices.insert(0, result.error.message)
+    return "".join(f"\n[{notice}]" for notice in notices)
 
 
-async def write_file(visit: Visit, path: str, content: bytes) -> None:
-    path = "/" + posixpath.normpath(path).lstrip("/")  # the gate sees the path that is used
-    request = GateRequest("write", path=path, scope=visit.path)
-    if refusal := await visit.refusal(request, await visit.decide_from_core(request)):
+async def read_file(context: CallContext, path: str) -> bytes:
+    return await context.perform(lambda session: files.read_file(session, path))
+
+
+async def write_file(context: CallContext, path: str, content: bytes) -> None:
+    # The gate must see the very path that is written.
+    path = "/" + posixpath.normpath(path).lstrip("/")
+    request = GateRequest("write", path=path, scope=context.path)
+    decision = await context.adecide(request)
+    refusal = await context.enforce(request, decision)
+    if refusal is not None:
         raise DeniedError(refusal)
-    await visit.perform(lambda session: files.write_file(session, path, content))
+    await context.perform(lambda session: files.write_file(session, path, content))

@@ -4,74 +4,103 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+from agent_sandbox._agents.approvals import ReplayCache
+from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._bridge import schedule
-from agent_sandbox._pool.leases import end_run
-from agent_sandbox._pool.recent import Recent
+from agent_sandbox._pool.leases import close_group
+from agent_sandbox._pool.request import Group
 
-_parked: Recent[Hashable, "Run"] = Recent(100_000)
+_resumable: LruCache[Hashable, "Run"] = LruCache(100_000)
 
 frameworks: dict[str, Callable[[], bool]] = {}
-"""For each integration that is loaded, whether the code that asks is inside one of its runs."""
+"""For each loaded integration, a function that says whether its caller is inside a run."""
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
 
 
 class Run:
-    """One invocation of a graph, workflow or runner. Its sandboxes go when it ends."""
+    """One invocation of a graph, workflow or runner. Its sandboxes close when it ends."""
 
     def __init__(self, framework: str, *, nested: bool) -> None:
-        self.id = os.urandom(16).hex()
-        self.is_top = not nested and not any(
-            inside() for name, inside in list(frameworks.items()) if name != framework
-        )
-        self.ended = self.paused = False
-        self._ticket: Hashable = None
+        self.id = new_id()
+        """Names its sandboxes. A run that resumes another takes over that one's id."""
+        self.invocation_id = self.id
+        """Stays the same when this run resumes another."""
+        self.is_top = not nested and not _is_inside_another(framework)
+        self.has_ended = False
+        self.is_paused = False
         self.agents: set[str] = set()
-        """The names of its agents that have had a sandbox that ends with it."""
-        self.ledgers: dict[Hashable, Any] = {}
-        """By step, what it has done that a replay of it must not do again."""
-        self.loss: str | None = None
-        """Why an earlier sandbox that its model will expect is gone."""
+        """The names of the agents that have had a sandbox which ends with this run."""
+        self.replay_caches: dict[Hashable, ReplayCache] = {}
+        """For each step, the calls that a replay of the step must not make again."""
+        self.loss_reason: str | None = None
+        """Why an earlier sandbox, which its model will expect, is gone."""
+        self._resume_token: Hashable = None
 
-    def is_working(self) -> bool:
-        return not (self.ended or self.paused)
+    @property
+    def is_active(self) -> bool:
+        return not (self.has_ended or self.is_paused)
+
+    @property
+    def group(self) -> Group:
+        """The pools' name for the sandboxes that end with this run."""
+        return ("run", self.id)
 
     def end(self) -> None:
-        self.ended = True
-        if _parked.get(self._ticket) is self:
-            _parked.pop(self._ticket)
+        self.has_ended = True
+        if _resumable.get(self._resume_token) is self:
+            _resumable.pop(self._resume_token)
         if self.agents:
-            schedule(partial(end_run, self.id))
+            schedule(partial(close_group, self.group))
 
-    def park(self, ticket: Hashable) -> None:
-        """Let one later run that shows this ticket carry on with these sandboxes."""
-        self._ticket = ticket
-        if _parked.pop(ticket) is None:  # with two for one ticket, either could get the other's
-            _parked.put(ticket, self)
+    def allow_resume(self, token: Hashable) -> None:
+        """Once this run is paused, let one later run that has the token take its sandboxes."""
+        self._resume_token = token
+        # If two runs have one token, either could get the other's sandboxes. So neither resumes.
+        if _resumable.pop(token) is None:
+            _resumable.put(token, self)
 
-    def resume(self, ticket: Hashable) -> bool:
-        """Take over from the run that was parked under the ticket, which is then spent."""
-        earlier = _parked.get(ticket)
-        if not (earlier and earlier.paused and _parked.pop(ticket) is earlier):
+    def resume(self, token: Hashable) -> bool:
+        """Take over from the paused run that has this token. A token works only once."""
+        earlier = _resumable.get(token)
+        if earlier is None or not earlier.is_paused:
             return False
-        self.id, self.agents, self.ledgers = earlier.id, earlier.agents, earlier.ledgers
-        earlier.id, earlier.agents, earlier.ledgers = os.urandom(16).hex(), set(), {}
+        if _resumable.pop(token) is not earlier:
+            return False
+        self.id = earlier.id
+        self.agents = earlier.agents
+        self.replay_caches = earlier.replay_caches
+        earlier.id = new_id()
+        earlier.agents = set()
+        earlier.replay_caches = {}
         return True
+
+
+def _is_inside_another(framework: str) -> bool:
+    return any(is_inside() for name, is_inside in list(frameworks.items()) if name != framework)
 
 
 @dataclass(frozen=True)
 class Caller:
-    """Who makes a call. With no run, it is the application itself, unless `unknown`."""
+    """Who makes a call. With no run it is the application itself, unless `is_unknown`.
+
+    Attributes:
+        run: The run of the agent that calls.
+        path: The agents' names, from the top agent down to the one that calls.
+        thread: The framework's own name for the conversation.
+        is_unknown: An agent calls, but it cannot be identified.
+        run_ids: For each name in `path`, the id of its run. They tell parallel runs apart.
+    """
 
     run: Run | None = None
     path: tuple[str, ...] = ()
-    """Agents' names, from the top agent down to the one that calls."""
-    thread: Hashable = None
-    """The framework's own name for the conversation."""
-    unknown: bool = False
+    thread: str | None = None
+    is_unknown: bool = False
     run_ids: tuple[str, ...] = ()
-    """For each name in `path`, the id of its run. They tell parallel invocations apart."""
 
 
 APPLICATION = Caller()
-UNKNOWN = Caller(unknown=True)
+UNKNOWN = Caller(is_unknown=True)

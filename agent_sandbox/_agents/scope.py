@@ -1,156 +1,198 @@
 """`scope()`: a boundary that no sandbox crosses, with a policy, inputs and outputs of its own."""
 
+import logging
+import os
 import threading
 from collections import deque
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
-from weakref import WeakValueDictionary
 
+from agent_sandbox._agents import scope_memory
+from agent_sandbox._agents.narrowing import EffectivePolicy, narrowed
+from agent_sandbox._agents.routing import ScopePath, child_path, scope_keys
+from agent_sandbox._agents.runs import Run
+from agent_sandbox._agents.scope_memory import ScopeConfig
 from agent_sandbox._bridge import arun, run
-from agent_sandbox._config.arguments import SandboxConfig, StrPath
+from agent_sandbox._config.arguments import StrPath
 from agent_sandbox._config.inputs import Inputs, NamedInputs
+from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._policy import MIB, Policy
-from agent_sandbox._pool.claim import ScopeId
-from agent_sandbox._pool.leases import end_scope
-from agent_sandbox._pool.narrowing import Limits, narrowed
-from agent_sandbox._pool.recent import Recent
+from agent_sandbox._pool.leases import close_group
+from agent_sandbox._pool.request import Group
 from agent_sandbox._result import Result
+
+logger = logging.getLogger("agent_sandbox")
 
 _MAX_RESULTS = 100
 _MAX_RESULT_BYTES = 64 * MIB
-_BYTES_FOR_A_FILE = 1024
-_REMEMBERED_BYTES = 256 * MIB
-_BYTES_TO_REMEMBER_ONE = 4096
-_EXITED = "its scope ended"
+_BYTES_PER_OUTPUT_FILE = 1024
+_SCOPE_ENDED = "its scope ended"
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What a scope names. A conversation's carry over to its next turn."""
+def scope_group(path: ScopePath) -> Group:
+    """The pools' name for all the sandboxes inside a scope."""
+    return ("scope", *path)
 
-    policy: Policy | None = None
-    inputs: NamedInputs = field(default_factory=dict)
-    versions: dict[str, object] = field(default_factory=dict)
-    outputs: Path | None = None
 
-    def updated(self, later: "Terms") -> "Terms":
-        return Terms(
-            later.policy or self.policy,
-            self.inputs | later.inputs,
-            self.versions | later.versions,
-            later.outputs or self.outputs,
+class ScopeEntry:
+    """One `with` block of a scope, combined with the blocks around it.
+
+    For a scope with a key, this is one turn of the conversation.
+    """
+
+    def __init__(self, scope: "Scope", outer: "ScopeEntry | None") -> None:
+        self.id = os.urandom(16).hex()
+        self.scope = scope
+        self.outer = outer
+        self.path: ScopePath = child_path(outer.path if outer else (), scope.key, self.id)
+        self.keys = scope_keys(self.path)
+        self.has_exited = False
+        self.has_sandboxes = False
+        self.conversation_runs: dict[str, Run] = {}
+        """By agent name, the run that holds the conversation's sandbox in this entry."""
+
+        own = scope._config
+        if scope.key is not None:
+            own = scope_memory.carry_over(self.path, own)
+            _warn_of_losses(scope, own)
+        self.policy: EffectivePolicy = narrowed(
+            outer.policy if outer else None, own.policy or Policy()
         )
+        self.groups: tuple[Group, ...] = (scope_group(self.path),)
+        self.inputs: NamedInputs = own.inputs
+        self.outputs: Path | None = own.outputs
+        self.policy_is_lost: bool = own.policy_is_lost
+        self.inputs_are_lost: bool = own.inputs_are_lost
+        self.outputs_are_lost: bool = own.outputs_are_lost
+        self.records: tuple[object, ...] = own.records
+        if outer is not None:
+            self._inherit(outer)
 
-
-# By scope, for as long as a turn or a sandbox refers to them, and after that while there is room.
-_in_use: WeakValueDictionary[ScopeId, Terms] = WeakValueDictionary()
-_remembered: Recent[ScopeId, Terms] = Recent(_REMEMBERED_BYTES)
-
-
-class Turn:
-    """One entry into a scope."""
-
-    def __init__(self, scope: "Scope", outer: "Turn | None") -> None:
-        self.scope, self.outer = scope, outer
-        self.id = _id_under(outer, scope.key)
-        self.own = scope._terms if scope.key is None else _carried_over(self.id, scope._terms)
-        self.terms: Terms = outer.terms.updated(self.own) if outer else self.own
-        self.limits: Limits = narrowed(outer.limits if outer else None, self.own.policy or Policy())
-        self.path = tuple(key for key in self.id if isinstance(key, str))
-        self.exited = self.used = False
-        self.top_runs: dict[str, object] = {}
-        """By agent name, the run that has the conversation's sandbox in this turn."""
-
-    def outwards(self) -> list["Turn"]:
+    def outwards(self) -> list["ScopeEntry"]:
+        """This entry, then those around it."""
         return [self, *self.outer.outwards()] if self.outer else [self]
 
-    def is_closed(self) -> bool:
-        return any(turn.exited and turn.scope.key is None for turn in self.outwards())
+    def has_ended(self) -> bool:
+        """Whether a scope without a key, this one or one around it, has been left."""
+        return any(entry.has_exited and entry.scope.key is None for entry in self.outwards())
+
+    def _inherit(self, outer: "ScopeEntry") -> None:
+        self.groups += outer.groups
+        self.records += outer.records
+        self.inputs = outer.inputs | self.inputs
+        self.policy_is_lost |= outer.policy_is_lost
+        self.inputs_are_lost |= outer.inputs_are_lost
+        if self.outputs is None and not self.outputs_are_lost:
+            self.outputs = outer.outputs
+            self.outputs_are_lost = outer.outputs_are_lost
 
 
-_current: ContextVar[Turn | None] = ContextVar("agent_sandbox.scope", default=None)
-current_turn = _current.get
+_current: ContextVar[ScopeEntry | None] = ContextVar("agent_sandbox.scope", default=None)
+current_entry = _current.get
 
 
 class Scope:
-    """Made by `scope()`, and used in a `with` or `async with` statement."""
+    """A boundary around the sandboxes of the tools that are called inside it.
 
-    def __init__(self, key: str | None, terms: Terms) -> None:
-        self.key, self._terms = key, terms
-        self._open: list[Turn] = []
-        self._id: ScopeId | None = None
+    `scope()` makes one. Use it in a `with` or `async with` statement.
+
+    Attributes:
+        key: The name of the conversation, or None for a scope that ends on exit.
+    """
+
+    def __init__(self, key: str | None, config: ScopeConfig) -> None:
+        self.key = key
+        self._config = config
+        self._open_entries: list[ScopeEntry] = []
+        self._latest_path: ScopePath | None = None
         self._results: deque[Result] = deque()
         self._result_bytes = 0
         self._lock = threading.Lock()
 
     @property
     def results(self) -> list[Result]:
-        """The latest results of tools beneath this scope, oldest first: up to 100, or 64 MiB."""
+        """The latest results of tools inside this scope, oldest first: up to 100, or 64 MiB."""
         with self._lock:
             return list(self._results)
 
     def close(self) -> None:
-        """End the sandboxes beneath this scope, and forget the conversation."""
-        run(end_scope(self._forget(), None))
+        """End the sandboxes inside this scope, and forget its policy, inputs and outputs."""
+        run(close_group(self._forget()))
 
     async def aclose(self) -> None:
-        await arun(end_scope(self._forget(), None))
+        """The async form of `close`."""
+        await arun(close_group(self._forget()))
 
     def __enter__(self) -> Self:
-        turn = Turn(self, _current.get())
-        self._open.append(turn)
-        self._id = turn.id
-        _current.set(turn)
+        entry = ScopeEntry(self, _current.get())
+        self._open_entries.append(entry)
+        self._latest_path = entry.path
+        _current.set(entry)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if turn := self._leave():
-            run(end_scope(turn.id, _EXITED))
+        group = self._leave()
+        if group is not None:
+            run(close_group(group, _SCOPE_ENDED))
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
-        if turn := self._leave():
-            await arun(end_scope(turn.id, _EXITED))
+        group = self._leave()
+        if group is not None:
+            await arun(close_group(group, _SCOPE_ENDED))
 
     def __repr__(self) -> str:
         return "scope()" if self.key is None else f"scope({self.key!r})"
 
-    def _leave(self) -> Turn | None:
-        """Returns the turn if it has sandboxes to close."""
-        # A generator or a fixture may leave in another context than it entered in.
-        if turn := self._turn_here():
-            _current.set(turn.outer)
-        turn = turn or self._open[0]
-        self._open.remove(turn)
-        turn.exited = True
-        return turn if self.key is None and turn.used else None
+    def _leave(self) -> Group | None:
+        """Returns the group of sandboxes to close, if there is one."""
+        entry = self._entry_in_context()
+        if entry is None:
+            # A generator or a fixture may leave in another context than it entered in.
+            entry = self._open_entries[0]
+        else:
+            _current.set(entry.outer)
+        self._open_entries.remove(entry)
+        entry.has_exited = True
+        if self.key is None and entry.has_sandboxes:
+            return scope_group(entry.path)
+        return None
 
-    def _turn_here(self) -> Turn | None:
-        turns = current.outwards() if (current := _current.get()) else []
-        return next((turn for turn in turns if turn in self._open), None)
+    def _entry_in_context(self) -> ScopeEntry | None:
+        current = _current.get()
+        for entry in current.outwards() if current else ():
+            if entry in self._open_entries:
+                return entry
+        return None
 
-    def _forget(self) -> ScopeId:
-        turn = self._turn_here()
-        own = turn.id if turn else self._id or _id_under(_current.get(), self.key)
-        _remembered.forget(lambda other: other[: len(own)] == own)
-        for other in list(_in_use):
-            if other[: len(own)] == own:
-                _in_use.pop(other, None)
-        return own
+    def _forget(self) -> Group:
+        path = self._path()
+        scope_memory.forget(path)
+        return scope_group(path)
+
+    def _path(self) -> ScopePath:
+        """Where this scope is open, or else where it last was, or else where it would be."""
+        entry = self._entry_in_context()
+        if entry is not None:
+            return entry.path
+        if self._latest_path is not None:
+            return self._latest_path
+        outer = _current.get()
+        return child_path(outer.path if outer else (), self.key, "never entered")
 
     def _record(self, result: Result) -> None:
         with self._lock:
             self._results.append(result)
             self._result_bytes += _size(result)
-            while len(self._results) > (
-                _MAX_RESULTS if self._result_bytes <= _MAX_RESULT_BYTES else 1
-            ):
+            while len(self._results) > 1 and self._has_too_many_results():
                 self._result_bytes -= _size(self._results.popleft())
+
+    def _has_too_many_results(self) -> bool:
+        return len(self._results) > _MAX_RESULTS or self._result_bytes > _MAX_RESULT_BYTES
 
 
 def scope(
@@ -160,51 +202,51 @@ def scope(
     inputs: Inputs | None = None,
     outputs: StrPath | None = None,
 ) -> Scope:
-    """Keep the sandboxes of the tools called inside apart from all others.
+    """Keep the sandboxes of the tools that are called inside apart from all others.
 
-    Without a key they close on exit. With one, this is a turn of a conversation: the top agent
-    finds its state again under that key, so keep keys unique to a user. `policy` narrows the
-    enclosing scope's and the tools', `inputs` add to theirs, and `outputs` replaces theirs.
+    Args:
+        key: The name of a conversation, which must be unique to a user. Each entry is then one
+            turn: the top agent finds its state again, and the policy, inputs and outputs of
+            earlier turns still apply. Without a key, the sandboxes close on exit.
+        policy: Narrows the policies of the enclosing scopes and of the tools.
+        inputs: Files to show under /inputs, besides those of the enclosing scopes and the tools.
+        outputs: A host folder that replaces that of the enclosing scopes and the tools.
+
+    Returns:
+        A context manager, for `with` or `async with`.
+
+    Raises:
+        InvalidArgumentError: If an argument is invalid.
+        FileError: If an input does not exist.
     """
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")
     checked = SandboxConfig.of(policy, inputs=inputs, outputs=outputs)
-    return Scope(key, Terms(policy, checked.inputs, _versions(checked.inputs), checked.outputs))
+    return Scope(key, ScopeConfig(policy, checked.inputs, checked.outputs))
 
 
-def _id_under(outer: Turn | None, key: str | None) -> ScopeId:
-    above = outer.id if outer else ()
-    if key is None:
-        return (*above, object())
-    return above if above[-1:] == (key,) else (*above, key)  # entered twice, it is one conversation
-
-
-def _carried_over(scope_id: ScopeId, named: Terms) -> Terms:
-    terms = (_remembered.get(scope_id) or _in_use.get(scope_id) or Terms()).updated(named)
-    if terms != Terms():
-        held = sum(len(source) for source in terms.inputs.values() if isinstance(source, bytes))
-        _remembered.put(scope_id, terms, _BYTES_TO_REMEMBER_ONE + held)
-        _in_use[scope_id] = terms
-    return terms
-
-
-def _versions(inputs: NamedInputs) -> dict[str, object]:
-    def version(source: Path | bytes) -> object:
-        if isinstance(source, bytes):
-            return source
-        status = source.stat()
-        return source, status.st_ino, status.st_size, status.st_mtime_ns
-
-    return {name: version(source) for name, source in inputs.items()}
+def _warn_of_losses(scope: Scope, config: ScopeConfig) -> None:
+    arguments = {
+        "policy": config.policy_is_lost,
+        "inputs": config.inputs_are_lost,
+        "outputs": config.outputs_are_lost,
+    }
+    lost = [name for name, is_lost in arguments.items() if is_lost]
+    if lost:
+        logger.warning(
+            "%r was unused for so long that this process has dropped its earlier %s. "
+            "Pass that to scope() on every turn, or close() the scope to start afresh.",
+            scope,
+            " and ".join(lost),
+        )
 
 
 def _size(result: Result) -> int:
-    """All of it that the guest can make large."""
-    error = (result.error.message, result.error.traceback) if result.error else ()
-    texts = [result.text, result.stdout, result.stderr, result.value or "", *error]
+    """The bytes in all the parts of a result that the guest can make large."""
+    texts = [result.text, result.stdout, result.stderr, result.value or ""]
+    if result.error:
+        texts += [result.error.message, result.error.traceback]
     texts += [file.path for file in result.files]
-    return (
-        sum(len(text) * (1 if text.isascii() else 4) for text in texts)
-        + sum(len(display.data) for display in result.displays)
-        + _BYTES_FOR_A_FILE * len(result.files)
-    )
+    text_bytes = sum(len(text) * (1 if text.isascii() else 4) for text in texts)
+    display_bytes = sum(len(display.data) for display in result.displays)
+    return text_bytes + display_bytes + _BYTES_PER_OUTPUT_FILE * len(result.files)

@@ -1,300 +1,350 @@
-"""One pool's sandboxes: who holds each, when it ends, and which gives way. Runs on the core."""
+"""One pool's sandboxes: which key has each, when it expires, and which is evicted.
+
+All of this runs on the core loop.
+"""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
-from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import after_fork, in_background
-from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
-from agent_sandbox._files.outputs import Outputs
 from agent_sandbox._pool import memory
-from agent_sandbox._pool.claim import Claim, Key, ScopeId
-from agent_sandbox._pool.recent import Recent
-from agent_sandbox._pool.suspension import Suspender, idle_seconds
+from agent_sandbox._pool.index import GroupIndex
+from agent_sandbox._pool.input_sync import InputSync
+from agent_sandbox._pool.losses import LossTable
+from agent_sandbox._pool.request import Group, LeaseRequest
+from agent_sandbox._pool.suspension import Suspender
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.states import State
 from agent_sandbox._templates.warm_pool import WarmPool
 
 WAIT_SECONDS = 60.0
-# An agent in mid-run gives way only after this, since one that is about to finish frees room too.
-PATIENCE_SECONDS = 5.0
-_LOOK_AGAIN_SECONDS = 0.25
+# An active holder may be about to finish and free its sandbox, so it is evicted only after this.
+EVICTION_GRACE_SECONDS = 5.0
+# Nothing signals that the host has more memory, or that a holder is no longer active.
+_POLL_SECONDS = 0.25
+_MAX_LOSSES = 100_000
 
 
-@dataclass(eq=False)
 class Lease:
-    session: Session
-    claim: Claim
-    """The latest."""
-    calls: int = 0
-    last_used: float = 0.0
-    versions: dict[str, object] = field(default_factory=dict)
-    updating: asyncio.Lock = field(default_factory=asyncio.Lock)
-    timer: asyncio.TimerHandle | None = None
-    is_handed_over: bool = False
-    """The application holds it: it keeps its room, and ends only when it is closed."""
-    has_room: bool = True
-    """False from its suspension until a call has waited for room again."""
-    suspending: asyncio.Task[None] | None = None
-    suspension_failed_at: float = 0.0
+    """A sandbox in a pool."""
+
+    def __init__(self, leases: "Leases", session: Session, request: LeaseRequest) -> None:
+        self.leases = leases
+        self.session = session
+        self.request = request
+        """The latest request that it served."""
+        self.inputs = InputSync(session)
+        self.notices: list[str] = []
+        """What its next result must say."""
+        self.generations: dict[Hashable, str] = {}
+        """For each lineage that it has served, the latest generation."""
+        self.borrowers = 0
+        self.close_after_use = False
+        """Set this to have the sandbox closed when its last borrower returns it."""
+        self.is_detached = False
+        """The application owns it. It keeps its capacity, and is never evicted or expired."""
+        self.timer: asyncio.TimerHandle | None = None
+        self.suspension: asyncio.Task[None] | None = None
+        self.failed_eviction: int | None = None
+        """The sandbox's use count when it last could not be suspended to free capacity."""
+
+    @property
+    def has_active_holder(self) -> bool:
+        return self.request.holder is not None and self.request.holder.is_active
 
 
-_everywhere: dict[Lease, "Leases"] = {}
-_losses: Recent[tuple[object, Key], str] = Recent(100_000)
-"""By pool and key, why a sandbox is gone, until its holder comes back and is told."""
-after_fork(_everywhere.clear)
+_groups: GroupIndex[Lease] = GroupIndex()
+_losses = LossTable(_MAX_LOSSES)
+after_fork(_groups.clear)
+after_fork(_losses.clear)
 
 
-async def end_run(run_id: str) -> None:
-    await _end_where(lambda lease: lease.claim.run_id == run_id, None)
-
-
-async def end_scope(scope: ScopeId, reason: str | None) -> None:
-    """Close all beneath a scope. Without a reason, nobody who comes back is told of a loss."""
+async def close_group(group: Group, reason: str | None = None) -> None:
+    """Close a group's sandboxes in every pool. Without a reason, no loss is reported later."""
     if reason is None:
-        _losses.forget(lambda loss: loss[1].scope[: len(scope)] == scope)
-    await _end_where(lambda lease: lease.claim.key.scope[: len(scope)] == scope, reason)
-
-
-async def _end_where(chosen: Callable[[Lease], bool], reason: str | None) -> None:
-    ending = [pool.end(lease, reason) for lease, pool in _everywhere.items() if chosen(lease)]
-    await asyncio.gather(*ending)
+        _losses.forget_group(group)
+    closing = []
+    for lease in _groups.members(group):
+        if not lease.request.outlives_groups:
+            lease.leases.unregister(lease, None)
+        closing.append(lease.leases.close_lease(lease, reason))
+    await asyncio.gather(*closing)
 
 
 class Leases:
     def __init__(
         self, warm: int, max_live: int | None, suspend_after: float | None, idle_timeout: float
     ) -> None:
-        self.spares = WarmPool(warm, self._is_busy)
-        self._suspender, self._suspend_after = Suspender(), suspend_after
-        self.closed = False
+        self.warm_pool = WarmPool(warm, self._is_busy)
+        self.is_closed = False
         self._id = object()
-        self._max_live, self._idle_timeout = max_live, idle_timeout
-        self._by_key: dict[Key, Lease] = {}
-        self._live: set[Lease] = set()
-        """Also those that are suspended, closing, or replaced but still in a call."""
-        self._waiting: list[object] = []
+        self._max_live = max_live
+        self._suspend_after = suspend_after
+        self._idle_timeout = idle_timeout
+        self._suspender = Suspender()
+        self._by_key: dict[Hashable, Lease] = {}
+        self._by_lineage: GroupIndex[Lease] = GroupIndex()
+        self._all: set[Lease] = set()
+        """Includes those that are suspended, closing, or replaced but still in a call."""
+        self._using_capacity: set[Lease] = set()
+        """A suspended sandbox leaves this set until a call has waited for capacity again."""
+        self._queue: list[object] = []
         self._changed = asyncio.Event()
 
     def count(self, *, suspended: bool) -> int:
-        sessions = (lease.session for lease in self._live)
-        return sum(s.is_suspended == suspended and not s.closed for s in sessions)
+        sessions = [lease.session for lease in self._all if not lease.session.is_closed]
+        return sum((session.state is State.SUSPENDED) == suspended for session in sessions)
 
     @asynccontextmanager
-    async def use(self, claim: Claim, actor: Actor) -> AsyncIterator[Session]:
-        lease = await self.take(claim, WAIT_SECONDS)
+    async def borrow(self, request: LeaseRequest) -> AsyncIterator[Lease]:
+        """Lend the key's sandbox for one call. It gets its inputs through `Lease.inputs`."""
+        lease = await self._take(request, WAIT_SECONDS)
+        lease.borrowers += 1
         try:
-            with lease.session.audit_log.used_by(actor, claim.settings.audit):
-                await self._update(lease, claim)
-                yield lease.session
+            with lease.session.activity:
+                yield lease
         finally:
-            lease.calls -= 1
-            lease.last_used = time.monotonic()
+            lease.borrowers -= 1
             self._changed.set()
-            if not lease.calls:
-                if claim.is_over() or self._by_key.get(claim.key) is not lease:
-                    await self.end(lease, None)
-                elif lease.session.backend is None:  # it never started
-                    await self.end(lease, lease.session.loss_untold)
-                else:
-                    self._watch(lease)
+            if not lease.borrowers:
+                await self._after_last_borrower(lease)
 
-    async def take(self, claim: Claim, seconds: float) -> Lease:
-        """The claim's lease, counted as in a call. Those who need room get it in turn."""
-        self.check_open()
-        if (lease := self._find(claim)) is None or not lease.has_room:
-            lease = await self._wait_for_room(claim, seconds)
-        lease.calls += 1
-        lease.claim = claim
-        return lease
+    async def acquire(self, config: SandboxConfig, timeout: float) -> Session:
+        """Start a sandbox that the application owns from then on."""
+        lease = await self._take(LeaseRequest(object(), config), timeout)
+        lease.is_detached = True
+        try:
+            with lease.session.activity:
+                await lease.session.add_inputs(config.inputs)
+                await lease.session.guest()
+        except BaseException:
+            await lease.session.close()
+            raise
+        self._check_idleness(lease)
+        return lease.session
 
-    def hand_over(self, lease: Lease) -> None:
-        lease.is_handed_over, lease.calls, lease.last_used = True, 0, time.monotonic()
-        self._watch(lease)
-
-    def end(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
-        self._withdraw(lease, reason)
+    def close_lease(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
+        self.unregister(lease, reason)
         return asyncio.shield(lease.session.start_closing(reason))
 
+    def unregister(self, lease: Lease, loss_reason: str | None) -> None:
+        """From now on its key gets a new sandbox, which reports `loss_reason`."""
+        request = lease.request
+        if self._by_key.get(request.key) is not lease:
+            return
+        del self._by_key[request.key]
+        self._by_lineage.remove(lease, lease.generations)
+        if loss_reason and request.loss_key is not None:
+            _losses.put((self._id, request.loss_key), loss_reason, request.groups)
+
     async def close(self) -> None:
-        self.closed = True
+        self.is_closed = True
         self._changed.set()
-        ending = [self.end(lease, None) for lease in self._live]
-        await asyncio.gather(self.spares.close(), *ending)
+        closing = [self.close_lease(lease, None) for lease in self._all]
+        await asyncio.gather(self.warm_pool.close(), *closing)
 
     def check_open(self) -> None:
-        if self.closed:
+        if self.is_closed:
             raise SandboxClosedError("This pool is closed. Make a new one.")
 
-    def _find(self, claim: Claim) -> Lease | None:
-        lease = self._by_key.get(claim.key)
-        if lease is None or lease.claim.limits == claim.limits:
-            return lease
-        self._withdraw(lease, "its policy was changed")
-        if not lease.calls:
-            self.end(lease, "its policy was changed")
-        return None
-
-    async def _wait_for_room(self, claim: Claim, seconds: float) -> Lease:
-        began = time.monotonic()
-        self._waiting.append(ticket := object())
-        try:
-            while (lease := self._find(claim)) is None or not lease.has_room:
-                waited = time.monotonic() - began
-                if self._waiting[0] is ticket:
-                    if self._has_room(claim):
-                        lease = lease or self._open(claim)
-                        lease.has_room = True
-                        break
-                    self._make_room(patient=waited < PATIENCE_SECONDS)
-                if waited >= seconds:
-                    raise SandboxTimeoutError(
-                        f"No sandbox came free in {seconds:g} s: all of the pool's are "
-                        "in use. Try again later, or give the Pool a higher max_live."
-                    )
-                self._changed.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(_LOOK_AGAIN_SECONDS, seconds - waited)):
-                        await self._changed.wait()
-                self.check_open()
-            return lease
-        finally:
-            self._waiting.remove(ticket)
-            self._changed.set()
-
-    def _with_room(self) -> list[Lease]:
-        return [lease for lease in self._live if lease.has_room]
-
-    def _is_busy(self, seconds: float) -> bool:
-        return any(
-            lease.calls
-            or (not lease.session.has_forwards and idle_seconds(lease.session, 0.0) < seconds)
-            for lease in self._with_room()
-        )
-
-    def _has_room(self, claim: Claim) -> bool:
-        taken = self._with_room()
-        if self._max_live is not None:
-            return len(taken) < self._max_live
-        starting = sum(lease.session.backend is None for lease in taken)
-        return not taken or memory.has_room(claim.settings.policy.memory_mb, starting)
-
-    def _make_room(self, *, patient: bool) -> None:
-        """A parent that waits for its children is in no call, so it gives way like any other."""
-        taken = [
-            lease for lease in self._with_room() if lease.session.closed or not lease.is_handed_over
-        ]
-        if any(lease.session.closed or lease.suspending for lease in taken):
-            return
-        idle = [lease for lease in taken if not lease.calls]
-        candidates = [lease for lease in idle if not lease.claim.is_working()]
-        if candidates := candidates or ([] if patient else idle):
-            oldest = min(candidates, key=lambda lease: lease.last_used)
-            if oldest.suspension_failed_at > oldest.last_used or not self._suspend(oldest):
-                self.end(oldest, "it was idle and its room was needed")
-
-    def _suspend(self, lease: Lease) -> bool:
-        """Whether it is on its way to the disk."""
-        if self._suspend_after is None or not self._suspender.can_suspend(lease.session):
-            return False
-        lease.suspending = lease.suspending or in_background(self._move_to_disk(lease))
-        return True
-
-    async def _move_to_disk(self, lease: Lease) -> None:
-        began = time.monotonic()
-        try:
-            await self._suspender.suspend(lease.session)
-        finally:
-            if not lease.session.is_suspended:
-                lease.suspension_failed_at = began
-            elif not lease.calls and not lease.is_handed_over and lease.last_used < began:
-                lease.has_room = False
-            lease.suspending = None
-            self._changed.set()
-
-    def _open(self, claim: Claim) -> Lease:
-        # An earlier turn's upload may have been deleted since; that must not end the conversation.
-        inputs = {n: source for n, source in claim.settings.inputs.items() if _is_there(source)}
-        session = Session(replace(claim.settings, inputs=inputs), source=self.spares.take)
-        session.loss_untold = (
-            _losses.pop((self._id, claim.key.across_scopes))
-            or self._superseded(claim)
-            or claim.loss
-        )
-        lease = Lease(session, claim, versions=dict(claim.versions))
-        session.resources.callback(self._release, lease)
-        self._by_key[claim.key] = lease
-        self._live.add(lease)
-        _everywhere[lease] = self
+    async def _take(self, request: LeaseRequest, timeout: float) -> Lease:
+        self.check_open()
+        lease = self._find(request)
+        if lease is None or lease not in self._using_capacity:
+            lease = await self._wait_for_capacity(request, timeout)
+        lease.request = request
+        if request.lineage is not None:
+            if request.lineage not in lease.generations:
+                self._by_lineage.add(lease, [request.lineage])
+            lease.generations[request.lineage] = request.generation
         return lease
 
-    def _superseded(self, claim: Claim) -> str | None:
-        """To a model, a tool of the same name in a later turn is the same tool."""
-        for key, lease in self._by_key.items():
-            earlier = lease.claim.tool == claim.tool and lease.claim.turn != claim.turn
-            if earlier and key.holder == claim.key.holder and key.scope == claim.key.scope:
-                return "the tool's policy, image or inputs were changed"
-        return None
-
-    async def _update(self, lease: Lease, claim: Claim) -> None:
-        """Bring the sandbox what a later turn has added."""
-        session, settings = lease.session, claim.settings
-        if settings.outputs != session.outputs.folder:
-            limit = settings.policy.max_outputs_mb
-            session.outputs = Outputs(settings.outputs, limit, session.exporter)
-        async with lease.updating:
-            added: NamedInputs = {
-                name: source
-                for name, source in settings.inputs.items()
-                if claim.versions.get(name) != lease.versions.get(name) and _is_there(source)
-            }
-            if added:
-                await session.add_inputs(added)
-                lease.versions |= claim.versions
-
-    def _watch(self, lease: Lease) -> None:
-        """One timer that sets itself again costs a call less than a new timer each time."""
-        if lease.timer is None:
+    async def _after_last_borrower(self, lease: Lease) -> None:
+        is_replaced = self._by_key.get(lease.request.key) is not lease
+        if lease.close_after_use or is_replaced:
+            await self.close_lease(lease, None)
+        elif not lease.session.has_started:
+            # No result has reported the earlier loss, so the next sandbox must.
+            await self.close_lease(lease, lease.session.state_loss.pending)
+        elif lease.timer is None:
             self._check_idleness(lease)
 
+    def _find(self, request: LeaseRequest) -> Lease | None:
+        lease = self._by_key.get(request.key)
+        if lease is None or lease.request.policy == request.policy:
+            return lease
+        reason = "its policy was changed"
+        self.unregister(lease, reason)
+        if not lease.borrowers:
+            self.close_lease(lease, reason)
+        return None
+
+    async def _wait_for_capacity(self, request: LeaseRequest, timeout: float) -> Lease:
+        """Callers are served in the order of their arrival."""
+        began = time.monotonic()
+        waiter = object()
+        self._queue.append(waiter)
+        try:
+            while True:
+                lease = self._find(request)
+                if lease is not None and lease in self._using_capacity:
+                    return lease
+                waited = time.monotonic() - began
+                if self._queue[0] is waiter:
+                    if self._has_capacity(request.config):
+                        lease = lease or self._open(request)
+                        self._using_capacity.add(lease)
+                        return lease
+                    if self._evict_one(spare_active=waited < EVICTION_GRACE_SECONDS):
+                        continue
+                if waited >= timeout:
+                    raise SandboxTimeoutError(
+                        f"No sandbox came free in {timeout:g} s: all of the pool's are "
+                        "in use. Try again later, or give the Pool a higher max_live."
+                    )
+                await self._wait_for_change(min(_POLL_SECONDS, timeout - waited))
+                self.check_open()
+        finally:
+            self._queue.remove(waiter)
+            self._changed.set()
+
+    async def _wait_for_change(self, timeout: float) -> None:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    def _is_busy(self, seconds: float) -> bool:
+        return any(lease.session.activity.idle_seconds < seconds for lease in self._using_capacity)
+
+    def _has_capacity(self, config: SandboxConfig) -> bool:
+        if self._max_live is not None:
+            return len(self._using_capacity) < self._max_live
+        if not self._using_capacity:
+            return True
+        starting = sum(not lease.session.has_started for lease in self._using_capacity)
+        return memory.is_available(config.policy.memory_mb, starting)
+
+    def _evict_one(self, *, spare_active: bool) -> bool:
+        """Begin to free one sandbox's capacity. Returns True if it is free already."""
+        lease = self._choose_eviction(spare_active=spare_active)
+        if lease is None:
+            return False
+        if lease.session.state is State.SUSPENDED:
+            # A call reserved capacity for it, and then ended without resuming it.
+            self._using_capacity.remove(lease)
+            return True
+        has_failed = lease.failed_eviction == lease.session.activity.use_count
+        if has_failed or not self._start_suspending(lease, is_eviction=True):
+            self.close_lease(lease, "it was idle and the pool was full")
+        return False
+
+    def _choose_eviction(self, *, spare_active: bool) -> Lease | None:
+        """The idle sandbox that was used least recently, unless capacity is about to come free.
+
+        Active holders are evicted too in the end, or a parent could block the children that it
+        is waiting for.
+        """
+        idle = []
+        for lease in self._using_capacity:
+            session = lease.session
+            if session.is_closed:
+                return None
+            if lease.is_detached:
+                continue
+            if lease.suspension is not None:
+                return None
+            # One that is resuming for a cancelled call can be suspended once it has resumed.
+            if session.activity.is_idle and session.state is not State.STARTING:
+                idle.append(lease)
+        candidates = [lease for lease in idle if not lease.has_active_holder]
+        if not candidates and not spare_active:
+            candidates = idle
+        return min(candidates, key=lambda lease: lease.session.activity.last_used, default=None)
+
+    def _start_suspending(self, lease: Lease, *, is_eviction: bool) -> bool:
+        """Returns False if the sandbox cannot be suspended."""
+        if self._suspend_after is None or not self._suspender.can_suspend(lease.session):
+            return False
+        if lease.suspension is None:
+            use_count = lease.session.activity.use_count
+            lease.suspension = in_background(self._suspend(lease, use_count, is_eviction))
+        return True
+
+    async def _suspend(self, lease: Lease, use_count: int, is_eviction: bool) -> None:
+        session = lease.session
+        has_failed = True
+        try:
+            has_failed = not await self._suspender.suspend(session, use_count)
+        finally:
+            if has_failed and is_eviction:
+                lease.failed_eviction = use_count
+            is_on_disk = session.state is State.SUSPENDED and session.activity.is_idle
+            if is_on_disk and not lease.is_detached:
+                self._using_capacity.discard(lease)
+            lease.suspension = None
+            self._changed.set()
+
+    def _open(self, request: LeaseRequest) -> Lease:
+        session = Session(replace(request.config, inputs={}), source=self.warm_pool.take)
+        loss_reason = self._take_loss_reason(request)
+        if loss_reason is not None:
+            session.state_loss.record(loss_reason)
+        lease = Lease(self, session, request)
+        session.on_close(partial(self._release, lease))
+        self._by_key[request.key] = lease
+        self._all.add(lease)
+        _groups.add(lease, request.groups)
+        return lease
+
+    def _take_loss_reason(self, request: LeaseRequest) -> str | None:
+        recorded = _losses.pop((self._id, request.loss_key))
+        if recorded is not None:
+            return recorded
+        for earlier in self._by_lineage.members(request.lineage):
+            if earlier.generations[request.lineage] != request.generation:
+                return "the tool's policy, image or inputs were changed"
+        return request.loss_reason
+
     def _check_idleness(self, lease: Lease) -> None:
+        """Expire or suspend a sandbox if that is due, and set a timer for the next check.
+
+        One timer that sets itself again is cheaper than a new timer for each call.
+        """
         lease.timer = None
-        if lease.calls or lease.session.closed:
+        if lease.borrowers or lease.session.is_closed:
             return
-        idle = idle_seconds(lease.session, lease.last_used)
-        waits = [] if lease.is_handed_over else [self._idle_timeout - idle]
-        if waits and waits[0] <= 0:
-            self.end(lease, f"it was idle for {self._idle_timeout:g} s")
-            return
-        if (after := self._suspend_after) is not None:
-            if idle >= after:
-                self._suspend(lease)
-            waits.append(after if idle >= after else after - idle)
-        if waits:
-            loop = asyncio.get_running_loop()
-            lease.timer = loop.call_later(
-                min(waits), self._check_idleness, lease, context=Context()
+        idle = lease.session.activity.idle_seconds
+        delays = []
+        if not lease.is_detached:
+            if idle >= self._idle_timeout:
+                self.close_lease(lease, f"it was idle for {self._idle_timeout:g} s")
+                return
+            delays.append(self._idle_timeout - idle)
+        if self._suspend_after is not None:
+            if idle >= self._suspend_after:
+                self._start_suspending(lease, is_eviction=False)
+                delays.append(self._suspend_after)
+            else:
+                delays.append(self._suspend_after - idle)
+        if delays:
+            lease.timer = asyncio.get_running_loop().call_later(
+                min(delays), self._check_idleness, lease, context=Context()
             )
 
-    def _withdraw(self, lease: Lease, reason: str | None) -> None:
-        if self._by_key.get(key := lease.claim.key) is lease:
-            del self._by_key[key]
-            if reason and lease.claim.can_come_back():
-                _losses.put((self._id, key.across_scopes), reason)
-
     def _release(self, lease: Lease) -> None:
-        self._withdraw(lease, None)
+        self.unregister(lease, None)
         if lease.timer is not None:
             lease.timer.cancel()
-        self._live.remove(lease)
-        del _everywhere[lease]
+        self._suspender.release(lease.session)
+        self._all.remove(lease)
+        self._using_capacity.discard(lease)
+        _groups.remove(lease, lease.request.groups)
         self._changed.set()
-
-
-def _is_there(source: Path | bytes) -> bool:
-    return isinstance(source, bytes) or source.exists()

@@ -2,28 +2,35 @@
 
 import os
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Self, Unpack
 
-from agent_sandbox._audit.sinks import Audit
 from agent_sandbox._bridge import arun, run
-from agent_sandbox._config.arguments import SandboxConfig, StrPath, seconds
-from agent_sandbox._config.inputs import Inputs
+from agent_sandbox._config.arguments import seconds
+from agent_sandbox._config.options import (
+    SandboxConfig,
+    SandboxOptions,
+    TemplateOptions,
+    lists_options,
+    reject_unknown,
+)
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._gate import Gate
-from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
-from agent_sandbox._pool.claim import Claim, Key
 from agent_sandbox._pool.leases import WAIT_SECONDS, Leases
-from agent_sandbox._pool.narrowing import narrowed
 from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._templates.selection import TemplateKey, template_for
 
 
 @dataclass(frozen=True)
 class PoolStats:
-    """`warm` guests wait to be claimed, `live` sandboxes run, and `suspended` ones are on disk."""
+    """What a pool holds at one moment.
+
+    Attributes:
+        warm: How many unused guests are ready to become sandboxes.
+        live: How many sandboxes are in memory.
+        suspended: How many sandboxes are on disk.
+    """
 
     warm: int
     live: int
@@ -31,11 +38,20 @@ class PoolStats:
 
 
 class Pool:
-    """Keeps `warm` unused guests ready for each shape in use, and at most `max_live` sandboxes.
+    """Keeps guests ready ahead of need, and bounds how many sandboxes run at once.
 
-    Without `max_live`, a sandbox starts while the host has its `memory_mb` available. A sandbox
-    that is idle for `suspend_after` seconds goes to disk until its next call, and a tool's that is
-    idle for `idle_timeout` is closed. Making a pool starts nothing.
+    Making a pool starts nothing. A `with` or `async with` statement closes it on exit.
+
+    Args:
+        warm: How many unused guests to keep ready for each image, backend and size in use.
+        max_live: The most sandboxes in memory at once. With None, a sandbox starts whenever the
+            host has its `memory_mb` available.
+        suspend_after: Seconds of idleness after which a sandbox goes to disk until its next call.
+            None keeps it in memory.
+        idle_timeout: Seconds of idleness after which a tool's sandbox is closed.
+
+    Raises:
+        InvalidArgumentError: If an argument has the wrong type or is out of range.
     """
 
     def __init__(
@@ -46,90 +62,96 @@ class Pool:
         suspend_after: float | None = 120,
         idle_timeout: float = 3600,
     ) -> None:
-        self._arguments = (
-            _count("warm", warm, 0),
-            None if max_live is None else _count("max_live", max_live, 1),
-            None if suspend_after is None else seconds(suspend_after, 120, "suspend_after"),
-            seconds(idle_timeout, 3600, "idle_timeout"),
-        )
-        self._by_process: dict[int, Leases] = {}
+        _check_count("warm", warm, minimum=0)
+        if max_live is not None:
+            _check_count("max_live", max_live, minimum=1)
+        if suspend_after is not None:
+            suspend_after = seconds(suspend_after, 120, "suspend_after")
+        idle_timeout = seconds(idle_timeout, 3600, "idle_timeout")
+        self._new_leases = partial(Leases, warm, max_live, suspend_after, idle_timeout)
+        self._leases_by_pid: dict[int, Leases] = {}
 
+    @lists_options
     def acquire(
         self,
         policy: Policy | None = None,
         *,
-        image: Image | None = None,
-        backend: str = "auto",
-        inputs: Inputs | None = None,
-        outputs: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
-        gate: Gate | None = None,
-        audit: Audit | None = None,
         timeout: float = WAIT_SECONDS,
+        **options: Unpack[SandboxOptions],
     ) -> Sandbox:
-        """A started sandbox that nobody has used. It is yours to close, and never gives way.
+        """Start a sandbox that nobody has used. It is yours to close, and is never evicted.
 
-        `timeout` bounds the wait for room, after which this raises SandboxTimeoutError.
+        Args:
+            policy: What the sandbox may use and reach. By default, `Policy()`.
+            timeout: How many seconds to wait if the pool is full.
+            **options
+
+        Returns:
+            The started sandbox.
+
+        Raises:
+            SandboxTimeoutError: If the pool is still full after `timeout`.
+            SandboxClosedError: If the pool is closed.
+            BackendUnavailableError: If no backend here can enforce the policy.
+            ImageError: If the image cannot be built.
+            InvalidArgumentError: If an argument is invalid.
         """
-        settings = SandboxConfig.of(
-            policy,
-            image=image,
-            backend=backend,
-            inputs=inputs,
-            outputs=outputs,
-            env=env,
-            gate=gate,
-            audit=audit,
-        )
-        return run(self._acquire(settings, timeout))
+        return run(self._acquire(SandboxConfig.of(policy, **options), timeout))
 
-    def prewarm(
-        self, policy: Policy | None = None, *, image: Image | None = None, backend: str = "auto"
-    ) -> None:
-        """Build what such a sandbox needs, and return once `warm` of them are ready."""
-        run(self._prewarm(SandboxConfig.of(policy, image=image, backend=backend)))
+    @lists_options
+    def prewarm(self, policy: Policy | None = None, **options: Unpack[TemplateOptions]) -> None:
+        """Build what such a sandbox needs, and return once `warm` guests are ready for it.
+
+        Args:
+            policy: The policy that the sandboxes will have. By default, `Policy()`.
+            **options
+
+        Raises:
+            SandboxClosedError: If the pool is closed.
+            BackendUnavailableError: If no backend here can enforce the policy.
+            ImageError: If the image cannot be built.
+            InvalidArgumentError: If an argument is invalid.
+        """
+        reject_unknown(options, TemplateOptions)
+        run(self._prewarm(SandboxConfig.of(policy, **options)))
 
     def stats(self) -> PoolStats:
+        """Count what the pool holds.
+
+        Returns:
+            The numbers of warm guests, live sandboxes and suspended sandboxes.
+        """
         return run(self._stats())
 
     def close(self) -> None:
         """End every sandbox of the pool, and its warm guests. Closing again does nothing."""
         run(self._leases.close())
 
+    @lists_options
     async def aacquire(
         self,
         policy: Policy | None = None,
         *,
-        image: Image | None = None,
-        backend: str = "auto",
-        inputs: Inputs | None = None,
-        outputs: StrPath | None = None,
-        env: Mapping[str, str] | None = None,
-        gate: Gate | None = None,
-        audit: Audit | None = None,
         timeout: float = WAIT_SECONDS,
+        **options: Unpack[SandboxOptions],
     ) -> Sandbox:
-        settings = SandboxConfig.of(
-            policy,
-            image=image,
-            backend=backend,
-            inputs=inputs,
-            outputs=outputs,
-            env=env,
-            gate=gate,
-            audit=audit,
-        )
-        return await arun(self._acquire(settings, timeout))
+        """The async form of `acquire`."""
+        return await arun(self._acquire(SandboxConfig.of(policy, **options), timeout))
 
+    @lists_options
     async def aprewarm(
-        self, policy: Policy | None = None, *, image: Image | None = None, backend: str = "auto"
+        self, policy: Policy | None = None, **options: Unpack[TemplateOptions]
     ) -> None:
-        await arun(self._prewarm(SandboxConfig.of(policy, image=image, backend=backend)))
+        """The async form of `prewarm`."""
+        reject_unknown(options, TemplateOptions)
+        await arun(self._prewarm(SandboxConfig.of(policy, **options)))
 
     async def astats(self) -> PoolStats:
+        """The async form of `stats`."""
         return await arun(self._stats())
 
     async def aclose(self) -> None:
+        """The async form of `close`."""
         await arun(self._leases.close())
 
     def __enter__(self) -> Self:
@@ -146,50 +168,50 @@ class Pool:
 
     @property
     def _leases(self) -> Leases:
-        """A forked child gets its own, and keeps its parent's untouched."""
-        if (leases := self._by_process.get(pid := os.getpid())) is None:
-            leases = self._by_process.setdefault(pid, Leases(*self._arguments))
+        """A forked child gets its own, and leaves its parent's untouched."""
+        pid = os.getpid()
+        leases = self._leases_by_pid.get(pid)
+        if leases is None:
+            leases = self._leases_by_pid.setdefault(pid, self._new_leases())
         return leases
 
-    async def _acquire(self, settings: SandboxConfig, timeout: float) -> Sandbox:
-        claim = Claim(Key((), object(), None), narrowed(None, settings.policy), settings)
-        lease = await self._leases.take(claim, seconds(timeout, WAIT_SECONDS))
-        try:
-            await lease.session.guest()
-        except BaseException:
-            await lease.session.close()
-            raise
-        self._leases.hand_over(lease)
-        return Sandbox._of(lease.session)
+    async def _acquire(self, config: SandboxConfig, timeout: float) -> Sandbox:
+        session = await self._leases.acquire(config, seconds(timeout, WAIT_SECONDS))
+        return Sandbox._of(session)
 
-    async def _prewarm(self, settings: SandboxConfig) -> None:
+    async def _prewarm(self, config: SandboxConfig) -> None:
         self._leases.check_open()
-        await template_for(
-            shape := TemplateKey.of(settings.backend, settings.image, settings.policy)
-        )
-        await self._leases.spares.fill(shape)
+        template_key = TemplateKey.of(config.backend, config.image, config.policy)
+        await template_for(template_key)
+        await self._leases.warm_pool.fill(template_key)
 
     async def _stats(self) -> PoolStats:
         leases = self._leases
         return PoolStats(
-            len(leases.spares), leases.count(suspended=False), leases.count(suspended=True)
+            warm=len(leases.warm_pool),
+            live=leases.count(suspended=False),
+            suspended=leases.count(suspended=True),
         )
 
 
-def _count(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InvalidArgumentError(f"{name} must be an int of at least {least}, not {value!r}.")
-    return value
+def _check_count(name: str, value: object, *, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise InvalidArgumentError(f"{name} must be an int of at least {minimum}, not {value!r}.")
 
 
 _default = Pool()
-_replacing = threading.Lock()
+_default_lock = threading.Lock()
 
 
 def default_pool() -> Pool:
-    """The pool of every tool that is given none. Once it is closed, a new one takes its place."""
+    """Get the pool of every tool that is given none.
+
+    Returns:
+        The same pool each time. Once that is closed, a new one takes its place.
+    """
     global _default
-    if _default._leases.closed:
-        with _replacing:
-            _default = Pool() if _default._leases.closed else _default
+    if _default._leases.is_closed:
+        with _default_lock:
+            if _default._leases.is_closed:
+                _default = Pool()
     return _default

@@ -2,63 +2,71 @@
 
 import asyncio
 import logging
-import time
 
 from agent_sandbox._cache.pruning import gibibytes
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._policy import MIB
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.states import State
 
 logger = logging.getLogger("agent_sandbox")
 
 _QUOTA_VARIABLE = "AGENT_SANDBOX_SUSPEND_GB"
 
 
-def idle_seconds(session: Session, last_call: float) -> float:
-    """A sandbox with an open process or forward is in use, whether or not it is called."""
-    guest = session.running_guest
-    if session.has_forwards or (guest and guest.channel.own_streams_in_use):
-        return 0.0
-    if session.audit_log.operations_under_way:  # its guest is chosen, and waits for a slow sink
-        return 0.0
-    return time.monotonic() - max(last_call, guest.last_used if guest else 0.0)
-
-
 class Suspender:
     def __init__(self) -> None:
-        self._quota = gibibytes(_QUOTA_VARIABLE, 10)
+        self._quota_bytes = gibibytes(_QUOTA_VARIABLE, 10)
         self._sizes: dict[Session, int] = {}
-        self._turn = asyncio.Lock()
+        self._used_bytes = 0
+        self._lock = asyncio.Lock()
         self._has_warned = False
 
     def can_suspend(self, session: Session) -> bool:
-        """Not while the guest has a connection out, which that would cut."""
-        guest = session.running_guest
-        if guest is None or guest.channel.peer_streams or not idle_seconds(session, 0.0):
+        if not session.can_suspend:
             return False
-        if "snapshots" in session.template.backend.lacks:
-            return False
-        self._sizes = {
-            s: size for s, size in self._sizes.items() if s.is_suspended and not s.closed
-        }
-        fits = sum(self._sizes.values()) + session.config.policy.memory_mb * MIB <= self._quota
-        if not fits and self._quota:
+        if not self._fits(session):
+            self._release_resumed()
+        if self._fits(session):
+            return True
+        if self._quota_bytes:
             self._warn(f"the suspended ones have used up {_QUOTA_VARIABLE}")
-        return fits
+        return False
 
-    async def suspend(self, session: Session) -> None:
-        """Where that fails, the sandbox stays as it was."""
-        guest = session.running_guest
-        last_used = guest and guest.last_used
-        async with self._turn:
-            if guest is None or guest.last_used != last_used or not self.can_suspend(session):
-                return
+    async def suspend(self, session: Session, use_count: int) -> bool:
+        """Suspend a sandbox, unless it has been used since its activity showed `use_count`.
+
+        Returns False only for a real failure, which leaves the sandbox as it was. An attempt that
+        a call interrupted says nothing about the next attempt, so it is not a failure.
+        """
+        async with self._lock:
+            if session.activity.use_count != use_count or not self.can_suspend(session):
+                return True
             try:
-                if (size := await session.suspend()) is not None:
-                    self._sizes[session] = size
+                size = await session.suspend()
             except (SandboxError, OSError) as error:
-                if not session.closed:
-                    self._warn(str(error))
+                if session.is_closed or session.activity.use_count != use_count:
+                    return True
+                self._warn(str(error))
+                return False
+            if size is not None and not session.is_closed:
+                self.release(session)
+                self._sizes[session] = size
+                self._used_bytes += size
+            return True
+
+    def release(self, session: Session) -> None:
+        """Give back a sandbox's share of the quota."""
+        self._used_bytes -= self._sizes.pop(session, 0)
+
+    def _fits(self, session: Session) -> bool:
+        return self._used_bytes + session.config.policy.memory_mb * MIB <= self._quota_bytes
+
+    def _release_resumed(self) -> None:
+        """A sandbox resumes without telling the pool, so this looks when the quota is short."""
+        for session in list(self._sizes):
+            if session.state is not State.SUSPENDED:
+                self.release(session)
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:

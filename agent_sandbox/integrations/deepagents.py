@@ -8,12 +8,15 @@ from functools import wraps
 from typing import Any, Self, TypeVar, Unpack, cast
 
 from agent_sandbox._agents import operations
-from agent_sandbox._agents.binding import Binding, SandboxOptions, Visit
+from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.options import SlotOptions
 from agent_sandbox._agents.runs import APPLICATION
-from agent_sandbox._agents.scope import Turn, scope
+from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope, scope_group
+from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import arun, run
+from agent_sandbox._config.options import reject_unknown
 from agent_sandbox._policy import Policy
-from agent_sandbox._pool.leases import end_scope
+from agent_sandbox._pool.leases import close_group
 from agent_sandbox._result import Result
 from agent_sandbox.integrations._extras import needs_extra
 
@@ -25,15 +28,15 @@ with needs_extra("deepagents"):
     )
     from deepagents.backends.sandbox import BaseSandbox
 
-    from agent_sandbox.integrations import _langchain_runs as runs
+    from agent_sandbox.integrations._langchain import runs
 
 __all__ = ["SandboxBackend"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # deepagents keeps its own files in these folders of the root, which is read-only in a guest.
-_ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
-_ERRORS = {
+_ARTIFACT_FOLDERS = ("large_tool_results", "conversation_history", "blobs")
+_ERROR_CODES = {
     FileNotFoundError: "file_not_found",
     PermissionError: "permission_denied",
     IsADirectoryError: "is_directory",
@@ -41,18 +44,20 @@ _ERRORS = {
 
 
 def _relocated(path: str) -> str:
-    is_artifact = path.startswith("/") and path.split("/")[1] in _ARTIFACTS
+    is_artifact = path.startswith("/") and path.split("/")[1] in _ARTIFACT_FOLDERS
     return f"/tmp/deepagents{path}" if is_artifact else path
 
 
 def _relocating(method: F) -> F:
+    """Wrap one of the base class's file methods, so that its path is relocated first."""
     signature = inspect.signature(method)
     name = "file_path" if "file_path" in signature.parameters else "path"
 
     @wraps(method)
     def relocating(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        if isinstance(path := call.arguments.get(name), str):
+        path = call.arguments.get(name)
+        if isinstance(path, str):
             call.arguments[name] = _relocated(path)
         return method(*call.args, **call.kwargs)
 
@@ -63,48 +68,103 @@ class SandboxBackend(BaseSandbox):
     """Gives each deep agent, and each sub-agent that `task` starts, a sandbox of its own.
 
     Calls that the application makes outside any agent or `scope()` reach one more sandbox, which
-    no agent sees and `close()` ends. docs/tools.md describes the options.
+    no agent sees and `close()` ends.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options: Those of `sandbox_tool` from `image` to `per`.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
     """
 
-    def __init__(self, policy: Policy | None = None, **options: Unpack[SandboxOptions]) -> None:
-        self._binding = Binding(policy, "deepagents", **options)
-        self._own = Turn(scope(), None)
+    def __init__(self, policy: Policy | None = None, **options: Unpack[SlotOptions]) -> None:
+        reject_unknown(options, SlotOptions)
+        self._config = ToolConfig("deepagents", policy, options)
+        self._application_entry = ScopeEntry(scope(), None)
         self._id = f"agent-sandbox-{os.urandom(8).hex()}"
 
     @property
     def id(self) -> str:
+        """A random name for this backend. It is the same for all of its sandboxes."""
         return self._id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return _response(run(operations.execute(self._visit(), command, timeout)))
+        """Run a shell command in the caller's sandbox.
+
+        Args:
+            command: The command, as bash reads it.
+            timeout: The most seconds that it may take. This can only shorten the policy's.
+
+        Returns:
+            Its output and exit code. A denial or a full pool is output too, with exit code 1.
+
+        Raises:
+            BackendUnavailableError: If no sandbox can start.
+        """
+        return _response(run(operations.execute(self._context(), command, timeout)))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return run(_upload(self._visit(), files))
+        """Write files into the caller's sandbox.
+
+        Args:
+            files: The absolute path and the content of each file.
+
+        Returns:
+            A response for each file, whose `error` is set if it was not written.
+
+        Raises:
+            BackendUnavailableError: If no sandbox can start.
+        """
+        return run(_upload(self._context(), files))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return run(_download(self._visit(), paths))
+        """Read files from the caller's sandbox.
+
+        Args:
+            paths: The absolute path of each file.
+
+        Returns:
+            A response for each file, with its `content` or an `error`.
+
+        Raises:
+            BackendUnavailableError: If no sandbox can start.
+        """
+        return run(_download(self._context(), paths))
 
     def close(self) -> None:
-        run(end_scope(self._own.id, None))
+        """End the application's own sandbox. An agent's sandbox ends with its run or scope."""
+        run(close_group(scope_group(self._application_entry.path)))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        return _response(await arun(operations.execute(self._visit(), command, timeout)))
+        """The async form of `execute`."""
+        return _response(await arun(operations.execute(self._context(), command, timeout)))
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
-        return await arun(_upload(self._visit(), files))
+        """The async form of `upload_files`."""
+        return await arun(_upload(self._context(), files))
 
     async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
-        return await arun(_download(self._visit(), paths))
+        """The async form of `download_files`."""
+        return await arun(_download(self._context(), paths))
 
     async def aclose(self) -> None:
-        await arun(end_scope(self._own.id, None))
+        """The async form of `close`."""
+        await arun(close_group(scope_group(self._application_entry.path)))
 
-    ls, als = _relocating(BaseSandbox.ls), _relocating(BaseSandbox.als)
-    read, aread = _relocating(BaseSandbox.read), _relocating(BaseSandbox.aread)
-    write, awrite = _relocating(BaseSandbox.write), _relocating(BaseSandbox.awrite)
-    edit, aedit = _relocating(BaseSandbox.edit), _relocating(BaseSandbox.aedit)
-    grep, agrep = _relocating(BaseSandbox.grep), _relocating(BaseSandbox.agrep)
-    glob, aglob = _relocating(BaseSandbox.glob), _relocating(BaseSandbox.aglob)
+    ls = _relocating(BaseSandbox.ls)
+    als = _relocating(BaseSandbox.als)
+    read = _relocating(BaseSandbox.read)
+    aread = _relocating(BaseSandbox.aread)
+    write = _relocating(BaseSandbox.write)
+    awrite = _relocating(BaseSandbox.awrite)
+    edit = _relocating(BaseSandbox.edit)
+    aedit = _relocating(BaseSandbox.aedit)
+    grep = _relocating(BaseSandbox.grep)
+    agrep = _relocating(BaseSandbox.agrep)
+    glob = _relocating(BaseSandbox.glob)
+    aglob = _relocating(BaseSandbox.aglob)
     delete = _relocating(BaseSandbox.delete)
 
     def __enter__(self) -> Self:
@@ -113,38 +173,41 @@ class SandboxBackend(BaseSandbox):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _visit(self) -> Visit:
-        visit = runs.visit(self._binding)
-        if visit.caller == APPLICATION and visit.turn is None and not runs.is_inside_a_run():
-            return self._binding.visit(APPLICATION, self._own)
-        return visit
+    def _context(self) -> CallContext:
+        caller, entry = runs.identify()
+        is_in_scope = entry is not None or current_entry() is not None
+        if caller == APPLICATION and not is_in_scope and not runs.is_inside_a_run():
+            entry = self._application_entry
+        return CallContext(self._config, caller, entry)
 
 
 def _response(result: Result) -> ExecuteResponse:
     return ExecuteResponse(
-        output=result.text + operations.remarks(result),
+        output=result.text + operations.format_notices(result),
         exit_code=1 if result.exit_code is None else result.exit_code,
         truncated=result.dropped_bytes > 0,
     )
 
 
-async def _upload(visit: Visit, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+async def _upload(context: CallContext, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
     responses = []
     for path, content in files:
-        responses.append(response := FileUploadResponse(path))
+        response = FileUploadResponse(path)
+        responses.append(response)
         try:
-            await operations.write_file(visit, _checked(path), content)
+            await operations.write_file(context, _checked(path), content)
         except OSError as error:
             response.error = _error_code(error)
     return responses
 
 
-async def _download(visit: Visit, paths: list[str]) -> list[FileDownloadResponse]:
+async def _download(context: CallContext, paths: list[str]) -> list[FileDownloadResponse]:
     responses = []
     for path in paths:
-        responses.append(response := FileDownloadResponse(path))
+        response = FileDownloadResponse(path)
+        responses.append(response)
         try:
-            response.content = await operations.read_file(visit, _checked(path))
+            response.content = await operations.read_file(context, _checked(path))
         except OSError as error:
             response.error = _error_code(error)
     return responses
@@ -157,4 +220,7 @@ def _checked(path: str) -> str:
 
 
 def _error_code(error: OSError) -> str:
-    return next((code for kind, code in _ERRORS.items() if isinstance(error, kind)), str(error))
+    for kind, code in _ERROR_CODES.items():
+        if isinstance(error, kind):
+            return code
+    return str(error)

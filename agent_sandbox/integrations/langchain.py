@@ -1,99 +1,117 @@
 """A sandbox tool for LangChain and LangGraph."""
 
-import logging
-from functools import cache, partial
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, Unpack
 
 from pydantic import PrivateAttr
 
-from agent_sandbox._agents.model_images import encoded
+from agent_sandbox._agents.model_images import to_base64
+from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call, CodeTool, made_from
+from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._config.options import lists_options
 from agent_sandbox._gate import Allow
+from agent_sandbox._policy import Policy
+from agent_sandbox._warnings import warn_once
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("langchain"):
     from langchain_core.messages import ToolMessage
     from langchain_core.tools import BaseTool
 
-    from agent_sandbox.integrations import _langchain_runs as runs
+    from agent_sandbox.integrations._langchain import _compat, runs
 
 __all__ = ["sandbox_tool"]
 
-logger = logging.getLogger("agent_sandbox")
+_PLOTS_NOT_SENT = (
+    "Plots are not sent to the model: in the Chat Completions API a tool's message holds only "
+    "text. Make ChatOpenAI with use_responses_api=True, or the tool with images=False."
+)
 
 
-@made_from(CodeTool)
-def sandbox_tool(core: CodeTool) -> BaseTool:
-    """A tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
+@lists_options
+def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -> BaseTool:
+    """Make a tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
 
-    Its ToolMessage has the Result as `artifact`. docs/tools.md describes the options.
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tool. Each of its ToolMessages has the `Result` as its `artifact`.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
     """
+    core = CodeTool(policy, **options)
+    _compat.tool_input_probe.passes()
     tool = _SandboxTool(name=core.name, description=core.description, args_schema=core.schema())
     tool._core = core
     return tool
 
 
-class _SandboxTool(BaseTool):
+class _SandboxTool(_compat.RawInputTool):
+    """It checks the arguments itself, so that a mistake reads the same in every framework."""
+
     response_format: Literal["content", "content_and_artifact"] = "content_and_artifact"
     _core: CodeTool = PrivateAttr()
 
-    def _to_args_and_kwargs(
-        self, tool_input: str | dict[str, Any], tool_call_id: str | None
-    ) -> tuple[Any, dict[str, Any]]:
-        # Unvalidated, so that a mistake reads the same in every framework.
-        arguments = {"code": tool_input} if isinstance(tool_input, str) else tool_input
-        return (arguments, tool_call_id), {}
-
-    def _run(self, arguments: object, call_id: str | None) -> tuple[Any, Any]:
-        call = self._core.read(arguments, runs.visit(self._core.binding))
+    def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments, call_id = _compat.raw_input(args, kwargs)
+        call = self._parse_call(arguments)
         if isinstance(call, Reply):
-            return self._answer(call, call_id)
+            return self._response(call, call_id)
         finish = partial(call.finish, images=runs.takes_images(call_id))
         if not self._core.has_gate:
-            return self._answer(finish(Allow()), call_id)
-        ledger = runs.questions()
-        entry = ledger.entry(call, call_id, attempt=ledger.attempt)
-        decision = ledger.settle(entry, call.visit.decide(call.request), self._shown(call, call_id))
-        return self._answer(ledger.once(entry, partial(finish, decision)), call_id)
+            return self._response(finish(Allow()), call_id)
+        approvals = runs.step_approvals()
+        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
+        decision = approvals.resolve(key, call.decide(), self._payload(call, call_id))
+        reply = approvals.once(key, partial(finish, decision))
+        return self._response(reply, call_id)
 
-    async def _arun(self, arguments: object, call_id: str | None) -> tuple[Any, Any]:
-        call = self._core.read(arguments, runs.visit(self._core.binding))
+    async def _arun(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments, call_id = _compat.raw_input(args, kwargs)
+        call = self._parse_call(arguments)
         if isinstance(call, Reply):
-            return self._answer(call, call_id)
+            return self._response(call, call_id)
         finish = partial(call.afinish, images=runs.takes_images(call_id))
         if not self._core.has_gate:
-            return self._answer(await finish(Allow()), call_id)
-        ledger = runs.questions()
-        entry = ledger.entry(call, call_id, attempt=ledger.attempt)
-        decision = await call.visit.adecide(call.request)
-        decision = await ledger.asettle(entry, decision, self._shown(call, call_id))
-        return self._answer(await ledger.aonce(entry, partial(finish, decision)), call_id)
+            return self._response(await finish(Allow()), call_id)
+        approvals = runs.step_approvals()
+        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
+        decision = await call.adecide()
+        decision = await approvals.aresolve(key, decision, self._payload(call, call_id))
+        reply = await approvals.aonce(key, partial(finish, decision))
+        return self._response(reply, call_id)
 
-    def _shown(self, call: Call, call_id: str | None) -> dict[str, object]:
+    def _parse_call(self, arguments: object) -> Call | Reply:
+        if isinstance(arguments, str):
+            arguments = {"code": arguments}
+        caller, entry = runs.identify()
+        return self._core.parse(arguments, caller, entry)
+
+    def _payload(self, call: Call, call_id: str | None) -> dict[str, object]:
+        """What a person is shown of a call that needs approval."""
         arguments = {"code": call.request.code, "language": call.request.language}
         return {"tool_call_id": call_id, "name": self.name, "args": arguments}
 
-    def _answer(self, reply: Reply, call_id: str | None) -> tuple[Any, Any]:
+    def _response(self, reply: Reply, call_id: str | None) -> tuple[Any, Any]:
+        """The content and the artifact."""
         result = reply.result
-        if reply.failed and call_id is not None:  # a ToolException would lose the artifact
+        if reply.failed and call_id is not None:
+            # A ToolException would mark the error too, but would lose the artifact.
             message = ToolMessage(
                 reply.text, tool_call_id=call_id, name=self.name, artifact=result, status="error"
             )
             return message, result
         if not reply.images:
             if self._core.wants_images and result.displays and not runs.takes_images(call_id):
-                _explain_missing_images()
+                warn_once(_PLOTS_NOT_SENT)
             return reply.text, result
         images = [
-            {"type": "image", "base64": encoded(i), "mime_type": i.mime} for i in reply.images
+            {"type": "image", "base64": to_base64(image), "mime_type": image.mime}
+            for image in reply.images
         ]
         return [{"type": "text", "text": reply.text}, *images], result
-
-
-@cache
-def _explain_missing_images() -> None:
-    logger.warning(
-        "Plots are not sent to the model: in the Chat Completions API a tool's message holds only "
-        "text. Make ChatOpenAI with use_responses_api=True, or the tool with images=False."
-    )

@@ -3,8 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
+from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import CodeTool, TextOptions, made_from
+from agent_sandbox._agents.tool import CodeTool
+from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._policy import Policy
 from agent_sandbox.integrations._extras import needs_extra
 
@@ -13,24 +15,48 @@ with needs_extra("llamaindex"):
     from llama_index.core.tools import FunctionTool, ToolMetadata, ToolOutput
     from workflows import Context
 
-    from agent_sandbox.integrations import _llamaindex_runs as runs
+    from agent_sandbox.integrations._llamaindex import _compat, runs
 
 __all__ = ["code_executor", "sandbox_tool"]
 
 
-@made_from(CodeTool)
-def sandbox_tool(core: CodeTool) -> FunctionTool:
-    """A tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
+@lists_options
+def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -> FunctionTool:
+    """Make a tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
 
-    Its ToolOutput has the Result as `raw_output`. docs/tools.md describes the options.
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tool. Each of its ToolOutputs has the `Result` as its `raw_output`.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
     """
-    return _SandboxTool(core)
+    return _SandboxTool(CodeTool(policy, **options))
 
 
 def code_executor(
     policy: Policy | None = None, **options: Unpack[TextOptions]
 ) -> Callable[[str], Awaitable[str]]:
-    """A `code_execute_fn` for CodeActAgent. The agent's other tools do not exist in the sandbox."""
+    """Make a `code_execute_fn` for CodeActAgent.
+
+    The agent's other tools do not exist in the sandbox.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options: Those of `sandbox_tool` from `image` to `model`.
+
+    Returns:
+        An async function that runs Python code and returns what the model reads.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+    reject_unknown(options, TextOptions)
     core = CodeTool(policy, **options, images=False, name="execute")
 
     async def execute(code: str) -> str:
@@ -50,9 +76,8 @@ class _SandboxTool(FunctionTool):
         async def arun_code(code: str, language: str = "python") -> str:
             return (await _areply(core, {"code": code, "language": language})).text
 
-        super().__init__(
-            run_code, ToolMetadata(core.description, core.name, core.schema()), arun_code
-        )
+        metadata = ToolMetadata(core.description, core.name, core.schema())
+        super().__init__(run_code, metadata, arun_code)
         self._core = core
 
     def call(self, /, *args: Any, **kwargs: Any) -> ToolOutput:
@@ -81,15 +106,19 @@ def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _reply(core: CodeTool, arguments: object) -> Reply:
     """A blocking call cannot pause a workflow, so here `Ask` is a denial."""
-    call = core.read(arguments, core.binding.visit(runs.known_caller()))
-    return call if isinstance(call, Reply) else call.finish(call.visit.decide(call.request))
+    call = core.parse(arguments, runs.known_caller())
+    if isinstance(call, Reply):
+        return call
+    return call.finish(call.decide())
 
 
 async def _areply(core: CodeTool, arguments: object) -> Reply:
-    call = core.read(arguments, core.binding.visit(await runs.caller()))
+    call = core.parse(arguments, await runs.caller())
     if isinstance(call, Reply):
         return call
-    flow, ctx = runs.current_flow(), runs.step_context()
-    if not core.has_gate or flow is None or ctx is None:
-        return await call.afinish(await call.visit.adecide(call.request))
-    return await flow.questions.carry_out(call, ctx, core.name)
+    if core.has_gate:
+        workflow_run = runs.current_workflow_run()
+        ctx = runs.step_context()
+        if workflow_run is not None and ctx is not None and _compat.approvals_probe.passes():
+            return await workflow_run.approvals.decide_and_finish(call, ctx, core.name)
+    return await call.afinish(await call.adecide())

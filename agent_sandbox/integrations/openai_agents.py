@@ -5,13 +5,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
 from agent_sandbox._agents import operations
-from agent_sandbox._agents.binding import Approved
-from agent_sandbox._agents.model_images import encoded
+from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.model_images import to_base64
+from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call, CodeTool, TextOptions, made_from
+from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._bridge import arun
-from agent_sandbox._gate import Ask
+from agent_sandbox._config.options import lists_options, reject_unknown
+from agent_sandbox._gate import Approved, Ask
 from agent_sandbox._policy import Policy
+from agent_sandbox._result import Result
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):
@@ -29,28 +32,40 @@ with needs_extra("openai-agents"):
     )
     from agents.tool_context import ToolContext
 
-    from agent_sandbox.integrations import _openai_runs as runs
-    from agent_sandbox.integrations._openai_client import SandboxClient
+    from agent_sandbox.integrations._openai_agents import runs
+    from agent_sandbox.integrations._openai_agents.client import SandboxClient
 
 __all__ = ["SandboxClient", "sandbox_tool", "shell_executor"]
 
 
-@made_from(CodeTool)
-def sandbox_tool(core: CodeTool) -> FunctionTool:
-    """A tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
+@lists_options
+def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -> FunctionTool:
+    """Make a tool that runs a model's code, in a separate sandbox for each agent and sub-agent.
 
-    `scope().results` has its Results. docs/tools.md describes the options.
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tool. To see its `Result`s, run the agent in a `scope()` and read `Scope.results`.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
     """
+    core = CodeTool(policy, **options)
 
     def is_enabled(context: RunContextWrapper[Any], _: object) -> bool:
-        runs.notice_resumption(context)
+        runs.track_if_resumed(context)
         return True
 
     async def needs_approval(context: RunContextWrapper[Any], given: object, call_id: str) -> bool:
         caller, task = runs.identify(context)
-        if not isinstance(call := core.read(given, core.binding.visit(caller)), Call):
+        call = core.parse(given, caller)
+        if not isinstance(call, Call):
             return False
-        if isinstance(decision := await call.visit.adecide(call.request), Ask):
+        decision = await call.adecide()
+        if isinstance(decision, Ask):
             return True
         if task is not None:
             task.decisions[call_id, call.request] = decision
@@ -58,11 +73,14 @@ def sandbox_tool(core: CodeTool) -> FunctionTool:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         caller, task = runs.identify(context)
-        call = core.read(_parsed(arguments), core.binding.visit(caller))
+        call = core.parse(_parsed(arguments), caller)
         if isinstance(call, Reply):
             return call.text
-        known = task.decisions.pop((context.tool_call_id, call.request), None) if task else None
-        decision = known or await call.visit.adecide(call.request)
+        decision = None
+        if task is not None:
+            decision = task.decisions.pop((context.tool_call_id, call.request), None)
+        if decision is None:
+            decision = await call.adecide()
         if isinstance(decision, Ask) and _is_approved(context, arguments):
             decision = Approved()
         return _output(await call.afinish(decision))
@@ -80,30 +98,51 @@ def sandbox_tool(core: CodeTool) -> FunctionTool:
 def shell_executor(
     policy: Policy | None = None, **options: Unpack[TextOptions]
 ) -> Callable[[ShellCommandRequest], Awaitable[ShellResult]]:
-    """An `executor` for ShellTool. It shares an agent's sandbox with a tool of equal options."""
+    """Make an `executor` for ShellTool.
+
+    It shares an agent's sandbox with a `sandbox_tool` that has equal options.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options: Those of `sandbox_tool` from `image` to `model`.
+
+    Returns:
+        An async function that runs the commands of one request.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+    reject_unknown(options, TextOptions)
     core = CodeTool(policy, **options, images=False, name="shell")
 
     async def execute(request: ShellCommandRequest) -> ShellResult:
-        context, action = request.ctx_wrapper, request.data.action
-        visit = core.binding.visit(runs.identify(context)[0])
-        approved = context.get_approval_status("shell", request.data.call_id) is True
+        caller, _ = runs.identify(request.ctx_wrapper)
+        context = CallContext(core.config, caller)
+        approved = request.ctx_wrapper.get_approval_status("shell", request.data.call_id) is True
+        action = request.data.action
         seconds = (action.timeout_ms or 0) / 1000
         outputs = []
         for command in action.commands:
-            result = await arun(operations.execute(visit, command, seconds, approved=approved))
+            result = await arun(operations.execute(context, command, seconds, approved=approved))
             reply = await core.presenter.apresent(result, parts=len(action.commands))
-            ending = ShellCallOutcome("exit", 1 if result.exit_code is None else result.exit_code)
-            if result.status == "timeout":
-                ending = ShellCallOutcome("timeout")
-            outputs.append(ShellCommandOutput(stdout=reply.text, outcome=ending, command=command))
+            outcome = _shell_outcome(result)
+            outputs.append(ShellCommandOutput(stdout=reply.text, outcome=outcome, command=command))
         return ShellResult(outputs)
 
     return execute
 
 
+def _shell_outcome(result: Result) -> ShellCallOutcome:
+    if result.status == "timeout":
+        return ShellCallOutcome("timeout")
+    return ShellCallOutcome("exit", 1 if result.exit_code is None else result.exit_code)
+
+
 def _is_approved(context: ToolContext[Any], arguments: str) -> bool:
     """Whether a person approved this very call."""
-    call, agent = context.tool_call, context.agent
+    call = context.tool_call
+    agent = context.agent
     if call is None or call.arguments != arguments or not isinstance(agent, Agent):
         return False
     namespace = context.tool_namespace
@@ -135,5 +174,6 @@ def _strict_schema(core: CodeTool) -> dict[str, Any]:
 def _output(reply: Reply) -> object:
     if not reply.images:
         return reply.text
-    urls = [f"data:{image.mime};base64,{encoded(image)}" for image in reply.images]
-    return [ToolOutputText(text=reply.text), *(ToolOutputImage(image_url=url) for url in urls)]
+    urls = [f"data:{image.mime};base64,{to_base64(image)}" for image in reply.images]
+    images = [ToolOutputImage(image_url=url) for url in urls]
+    return [ToolOutputText(text=reply.text), *images]

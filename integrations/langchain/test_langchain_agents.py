@@ -203,7 +203,7 @@ def test_a_stream_that_is_left_early_closes_its_sandbox(options, make_agent, pla
 def test_a_parent_gives_way_to_its_children_and_keeps_its_state_or_is_told(
     options, make_agent, plans, monkeypatch, suspend_after
 ):
-    monkeypatch.setattr("agent_sandbox._pool.leases.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("agent_sandbox._pool.leases.EVICTION_GRACE_SECONDS", 0.1)
     plan = plans.of(plans.mark("parent"), [["delegate", {"input": plans.visit("a")}]], plans.LOOK)
     with Pool(warm=0, max_live=1, suspend_after=suspend_after) as pool:
         agent = make_agent(sandbox_tool(**options | {"pool": pool}))
@@ -212,4 +212,4 @@ def test_a_parent_gives_way_to_its_children_and_keeps_its_state_or_is_told(
     if suspend_after:
         assert parent == "('parent', ['parent'])"
     else:
-        assert plans.NOTHING in parent and "its room was needed" in parent
+        assert plans.NOTHING in parent and "the pool was full" in parent

@@ -10,14 +10,14 @@ class Tool(CodeTool):
     """The tool core, called as an integration calls it."""
 
     def reply(self, arguments, caller=APPLICATION):
-        call = self.read(arguments, self.binding.visit(caller))
-        return call if isinstance(call, Reply) else call.finish(call.visit.decide(call.request))
+        call = self.parse(arguments, caller)
+        return call if isinstance(call, Reply) else call.finish(call.decide())
 
     def __call__(self, code, caller=APPLICATION):
         return self.reply({"code": code}, caller).result
 
     async def acall(self, code, caller=APPLICATION):
-        return (await self.read({"code": code}, self.binding.visit(caller)).afinish(Allow())).result
+        return (await self.parse({"code": code}, caller).afinish(Allow())).result
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from agent_sandbox import Policy, Secret
-from agent_sandbox._pool.narrowing import RULES, narrowed
+from agent_sandbox._agents.narrowing import RULES, narrowed
 
 
 def under(*policies):
@@ -75,4 +75,4 @@ def test_the_disk_shrinks_to_fit_a_narrowed_memory():
 def test_an_input_must_match_every_policys_patterns():
     limits = under(Policy(visible_inputs=["*.csv"]), Policy(), Policy(visible_inputs=["sales*"]))
     inputs = dict.fromkeys(["sales.csv", "sales.key", "staff.csv"], b"")
-    assert list(limits.visible(inputs)) == ["sales.csv"]
+    assert list(limits.visible_inputs(inputs)) == ["sales.csv"]

@@ -109,8 +109,8 @@ async def test_more_agents_than_room_take_turns_and_keep_their_state(make_tool, 
 
 
 def test_without_max_live_the_hosts_memory_is_the_bound(pool, monkeypatch):
-    assert memory.has_room(1, 0) and not memory.has_room(1 << 40, 0)
-    monkeypatch.setattr(memory, "_available", lambda: [100 << 20])
+    assert memory.is_available(1, 0) and not memory.is_available(1 << 40, 0)
+    monkeypatch.setattr(memory, "_available_bytes", lambda: [100 << 20])
     with pool.acquire(**SMALL), pytest.raises(SandboxTimeoutError):
         pool.acquire(**SMALL, timeout=0.05)
 

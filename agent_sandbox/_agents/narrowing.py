@@ -15,8 +15,10 @@ def _lower(outer: float | None, inner: float | None) -> float | None:
 
 def _in_both(outer: Any, inner: Any) -> Any:
     """None stands for everything."""
-    if outer is None or inner is None:
-        return inner if outer is None else outer
+    if outer is None:
+        return inner
+    if inner is None:
+        return outer
     return tuple(name for name in inner if name in outer)
 
 
@@ -41,30 +43,31 @@ RULES: dict[str, Callable[[Any, Any], Any]] = {
     "secrets": secrets.intersection,
     "allow_install": packages.intersection,
     "allow_programs": _in_both,
-    # No list of globs says "matches both of these", so Limits keeps and applies every list.
+    # No list of globs says "matches both of these", so EffectivePolicy applies every list.
     "visible_inputs": lambda outer, inner: inner,
 }
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The effective policy, and each list of patterns that a visible input must match."""
+class EffectivePolicy:
+    """The combined policy, and each list of patterns that a visible input must match."""
 
     policy: Policy
     input_filters: frozenset[tuple[str, ...]] = frozenset()
 
-    def visible(self, inputs: NamedInputs) -> NamedInputs:
+    def visible_inputs(self, inputs: NamedInputs) -> NamedInputs:
         for patterns in self.input_filters:
             inputs = visible(inputs, patterns)
         return inputs
 
 
 @lru_cache(maxsize=256)
-def narrowed(outer: Limits | None, inner: Policy) -> Limits:
+def narrowed(outer: EffectivePolicy | None, inner: Policy) -> EffectivePolicy:
     fields = set_fields(outer.policy) if outer else {}
     for name, value in set_fields(inner).items():
         fields[name] = RULES[name](fields[name], value) if name in fields else value
+    # The disk is held in memory, so it has to shrink when the memory is narrowed.
     if "memory_mb" in fields and fields.get("disk_mb", 0) >= fields["memory_mb"]:
-        fields["disk_mb"] = fields["memory_mb"] // 2  # the disk is held in the narrowed memory
+        fields["disk_mb"] = fields["memory_mb"] // 2
     filters = outer.input_filters if outer else frozenset()
-    return Limits(Policy(**fields), filters | {inner.visible_inputs})
+    return EffectivePolicy(Policy(**fields), filters | {inner.visible_inputs})

@@ -1,0 +1,92 @@
+"""What a conversation's later turns inherit from its earlier ones.
+
+Policies, inputs and outputs folders have a table each, so that no amount of one can push out
+another. A forked child keeps all three: a policy must hold there too.
+"""
+
+import os
+import threading
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from agent_sandbox._agents.routing import ScopePath
+from agent_sandbox._agents.scope_table import ScopeTable
+from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._policy import MIB, Policy
+
+MAX_SCOPES = 100_000
+MAX_INPUT_BYTES = 256 * MIB
+_BYTES_PER_SCOPE = 2048
+_BYTES_PER_INPUT = 512
+
+
+@dataclass(frozen=True)
+class ScopeConfig:
+    """What a scope sets for the tools inside it.
+
+    Attributes:
+        policy_is_lost: An earlier turn set a policy that is no longer known.
+        inputs_are_lost: An earlier turn gave inputs that are no longer known.
+        outputs_are_lost: An earlier turn named an outputs folder that is no longer known.
+        records: While these are referred to, the scope's settings cannot be lost.
+    """
+
+    policy: Policy | None = None
+    inputs: NamedInputs = field(default_factory=dict)
+    outputs: Path | None = None
+    policy_is_lost: bool = False
+    inputs_are_lost: bool = False
+    outputs_are_lost: bool = False
+    records: tuple[object, ...] = ()
+
+
+_policies: ScopeTable[Policy] = ScopeTable(MAX_SCOPES)
+_inputs: ScopeTable[NamedInputs] = ScopeTable(MAX_INPUT_BYTES, _BYTES_PER_SCOPE)
+_outputs: ScopeTable[Path] = ScopeTable(MAX_SCOPES)
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit a table that another thread was changing.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
+    """Complete what a turn gives with what earlier turns gave, and remember the result."""
+    with _lock:
+        policy = given.policy or _policies.get(path)
+        inputs = (_inputs.get(path) or {}) | given.inputs
+        outputs = given.outputs or _outputs.get(path)
+        policy_is_lost = policy is None and _policies.has_lost(path)
+        inputs_are_lost = _inputs.has_lost(path)
+        outputs_are_lost = outputs is None and _outputs.has_lost(path)
+        records: list[object] = []
+        if policy is not None:
+            records.append(_policies.put(path, _interned(policy)))
+        if inputs:
+            records.append(_inputs.put(path, inputs, _weight(inputs)))
+        if outputs is not None:
+            records.append(_outputs.put(path, outputs))
+    return ScopeConfig(
+        policy, inputs, outputs, policy_is_lost, inputs_are_lost, outputs_are_lost, tuple(records)
+    )
+
+
+def forget(path: ScopePath) -> None:
+    """Forget a conversation, and those inside it."""
+    with _lock:
+        _policies.forget(path)
+        _inputs.forget(path)
+        _outputs.forget(path)
+
+
+@lru_cache(maxsize=256)
+def _interned(policy: Policy) -> Policy:
+    """Most conversations have equal policies, and one object can serve them all."""
+    return policy
+
+
+def _weight(inputs: NamedInputs) -> int:
+    uploaded = sum(len(source) for source in inputs.values() if isinstance(source, bytes))
+    return _BYTES_PER_INPUT * len(inputs) + uploaded

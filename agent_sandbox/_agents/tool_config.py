@@ -1,0 +1,62 @@
+"""The checked options of a tool or a slot, and the digest that stands for them in a key."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from agent_sandbox._agents.options import SlotOptions, sandbox_options, with_defaults
+from agent_sandbox._agents.routing import Per
+from agent_sandbox._config.arguments import of_type
+from agent_sandbox._config.options import SandboxConfig
+from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._policy import Policy
+from agent_sandbox._pool.pool import Pool, default_pool
+
+
+class ToolConfig:
+    def __init__(self, name: str, policy: Policy | None, options: SlotOptions) -> None:
+        given = with_defaults(options)
+        self.name = name
+        self.sandbox = SandboxConfig.of(policy, **sandbox_options(options))
+        self.per = given["per"]
+        if self.per not in get_args(Per):
+            raise InvalidArgumentError(f"per must be 'agent', 'call' or 'scope', not {self.per!r}.")
+        self._pool = given["pool"]
+        if self._pool is not None:
+            of_type("pool", self._pool, Pool)
+        self.digest = config_digest(self.sandbox)
+
+    @property
+    def pool(self) -> Pool:
+        return self._pool or default_pool()
+
+    def __deepcopy__(self, _: object) -> Self:
+        # Frameworks copy agents together with their tools, and a pool cannot be copied.
+        return self
+
+
+def config_digest(config: SandboxConfig) -> str:
+    """Equal for equal options in any process, so a tool that is made again finds its sandboxes.
+
+    Nothing is derived from a secret's value, which a dump of a policy leaves out.
+    """
+    described = {
+        "policy": config.policy.model_dump(),
+        "image": config.image,
+        "backend": config.backend,
+        "inputs": config.inputs,
+        "outputs": config.outputs,
+    }
+    text = json.dumps(described, sort_keys=True, default=_to_json)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _to_json(value: Any) -> object:
+    if isinstance(value, bytes):
+        return {"sha256": hashlib.sha256(value).hexdigest()}
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    # An image and its origin are dataclasses.
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -1,0 +1,1 @@
+"""What the LangChain tool and the deepagents backend share."""

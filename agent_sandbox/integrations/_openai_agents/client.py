@@ -1,0 +1,228 @@
+"""A client for the OpenAI Agents SDK's own sandbox runtime, `SandboxAgent`."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from agents.sandbox import Manifest
+from agents.sandbox import errors as sdk
+from agents.sandbox.session import (
+    BaseSandboxClient,
+    SandboxSession,
+    SandboxSessionState,
+)
+from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
+from agents.sandbox.types import ExecResult, User
+
+from agent_sandbox._agents import operations
+from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.options import SlotOptions
+from agent_sandbox._agents.runs import Caller, Run
+from agent_sandbox._agents.tool_config import ToolConfig
+from agent_sandbox._bridge import arun
+from agent_sandbox._config.options import reject_unknown
+from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError
+from agent_sandbox._policy import Policy
+from agent_sandbox._pool.leases import close_group
+from agent_sandbox._sandbox import files
+from agent_sandbox._sandbox.execution import exec_command
+from agent_sandbox._sandbox.session import Session
+from agent_sandbox.integrations._openai_agents import _compat
+
+_ROOT = "/workspace"
+_ARCHIVE = "/tmp/.workspace.tar"
+
+
+class _State(SandboxSessionState):
+    type: Literal["agent_microvm"] = "agent_microvm"
+
+
+class SandboxClient(BaseSandboxClient[None]):
+    """A client for `SandboxRunConfig(client=...)`. Each session that the SDK opens is one sandbox.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options: Those of `sandbox_tool` from `image` to `pool`.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+
+    backend_id = "agent_microvm"
+    supports_default_options = True
+
+    def __init__(self, policy: Policy | None = None, **options: Unpack[SlotOptions]) -> None:
+        reject_unknown(options, SlotOptions)
+        if options.get("per", "agent") != "agent":
+            raise InvalidArgumentError("SandboxClient takes no `per`: the SDK opens the sessions.")
+        self._config = ToolConfig("session", policy, options)
+        _compat.client_probe.passes()
+
+    async def create(
+        self,
+        *,
+        snapshot: SnapshotSpec | SnapshotBase | None = None,
+        manifest: Manifest | None = None,
+        options: None = None,
+    ) -> SandboxSession:
+        """Make a session. Its sandbox starts when the session does.
+
+        Args:
+            snapshot: Where the SDK keeps the workspace between sessions.
+            manifest: What the workspace starts with.
+            options: Always None. Give the options to the client.
+
+        Returns:
+            The session, for an `async with` statement.
+
+        Raises:
+            InvalidArgumentError: If the manifest names another root, or users or groups.
+        """
+        manifest = _compat.validate_manifest(self, manifest or Manifest())
+        saved = resolve_snapshot(snapshot, os.urandom(16).hex())
+        return await self.resume(_State(manifest=manifest, snapshot=saved))
+
+    async def resume(self, state: SandboxSessionState) -> SandboxSession:
+        """Make a session with a fresh sandbox, which the SDK fills from its workspace snapshot.
+
+        Args:
+            state: The state of an earlier session.
+
+        Returns:
+            The session, for an `async with` statement.
+
+        Raises:
+            InvalidArgumentError: If the manifest names another root, or users or groups.
+        """
+        if state.manifest.root != _ROOT or state.manifest.users or state.manifest.groups:
+            raise InvalidArgumentError(
+                f"A guest has one user, who works in {_ROOT}. Leave the manifest's root, users and "
+                "groups, and the agent's run_as, unset."
+            )
+        return _compat.wrap_session(self, _Session(self._config, state))
+
+    async def delete(self, session: SandboxSession) -> SandboxSession:
+        """Close a session's sandbox.
+
+        Args:
+            session: A session that this client made.
+
+        Returns:
+            The same session.
+        """
+        await _compat.shut_down(session)
+        return session
+
+    def deserialize_session_state(self, payload: dict[str, object]) -> SandboxSessionState:
+        """Rebuild a session's state from its serialised form.
+
+        Args:
+            payload: What `serialize_session_state` returned.
+
+        Returns:
+            A state that `resume` takes.
+        """
+        return _compat.deserialize_state(payload, _State)
+
+
+class _Session(_compat.SessionBase):
+    """To routing, a session is one agent's run, which is active while the session is started."""
+
+    def __init__(self, config: ToolConfig, state: SandboxSessionState) -> None:
+        self.state = state
+        self._run = Run("openai-agents", nested=True)
+        self._run.has_ended = True
+        caller = Caller(self._run, ("sandbox",), run_ids=(self._run.id,))
+        self._call_context = CallContext(config, caller)
+        self._env: dict[str, str] = {}
+
+    def _running_context(self) -> CallContext:
+        if self._run.has_ended:
+            raise SandboxClosedError("This session is not running. Use it inside `async with`.")
+        return self._call_context
+
+    async def _start_sandbox(self) -> None:
+        self._env = await self.state.manifest.environment.resolve()
+        self._run.has_ended = False
+        await arun(self._running_context().perform(Session.guest))
+
+    async def _close_sandbox(self) -> None:
+        self._run.has_ended = True
+        await arun(close_group(self._run.group))
+
+    async def running(self) -> bool:
+        return not self._run.has_ended
+
+    async def _run_command(self, command: list[str], timeout: float | None) -> ExecResult:
+        context = self._running_context()
+        result = await arun(operations.execute(context, command, timeout, env=self._env))
+        if result.status == "timeout":
+            raise sdk.ExecTimeoutError(command=command, timeout_s=timeout or result.duration)
+        return ExecResult(
+            stdout=result.stdout.encode(),
+            stderr=(result.stderr + operations.format_notices(result)).encode(),
+            exit_code=1 if result.exit_code is None else result.exit_code,
+        )
+
+    async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
+        checked = await self._checked_path(path)
+        try:
+            content = await arun(operations.read_file(self._running_context(), checked))
+        except FileNotFoundError as error:
+            raise sdk.WorkspaceReadNotFoundError(path=path, cause=error) from error
+        except OSError as error:
+            raise sdk.WorkspaceArchiveReadError(path=path, cause=error) from error
+        return io.BytesIO(content)
+
+    async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
+        checked = await self._checked_path(path, for_write=True)
+        try:
+            await arun(operations.write_file(self._running_context(), checked, _content(data)))
+        except OSError as error:
+            raise sdk.WorkspaceArchiveWriteError(path=path, cause=error) from error
+
+    async def persist_workspace(self) -> io.IOBase:
+        skipped = [f"--exclude=./{path}" for path in self._paths_not_to_persist()]
+
+        async def pack(session: Session) -> io.BytesIO:
+            # An empty workspace must not replace the last snapshot.
+            if session.state_loss.pending:
+                raise OSError(f"The sandbox ended because {session.state_loss.pending}.")
+            await _tar(session, "--anchored", "--no-wildcards", *skipped, "-c", ".")
+            archive = io.BytesIO(await files.read_file(session, _ARCHIVE))
+            await files.remove_file(session, _ARCHIVE)
+            return archive
+
+        try:
+            return await arun(self._running_context().perform(pack))
+        except OSError as error:
+            raise sdk.WorkspaceArchiveReadError(path=Path(_ROOT), cause=error) from error
+
+    async def hydrate_workspace(self, data: io.IOBase) -> None:
+        archive = _content(data)
+
+        async def unpack(session: Session) -> None:
+            await files.write_file(session, _ARCHIVE, archive)
+            # It is unpacked in the guest, where a hostile archive can harm nothing.
+            await _tar(session, "-x")
+            await files.remove_file(session, _ARCHIVE)
+
+        try:
+            await arun(self._running_context().perform(unpack))
+        except OSError as error:
+            raise sdk.WorkspaceArchiveWriteError(path=Path(_ROOT), cause=error) from error
+
+
+def _content(data: Any) -> bytes:
+    content = data.read()
+    return content.encode() if isinstance(content, str) else bytes(content)
+
+
+async def _tar(session: Session, *arguments: str) -> None:
+    command = ["tar", "-f", _ARCHIVE, *arguments]
+    result = await exec_command(session, command, cwd=_ROOT)
+    # Exit code 1 means only that a file changed while it was being read.
+    if result.exit_code not in (0, 1):
+        raise OSError(f"tar failed in the sandbox: {result.text[-500:]}")
