@@ -79,8 +79,6 @@ def test_an_improper_reply_is_refused(reply):
         ("dict(type='result', exit_code=3, value='x' * 17 * 2**20)", 3),
     ],
 )
-def test_a_reply_that_the_code_forges_does_not_cost_the_sandbox(
-    make_sandbox, small, reply, exit_code
-):
-    result = make_sandbox(**small).run_code(FORGE.format(reply=reply))
+def test_a_reply_that_the_code_forges_does_not_cost_the_sandbox(make_sandbox, reply, exit_code):
+    result = make_sandbox(memory_mb=256).run_code(FORGE.format(reply=reply))
     assert (result.exit_code, result.state_lost, result.displays) == (exit_code, False, [])
