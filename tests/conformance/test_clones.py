@@ -154,7 +154,7 @@ def test_numpys_generator_differs_in_a_fork_unless_the_code_seeded_it(notebook):
 @pytest.mark.needs("snapshots")
 def test_a_disk_with_no_room_for_a_snapshot_leaves_the_sandbox_whole(sandbox, monkeypatch):
     sandbox.run_code("x = 1")
-    monkeypatch.setattr(snapshots, "_ROOM_BESIDES_MEMORY", 1 << 60)
+    monkeypatch.setattr(snapshots, "_BYTES_BESIDES_MEMORY", 1 << 60)
     with pytest.raises(OSError, match="Free some space"):
         sandbox.fork()
     assert sandbox.run_code("x").value == "1"

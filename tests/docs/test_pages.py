@@ -57,7 +57,7 @@ def parse_command_line(arguments):
 
 @each(PAGES)
 def test_each_block_is_of_a_kind_that_is_checked(page):
-    known = {"python", "toml", "sh", "console", "json", "text"}
+    known = {"python", "toml", "sh", "console", "json", "text", "mermaid"}
     assert [block for block in page.blocks if block.language not in known] == []
     assert "```" not in page.prose
 
@@ -133,7 +133,7 @@ def test_its_links_lead_somewhere(page):
 
 @each(PAGES)
 def test_the_files_that_it_names_exist(page):
-    ours = r"(?<![\w/])(?:scripts|tests|integrations|cookbook|benchmarks|runtime)/[\w./-]*\w"
+    ours = r"(?<![\w/])(?:agent_sandbox|scripts|tests|integrations|cookbook|benchmarks|runtime)/[\w./-]*\w"
     named = re.findall(ours, page.path.read_text())
     assert [path for path in named if not (ROOT / path).exists()] == []
 
