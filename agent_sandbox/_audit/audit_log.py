@@ -1,18 +1,17 @@
-"""One sandbox's events: whose each is, and seeing that it is written before the deed."""
+"""A sandbox's audit log. It attributes each event to an agent, and writes it before the action."""
 
 import asyncio
 import atexit
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
-from concurrent import futures
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 
-from agent_sandbox._audit import lanes, spans
-from agent_sandbox._audit.delivery import Courier, Delivery
+from agent_sandbox._audit import sink_workers, spans
+from agent_sandbox._audit.dispatcher import Delivery, Dispatcher
 from agent_sandbox._audit.events import Actor, Event, new_event, request_fields
 from agent_sandbox._audit.sinks import Sink
 from agent_sandbox._bridge import after_fork
@@ -24,7 +23,7 @@ _EXIT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class _Client:
-    """Who uses a sandbox. Tools that share one may each have a sink of their own."""
+    """An agent that is using a sandbox. Tools that share a sandbox may each have their own sink."""
 
     audit_log: "AuditLog"
     actor: Actor
@@ -33,68 +32,80 @@ class _Client:
 
 @dataclass(eq=False)
 class Operation:
-    """A call or a transfer: one event before it, and a `result` after it."""
+    """An action, such as a call or a transfer, with one event before it and a `result` after it."""
 
     client: _Client
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     began: float = field(default_factory=time.perf_counter)
-    slot: spans.Slot = field(default_factory=spans.Slot)
+    slot: spans.SpanSlot = field(default_factory=spans.SpanSlot)
 
 
 _client: ContextVar[_Client | None] = ContextVar("agent_sandbox.client", default=None)
 _operation: ContextVar[Operation | None] = ContextVar("agent_sandbox.operation", default=None)
-_with_a_guest: dict["AuditLog", bool] = {}
-after_fork(_with_a_guest.clear)
+_logs_with_guest: dict["AuditLog", bool] = {}
+after_fork(_logs_with_guest.clear)
 
 
 class AuditLog:
-    """Works on any event loop. Sinks and span processors run on threads of their own."""
+    """Records one sandbox's events, from any event loop.
+
+    Sinks and span processors may block, so they run on worker threads.
+    """
 
     def __init__(self, sandbox: str | None, sink: Sink | None, actor: Actor | None = None) -> None:
-        self._sandbox, self._sink = sandbox, sink
-        self._users = actor
-        """What is true of everyone who has used the sandbox."""
+        self._sandbox = sandbox
+        self._sink = sink
+        self._common_actor = actor
+        """The part of the path that all agents who have used the sandbox have in common."""
         self._calls: list[Operation] = []
         self.operations_under_way = 0
         self._callers_span: object = None
-        self._courier = Courier()
+        self._dispatcher = Dispatcher()
 
     @property
     def is_on(self) -> bool:
-        return self._sink is not None or spans.are_on()
+        """Whether events go anywhere: to a sink, or to OpenTelemetry."""
+        return self._sink is not None or spans.are_enabled()
 
     @property
     def has_a_guest(self) -> bool:
-        return self in _with_a_guest
+        """Whether a `start` was recorded that has no `end` yet."""
+        return self in _logs_with_guest
 
     async def record(self, event: str, **fields: object) -> None:
-        """Returns once the event is written. After a FileError, the deed must not happen."""
+        """Write an event and wait for it. After a FileError, the action must not go ahead."""
         if self.is_on:
-            await self._courier.confirm(self._send(event, fields, self._operation_here()))
+            await self._dispatcher.confirm(self._send(event, fields, self._current_operation()))
 
     def emit(self, event: str, **fields: object) -> None:
-        """For what has happened already. Does not wait, and a failure is only logged."""
+        """Queue an event about something that has already happened. A failure is only logged."""
         if self.is_on:
-            self._send(event, fields, self._operation_here(), is_past=True)
+            self._send(event, fields, self._current_operation(), is_after_action=True)
 
     def emit_limit(self, limit: str, value: float) -> None:
-        """`limit` is the name of the setting, and `value` what it was set to."""
+        """Emit that a limit was reached, with the name of its setting and that setting's value."""
         self.emit("limit", limit=limit, value=value)
 
     async def flush(self) -> None:
-        """Wait for what was mentioned."""
-        await self._courier.flush()
+        """Wait for the events that have been emitted so far."""
+        await self._dispatcher.flush()
 
     async def record_decision(self, request: GateRequest, decision: Decision) -> None:
-        word = {Allow: "allow", Ask: "ask"}
-        said = next((word[kind] for kind in word if isinstance(decision, kind)), "deny")
+        """Record the gate's answer to a request."""
+        if isinstance(decision, Allow):
+            answer = "allow"
+        elif isinstance(decision, Ask):
+            answer = "ask"
+        else:
+            answer = "deny"
         reason = getattr(decision, "reason", None) or None
-        await self.record("gate", decision=said, reason=reason, **request_fields(request))
+        await self.record("gate", decision=answer, reason=reason, **request_fields(request))
 
     @asynccontextmanager
     async def operation(self, event: str, **fields: object) -> AsyncIterator[Event]:
         """Record what is about to be done, then its result, to which the body may add fields."""
-        operation, result = await self.begin(event, **fields), Event()
+        operation = await self.begin(event, **fields)
+        result: Event = {}
         if operation is None:
             yield result
             return
@@ -115,46 +126,51 @@ class AuditLog:
                 await self.flush()
 
     async def begin(self, event: str, **fields: object) -> Operation | None:
+        """Record the start of an operation, and return it for `finish`. None if auditing is off."""
         if not self.is_on:
             return None
         self.note_caller()
-        operation = Operation(self._client_here() or self._bystander())
+        operation = Operation(self._current_client() or self._background_client())
         self.operations_under_way += 1
         try:
-            await self._courier.confirm(self._send(event, fields, operation, opens=True))
+            await self._dispatcher.confirm(self._send(event, fields, operation, opens_span=True))
         except BaseException as error:
-            if isinstance(error, FileError):  # only its span was opened
+            if isinstance(error, FileError):
+                # The sink never got the first event, so the result only closes the span.
                 operation.client = _Client(self, operation.client.actor, None)
             self.finish(operation, **fields_of_failure(error))
             raise
         return operation
 
     def finish(self, operation: Operation | None, **fields: object) -> None:
+        """Emit the `result` of an operation that `begin` returned."""
         if operation is not None:
             self.operations_under_way -= 1
             duration = round(time.perf_counter() - operation.began, 6)
             fields = {"status": "ok", "duration": duration} | fields
-            self._send("result", fields, operation, is_past=True)
+            self._send("result", fields, operation, is_after_action=True)
 
     async def record_start(self, **fields: object) -> None:
-        _with_a_guest[self] = True
+        """Record that a guest has started. If the process exits first, its `end` is emitted."""
+        _logs_with_guest[self] = True
         try:
             await self.record("start", **fields)
         except FileError:
-            _with_a_guest.pop(self, None)
+            _logs_with_guest.pop(self, None)
             raise
 
     def emit_end(self, reason: str, *, lost: bool) -> None:
-        """Once for each start."""
-        if _with_a_guest.pop(self, False):
+        """Emit that the guest has ended, at most once for each `start`."""
+        if _logs_with_guest.pop(self, False):
             self.emit("end", reason=reason, lost=lost)
 
     @contextmanager
     def used_by(self, actor: Actor, sink: Sink | None) -> Iterator[None]:
-        """What this task does meanwhile is that agent's. A sandbox once audited stays so."""
-        self._sink = self._sink if sink is None else sink
-        if actor != self._users:
-            self._users = actor.shared_with(self._users or actor)
+        """Attribute this task's events to `actor`. Without a sink, the previous one is kept."""
+        if sink is not None:
+            self._sink = sink
+        if actor != self._common_actor:
+            self._common_actor = actor.common_prefix(self._common_actor or actor)
         token = _client.set(_Client(self, actor, self._sink))
         try:
             yield
@@ -162,22 +178,33 @@ class AuditLog:
             _client.reset(token)
 
     def note_caller(self, *, only_if_traced: bool = False) -> None:
-        """What happens in the background from now on goes under the caller's span."""
-        if spans.are_on() and ((span := spans.current()) or not only_if_traced):
+        """Make the caller's span the parent of later background events.
+
+        With `only_if_traced`, a caller that has no span leaves the previous parent in place.
+        """
+        if not spans.are_enabled():
+            return
+        span = spans.current()
+        if span or not only_if_traced:
             self._callers_span = span
 
-    def _client_here(self) -> _Client | None:
-        return client if (client := _client.get()) and client.audit_log is self else None
+    def _current_client(self) -> _Client | None:
+        client = _client.get()
+        return client if client is not None and client.audit_log is self else None
 
-    def _operation_here(self) -> Operation | None:
-        """A background task belongs to no caller, so its events go to the one call under way."""
-        if (operation := _operation.get()) and operation.client.audit_log is self:
+    def _current_operation(self) -> Operation | None:
+        operation = _operation.get()
+        if operation is not None and operation.client.audit_log is self:
             return operation
-        return self._calls[0] if len(self._calls) == 1 and not self._client_here() else None
+        # A background task has no caller. If only one call is running, its events belong to that.
+        if len(self._calls) == 1 and self._current_client() is None:
+            return self._calls[0]
+        return None
 
-    def _bystander(self) -> _Client:
-        actors = [call.client.actor for call in self._calls] or [self._users or Actor()]
-        return _Client(self, reduce(Actor.shared_with, actors), self._sink)
+    def _background_client(self) -> _Client:
+        """Attribute an event without a caller to what the possible callers have in common."""
+        actors = [call.client.actor for call in self._calls] or [self._common_actor or Actor()]
+        return _Client(self, reduce(Actor.common_prefix, actors), self._sink)
 
     def _send(
         self,
@@ -185,34 +212,41 @@ class AuditLog:
         fields: Event,
         operation: Operation | None,
         *,
-        opens: bool = False,
-        is_past: bool = False,
+        opens_span: bool = False,
+        is_after_action: bool = False,
     ) -> Delivery:
-        _finish_at_exit()
-        client = operation.client if operation else self._client_here() or self._bystander()
-        name, slot = (operation.id, operation.slot) if operation else (None, None)
-        event = new_event(kind, self._sandbox, client.actor, name, fields)
-        delivery = self._courier.send(client.sink, event, is_past)
-        if spans.are_on():
+        _register_exit_hook()
+        if operation is None:
+            client = self._current_client() or self._background_client()
+            operation_id = None
+            slot = None
+        else:
+            client = operation.client
+            operation_id = operation.id
+            slot = operation.slot
+        event = new_event(kind, self._sandbox, client.actor, operation_id, fields)
+        delivery = self._dispatcher.send(client.sink, event, is_after_action)
+        if spans.are_enabled():
             parent = spans.current() or self._callers_span
-            trace = partial(spans.emit, event, parent, slot, opens=opens)
-            delivery.traced = lanes.submit(spans.LANE, trace)
+            trace = partial(spans.emit, event, parent, slot, opens_span=opens_span)
+            delivery.traced = sink_workers.submit(spans.WORKER_KEY, trace)
         return delivery
 
 
 def fields_of_failure(error: BaseException) -> Event:
+    """Return the `result` fields of an operation that raised `error`."""
     if isinstance(error, asyncio.CancelledError):
         return {"status": "cancelled"}
     return {"status": "failed", "problem": getattr(error, "strerror", None) or str(error)}
 
 
 @cache
-def _finish_at_exit() -> None:
-    """Registered late, so that it runs before the application's logging and tracing shut down."""
-    atexit.register(_finish)
+def _register_exit_hook() -> None:
+    """Register on first use, so that the hook runs before logging and tracing shut down."""
+    atexit.register(_flush_at_exit)
 
 
-def _finish() -> None:
-    for audit_log in list(_with_a_guest):
+def _flush_at_exit() -> None:
+    for audit_log in list(_logs_with_guest):
         audit_log.emit_end("its process exited", lost=False)
-    futures.wait([lanes.submit(lane, lambda: None) for lane in lanes.in_use()], _EXIT_SECONDS)
+    sink_workers.drain(_EXIT_SECONDS)

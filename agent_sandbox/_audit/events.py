@@ -1,4 +1,4 @@
-"""What an event is made of. docs/audit.md describes each kind."""
+"""Builds events and their fields. docs/audit.md describes each kind."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,53 +13,58 @@ from agent_sandbox._result import Result
 Event = dict[str, Any]
 
 VERSION = 1
-LONGEST_TEXT = 1024
+MAX_TEXT_CHARS = 1024
 MAX_ITEMS = 256
 ENVELOPE = {"version", "time", "event", "sandbox", "scope", "runs", "operation", "prev", "hash"}
 
 
 @dataclass(frozen=True)
 class Actor:
-    """An agent's path. Beside each name is the id of that invocation, where it is one."""
+    """Who caused an event: the path of scopes and agents, and each agent's invocation id."""
 
     scope: tuple[str, ...] = ()
     runs: tuple[str | None, ...] = ()
 
-    def shared_with(self, other: "Actor") -> "Actor":
-        """As much of the path as is true of both."""
-        scope, runs = [], []
-        for at, (name, others) in enumerate(zip(self.scope, other.scope, strict=False)):
-            if name != others:
+    def common_prefix(self, other: "Actor") -> "Actor":
+        """Return the common prefix of the two paths, with the invocation ids that agree."""
+        scope = []
+        runs = []
+        for index, (name, other_name) in enumerate(zip(self.scope, other.scope, strict=False)):
+            if name != other_name:
                 break
             scope.append(name)
-            runs.append(self.runs[at] if self.runs[at] == other.runs[at] else None)
+            runs.append(self.runs[index] if self.runs[index] == other.runs[index] else None)
         return Actor(tuple(scope), tuple(runs))
 
 
 def new_event(
     kind: str, sandbox: str | None, actor: Actor, operation: str | None, fields: Event
 ) -> Event:
-    if taken := ENVELOPE & fields.keys():
-        raise ValueError(f"Every event has {min(taken)!r} already.")
-    return {
+    """Build an event. Fields that are None are left out, and long ones are truncated."""
+    reserved = ENVELOPE & fields.keys()
+    if reserved:
+        raise ValueError(f"Every event has {min(reserved)!r} already.")
+    event: Event = {
         "version": VERSION,
         "time": datetime.now(UTC).isoformat(timespec="microseconds"),
         "event": kind,
         "sandbox": sandbox,
-        "scope": _bounded(actor.scope),
-        "runs": _bounded(actor.runs),
+        "scope": _truncate(actor.scope),
+        "runs": _truncate(actor.runs),
         "operation": operation,
-    } | {
-        # Code is kept whole, or padding would hide what it does.
-        name: _whole_characters(value) if name == "code" else _bounded(value)
-        for name, value in fields.items()
-        if value is not None
     }
+    for name, value in fields.items():
+        if value is not None:
+            # Code is never truncated, or padding could hide what it does.
+            event[name] = _escape_surrogates(value) if name == "code" else _truncate(value)
+    return event
 
 
 def request_fields(request: GateRequest) -> Event:
+    """Describe a request, without the values of its environment or its standard input."""
     stdin = request.stdin
-    stdin = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+    if isinstance(stdin, str):
+        stdin = stdin.encode(errors="replace")
     return {
         "kind": request.kind,
         "language": request.language,
@@ -71,33 +76,37 @@ def request_fields(request: GateRequest) -> Event:
 
 
 def result_fields(result: Result) -> Event:
-    """Nothing that the code printed, returned or raised with: that may be anyone's data."""
+    """Describe a result, without its output, value or error message, which may be private."""
     return {
         "status": result.status,
         "exit_code": result.exit_code,
-        "error": result.error and result.error.name,
+        "error": result.error.name if result.error else None,
         "output_chars": len(result.text),
         "state_lost": result.state_lost,
     }
 
 
 def policy_fields(policy: Policy) -> Event:
-    """Every limit in force, set or not. Of a mapping, which may hold secrets, only the names."""
-    limits = {name: sorted(v) if isinstance(v, Mapping) else v for name, v in policy}
+    """Describe every limit in force. A mapping may hold secrets, so only its keys are given."""
+    limits = {
+        name: sorted(value) if isinstance(value, Mapping) else value for name, value in policy
+    }
     return limits | {"disk_mb": effective_disk_mb(policy)}
 
 
-def _bounded(value: object) -> object:
+def _truncate(value: object) -> object:
     if value is None or isinstance(value, bool | int | float):
         return value
     if isinstance(value, Mapping):
-        return {_bounded(k): _bounded(v) for k, v in islice(value.items(), MAX_ITEMS)}
+        return {_truncate(key): _truncate(item) for key, item in islice(value.items(), MAX_ITEMS)}
     if isinstance(value, Collection) and not isinstance(value, str | bytes):
-        return [_bounded(item) for item in islice(value, MAX_ITEMS)]
+        return [_truncate(item) for item in islice(value, MAX_ITEMS)]
     text = str(value)
-    return _whole_characters(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…")
+    if len(text) > MAX_TEXT_CHARS:
+        text = f"{text[:MAX_TEXT_CHARS]}…"
+    return _escape_surrogates(text)
 
 
-def _whole_characters(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
     """Strict JSON parsers refuse a lone surrogate, so one could make a whole log unreadable."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Appends to a log that other threads and processes write too. Blocks.
+"""Appends to a log file that other threads and processes may write too. Everything here blocks.
 
 Nothing is kept between two events: each opens the file, locks it and reads the last hash. So any
 number of writers make one chain, and a file that was rotated or removed simply starts anew.
@@ -20,33 +20,44 @@ LOCK_SECONDS = 20.0
 
 
 def append(path: Path, event: Event) -> None:
-    with (_locked_on_windows if sys.platform == "win32" else _locked)(path) as fd:
+    """Add the event to the file's hash chain, or raise OSError."""
+    open_locked = _locked_on_windows if sys.platform == "win32" else _locked
+    with open_locked(path) as fd:
         size = os.fstat(fd).st_size
-        if not chain.OPENING.startswith(_read(fd, len(chain.OPENING), 0)):
+        if not chain.LINE_PREFIX.startswith(_read(fd, len(chain.LINE_PREFIX), 0)):
             raise OSError(errno.EINVAL, "it holds something other than an audit log")
-        previous, torn = _ending(fd, size)
-        data = b"\n" if size and _read(fd, 1, size - 1) != b"\n" else b""
-        if torn:  # a writer died in mid-line: keep what it left, and vouch for it
-            fields = {"bytes": len(torn + data), "sha256": chain.digest(torn + data)}
-            line, previous = chain.sealed(new_event("torn", None, Actor(), None, fields), previous)
+        previous, torn = _read_last_hash(fd, size)
+        data = b""
+        if size and _read(fd, 1, size - 1) != b"\n":
+            data = b"\n"
+        if torn:
+            # A writer died in mid-line. The fragment stays, and a `torn` event accounts for it.
+            fragment = torn + data
+            fields = {"bytes": len(fragment), "sha256": chain.digest(fragment)}
+            torn_event = new_event("torn", None, Actor(), None, fields)
+            line, previous = chain.encode_line(torn_event, previous)
             data += line
-        data += chain.sealed(event, previous)[0]
+        line, _ = chain.encode_line(event, previous)
+        data += line
         try:
             while data:
-                data = data[os.write(fd, data) :]
+                written = os.write(fd, data)
+                data = data[written:]
         except OSError:
-            with suppress(OSError):  # an append-only file keeps the torn line
+            with suppress(OSError):  # An append-only file cannot be truncated.
                 os.ftruncate(fd, size)
             raise
 
 
-def _ending(fd: int, size: int) -> tuple[str | None, bytes]:
-    """The last hash in the file, and whatever follows its line."""
-    length = chain.SEAL_BYTES
+def _read_last_hash(fd: int, size: int) -> tuple[str | None, bytes]:
+    """Return the last hash in the file, and whatever follows its line."""
+    length = chain.HASH_SUFFIX_BYTES
     while True:
         tail = _read(fd, length, max(size - length, 0))
-        if seals := list(chain.SEAL.finditer(tail)):
-            return seals[-1][1].decode(), tail[seals[-1].end() :]
+        matches = list(chain.HASH_SUFFIX.finditer(tail))
+        if matches:
+            last = matches[-1]
+            return last[1].decode(), tail[last.end() :]
         if length >= size:
             return None, tail
         length *= 8
@@ -59,7 +70,7 @@ def _read(fd: int, size: int, offset: int) -> bytes:
 
 @contextmanager
 def _locked_on_windows(path: Path) -> Iterator[int]:
-    """By a file beside it, since a lock on the log itself would keep its readers out."""
+    """Lock a file beside the log, because a lock on the log itself would keep its readers out."""
     from filelock import FileLock
 
     with FileLock(f"{path}.lock", timeout=LOCK_SECONDS), open(path, "a+b") as file:
@@ -68,16 +79,18 @@ def _locked_on_windows(path: Path) -> Iterator[int]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[int]:
-    import fcntl  # not on every platform that can import this package
+    import fcntl  # Windows does not have it.
 
-    give_up_at = time.monotonic() + LOCK_SECONDS
-    while time.monotonic() < give_up_at:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < deadline:
         fd = _open(path)
         try:
-            if not stat.S_ISREG((opened := os.fstat(fd)).st_mode):
+            opened = os.fstat(fd)
+            if not stat.S_ISREG(opened.st_mode):
                 raise OSError(errno.EINVAL, "it is not a regular file")
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # The file may have been rotated since it was opened.
                 is_current = os.path.samestat(opened, os.stat(path))
             except (BlockingIOError, FileNotFoundError):
                 is_current = False
@@ -85,7 +98,8 @@ def _locked(path: Path) -> Iterator[int]:
                 yield fd
                 return
         finally:
-            with suppress(OSError):  # closing alone would leave it to a child forked meanwhile
+            # Closing is not enough: a child that was forked meanwhile would keep the lock.
+            with suppress(OSError):
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
         time.sleep(0.001)

@@ -1,4 +1,4 @@
-"""Reads a log back, and checks its chain. Whoever had the file may have put anything in it."""
+"""Reads a log file and verifies its hash chain. The file's content is untrusted."""
 
 import codecs
 import hashlib
@@ -18,61 +18,83 @@ class Line:
     event: Event | None
     """None if the line cannot be read."""
     flaw: str | None = None
-    """Why the chain does not hold here."""
+    """Why the chain is broken here, if it is."""
 
 
 def read(path: Path) -> Iterator[Line]:
-    """Every event, and the first of each run of lines that are none and that nothing explains."""
+    """Yield every event, and the first line of each stretch of unreadable lines.
+
+    Such a stretch is not reported if the `torn` event after it accounts for it.
+    """
     previous: str | None = None
-    stray, stray_at, has_events = hashlib.sha256(), 0, False
-    number, data = 0, b""
+    has_events = False
+    unreadable_hash = hashlib.sha256()
+    first_unreadable: int | None = None
+    number = 0
+    data = b""
     for number, data in enumerate(_lines(path), 1):
-        if (event := _parsed(data, number, path)) is None:
-            stray.update(data)
-            stray_at = stray_at or (number if data.strip() else 0)
+        event = _parse_event(data, number, path)
+        if event is None:
+            unreadable_hash.update(data)
+            if first_unreadable is None and data.strip():
+                first_unreadable = number
             continue
-        if stray_at and (event["event"], event.get("sha256")) != ("torn", stray.hexdigest()):
-            yield Line(stray_at, None, "it is not an event")
+        if first_unreadable is not None and not _accounts_for(event, unreadable_hash.hexdigest()):
+            yield Line(first_unreadable, None, "it is not an event")
         yield Line(number, event, _flaw(data, event, previous))
-        previous, stray, stray_at, has_events = event.get("hash"), hashlib.sha256(), 0, True
-    if stray_at and not has_events and (number > 1 or not data.startswith(chain.OPENING)):
-        raise _foreign(path)
-    if stray_at and stray_at == number and not data.endswith(b"\n"):
-        yield Line(stray_at, None, "it is incomplete: the file was cut, or its writer died")
-    elif stray_at:
-        yield Line(stray_at, None, "it is not an event")
+        previous = event.get("hash")
+        has_events = True
+        unreadable_hash = hashlib.sha256()
+        first_unreadable = None
+
+    if first_unreadable is None:
+        return
+    is_torn_first_event = number == 1 and data.startswith(chain.LINE_PREFIX)
+    if not has_events and not is_torn_first_event:
+        raise _not_an_audit_log(path)
+    if first_unreadable == number and not data.endswith(b"\n"):
+        yield Line(number, None, "it is incomplete: the file was cut, or its writer died")
+    else:
+        yield Line(first_unreadable, None, "it is not an event")
+
+
+def _accounts_for(event: Event, fragment_hash: str) -> bool:
+    return bool(event["event"] == "torn" and event.get("sha256") == fragment_hash)
 
 
 def _lines(path: Path) -> Iterator[bytes]:
     with host_files(f"read {path}"), path.open("rb") as file:
         if file.peek(3).startswith(codecs.BOM_UTF8):
             file.read(3)
-        if file.peek(1).lstrip()[:1] not in (b"{", b""):  # before reading a line of any length
-            raise _foreign(path)
+        # This check comes first, because another kind of file may be one enormous line.
+        if file.peek(1).lstrip()[:1] not in (b"{", b""):
+            raise _not_an_audit_log(path)
         yield from file
 
 
-def _foreign(path: Path) -> InvalidArgumentError:
+def _not_an_audit_log(path: Path) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{path} is not an audit log, which has one event on each line, as JSON in UTF-8. "
         "Name the file that was given as audit=, unpacked if it has been compressed."
     )
 
 
-def _parsed(data: bytes, number: int, path: Path) -> Event | None:
+def _parse_event(data: bytes, number: int, path: Path) -> Event | None:
     try:
         event = json.loads(data)
     except (ValueError, RecursionError):
         return None
     if not (isinstance(event, dict) and isinstance(event.get("event"), str)):
         return None
-    if type(version := event.get("version")) is int and version > VERSION:
+    version = event.get("version")
+    if type(version) is int and version > VERSION:
         raise InvalidArgumentError(
             f"Line {number} of {path} is of version {version}, and this release reads up to "
             f"{VERSION}. Upgrade agent-microvm."
         )
-    scope, runs = event.get("scope"), event.get("runs")
-    is_whole = (
+    scope = event.get("scope")
+    runs = event.get("runs")
+    is_valid = (
         version == VERSION
         and isinstance(event.get("time"), str)
         and all(isinstance(event.get(name), str | None) for name in ("sandbox", "operation"))
@@ -81,12 +103,12 @@ def _parsed(data: bytes, number: int, path: Path) -> Event | None:
         and len(scope) == len(runs) <= MAX_ITEMS
         and all(isinstance(name, str | None) for name in scope + runs)
     )
-    return event if is_whole else None
+    return event if is_valid else None
 
 
 def _flaw(data: bytes, event: Event, previous: str | None) -> str | None:
-    seal = chain.SEAL.search(data)
-    if seal is None or seal[1].decode() != chain.digest(data[: seal.start()]):
+    match = chain.HASH_SUFFIX.search(data)
+    if match is None or match[1].decode() != chain.digest(data[: match.start()]):
         return "it was changed after it was written"
     if event.get("prev") == previous:
         return None

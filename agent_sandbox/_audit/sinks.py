@@ -23,12 +23,16 @@ _REMEDIES: dict[int | None, str] = {
 }
 
 
-def lane_of(sink: Sink) -> Hashable:
+def worker_key(sink: Sink) -> Hashable:
+    """Return the key of the sink's worker. A callable object may not be hashable."""
     return sink if isinstance(sink, Path) or inspect.isroutine(sink) else id(sink)
 
 
 def write(sink: Sink, event: Event) -> None:
-    """Blocks. Raises a plain FileError, which cannot be taken for a file missing in the guest."""
+    """Write the event, blocking until that is done.
+
+    A failure is a plain FileError, so that nobody mistakes it for a file missing in the guest.
+    """
     if isinstance(sink, Path):
         try:
             logfile.append(sink, event)
@@ -37,8 +41,9 @@ def write(sink: Sink, event: Event) -> None:
             raise failure(sink, error.strerror or str(error), remedy, error.errno) from error
         return
     try:
-        if inspect.isawaitable(pending := sink(copy.deepcopy(event))):
-            asyncio.run(_awaited(pending))
+        returned = sink(copy.deepcopy(event))
+        if inspect.isawaitable(returned):
+            asyncio.run(_awaited(returned))
     except BaseException as error:
         raise failure(sink, f"it raised {type(error).__name__}", "Mend that function.") from error
 

@@ -1,4 +1,4 @@
-"""A certificate authority for one sandbox, with which the gateway ends the guest's TLS."""
+"""A certificate authority for one sandbox, with which the gateway terminates the guest's TLS."""
 
 import os
 import ssl
@@ -30,28 +30,32 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 class Authority:
-    """Its keys stay in this process's memory. Making one, and `context_for`, block briefly."""
+    """Signs certificates with keys that stay in this process's memory.
+
+    Creating one blocks briefly, and so does `context_for`.
+    """
 
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"agent-microvm gateway {os.urandom(8).hex()}")
-        self.certificate = self._signed(
-            self._name, self._key, [x509.BasicConstraints(True, 0), _SIGNS_CERTIFICATES], []
+        self.certificate = self._sign(
+            self._name,
+            self._key,
+            critical=[x509.BasicConstraints(ca=True, path_length=0), _SIGNS_CERTIFICATES],
+            others=[],
         ).decode()
         self.context_for = lru_cache(_MAX_HOSTS)(self._context_for)
 
     def _context_for(self, host: str, alias: str) -> ssl.SSLContext:
-        names = [
-            x509.IPAddress(address) if (address := literal(name)) else x509.DNSName(name)
-            for name in {host, alias}
-        ]
+        """Return a server's TLS context, with a certificate for both names."""
+        names = [_alternative_name(name) for name in {host, alias}]
         uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        certificate = self._signed(
+        certificate = self._sign(
             _name("agent-microvm gateway"),
             self._server_key,
-            [x509.BasicConstraints(False, None)],
-            [x509.SubjectAlternativeName(names), uses],
+            critical=[x509.BasicConstraints(ca=False, path_length=None)],
+            others=[x509.SubjectAlternativeName(names), uses],
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
@@ -62,11 +66,12 @@ class Authority:
         encryption = serialization.BestAvailableEncryption(password)
         key = self._server_key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption)
         with tempfile.TemporaryDirectory() as folder:
-            (chain := Path(folder, "chain")).write_bytes(certificate + key)
+            chain = Path(folder, "chain")
+            chain.write_bytes(certificate + key)
             context.load_cert_chain(chain, password=password)
         return context
 
-    def _signed(
+    def _sign(
         self,
         subject: x509.Name,
         key: ec.EllipticCurvePrivateKey,
@@ -89,6 +94,11 @@ class Authority:
         for extension in (*critical, *others, *identifiers):
             builder = builder.add_extension(extension, critical=extension in critical)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    address = literal(host)
+    return x509.DNSName(host) if address is None else x509.IPAddress(address)
 
 
 def _name(common_name: str) -> x509.Name:

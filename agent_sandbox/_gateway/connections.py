@@ -1,4 +1,4 @@
-"""What becomes of one connection from the guest to an allowed host."""
+"""Forwards the guest's connections to allowed hosts, either as inspected HTTP or as plain TCP."""
 
 import asyncio
 from contextlib import closing
@@ -19,30 +19,34 @@ from agent_sandbox._policy.network import canonical_host
 if TYPE_CHECKING:
     from agent_sandbox._gateway.authority import Authority
 
-_OPENING_SECONDS = 60
+_HANDSHAKE_SECONDS = 60
 
 
 class Connections:
     def __init__(self, policy: Policy, access: Access, authority: "Authority") -> None:
-        self._access, self._authority = access, authority
-        self._dialer, self._credentials = Dialer(access), Credentials(policy.secrets)
+        self._access = access
+        self._authority = authority
+        self._dialer = Dialer(access)
+        self._credentials = Credentials(policy.secrets)
         self._signing = asyncio.Lock()
 
     async def carry(self, wire: GuestWire, attempt: Attempt) -> None:
+        """Serve one connection until it ends."""
         if self._access.is_plain_tcp(attempt.host, attempt.port or 0):
-            await self._carry_plain(wire, attempt)
+            await self._forward_plain(wire, attempt)
         else:
-            await self._carry_inspected(wire, attempt)
+            await self._forward_inspected(wire, attempt)
 
-    async def _carry_inspected(self, wire: GuestWire, attempt: Attempt) -> None:
+    async def _forward_inspected(self, wire: GuestWire, attempt: Attempt) -> None:
         inner: Wire = wire
-        async with asyncio.timeout(_OPENING_SECONDS):
-            if (opening := await _checked_opening(wire, attempt)).kind == "tls":
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            opening = await _checked_opening(wire, attempt)
+            if opening.kind == "tls":
                 alias = canonical_host(opening.tls_name or attempt.host)
                 async with self._signing:
                     signing = in_thread(self._authority.context_for, attempt.host, alias)
                     context = await run_to_completion(signing)
-                inner = tls = TlsWire(wire, context)
+                tls = TlsWire(wire, context)
                 try:
                     await tls.handshake()
                 except OSError:
@@ -50,9 +54,10 @@ class Connections:
                         "the client broke off TLS. It must trust the certificates in "
                         "$SSL_CERT_FILE, and speak HTTP/1.1"
                     ) from None
+                inner = tls
         await self._relay(inner, attempt, None)
 
-    async def _carry_plain(self, wire: GuestWire, attempt: Attempt) -> None:
+    async def _forward_plain(self, wire: GuestWire, attempt: Attempt) -> None:
         """The server is dialled first, since in some protocols it is the one that speaks first."""
         traffic = Traffic()
         await attempt.begin()
@@ -70,16 +75,16 @@ class Connections:
 
     async def _relay(self, wire: Wire, attempt: Attempt, server: ServerWire | None) -> None:
         over_tls = isinstance(wire, TlsWire)
-        with closing(
-            Relay(self._access, self._dialer, self._credentials, over_tls=over_tls)
-        ) as relay:
+        relay = Relay(self._access, self._dialer, self._credentials, over_tls=over_tls)
+        with closing(relay):
             if server is not None:
                 relay.use(server)
             await serve(wire, relay.answer, attempt)
 
 
 async def _checked_opening(wire: GuestWire, attempt: Attempt) -> Opening:
-    if (opening := await read_opening(wire)).tls_name is not None:
+    opening = await read_opening(wire)
+    if opening.tls_name is not None:
         check_name("TLS name", opening.tls_name, attempt.host)
     return opening
 
@@ -87,11 +92,15 @@ async def _checked_opening(wire: GuestWire, attempt: Attempt) -> Opening:
 async def _opening_of_first_speaker(
     guest: GuestWire, server: ServerWire, attempt: Attempt
 ) -> Opening:
-    waits = [asyncio.create_task(wire.peek()) for wire in (guest, server)]
+    """If the server speaks first, the protocol is neither TLS nor HTTP."""
+    guest_peek = asyncio.create_task(guest.peek())
+    server_peek = asyncio.create_task(server.peek())
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        guest_spoke = waits[0].done()
+        await asyncio.wait([guest_peek, server_peek], return_when=asyncio.FIRST_COMPLETED)
+        guest_spoke = guest_peek.done()
     finally:
-        for wait in waits:
-            await stop(wait)
-    return await _checked_opening(guest, attempt) if guest_spoke else Opening("other")
+        await stop(guest_peek)
+        await stop(server_peek)
+    if not guest_spoke:
+        return Opening("other")
+    return await _checked_opening(guest, attempt)

@@ -1,4 +1,4 @@
-"""Puts each secret's value in place of its placeholder, in its own header, for its own hosts."""
+"""Replaces a secret's placeholder with its value, only in its header and for its hosts."""
 
 import base64
 import binascii
@@ -11,65 +11,79 @@ from agent_sandbox._gateway.reports import Attempt
 from agent_sandbox._policy import Secret
 from agent_sandbox._policy.addresses import is_loopback
 from agent_sandbox._policy.network import parse_rule
-from agent_sandbox._policy.secrets import every_known, placeholder
+from agent_sandbox._policy.secrets import including_withheld, placeholder
+
+_MAX_HOSTS_SHOWN = 5
 
 
 @dataclass
-class Signed:
+class Injected:
+    """A request's headers, once the secrets are in them."""
+
     headers: Headers = field(repr=False)
     hidden: set[bytes] = field(repr=False)
     """What must not come back in the reply."""
     names: list[str] = field(default_factory=list)
+    """The names of the secrets that were put in."""
 
 
 class Credentials:
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
         self._secrets = secrets
         self._hidden = {
-            text for secret in every_known(secrets) for text in spellings(secret._value)
+            text for secret in including_withheld(secrets) for text in spellings(secret._value)
         }
 
-    def sign(self, headers: Headers, request: Attempt, *, over_tls: bool) -> Signed:
-        signed = Signed(list(headers), set(self._hidden))
+    def inject(self, headers: Headers, request: Attempt, *, over_tls: bool) -> Injected:
+        """Put each secret in at most once. Where one may not go, the model is told why."""
+        injected = Injected(list(headers), set(self._hidden))
         for name, secret in self._secrets.items():
             stand_in = placeholder(name).encode()
-            for index, (header, value) in enumerate(signed.headers):
-                if (real := _swapped(value, stand_in, secret._value.encode())) == value:
+            for index, (header, value) in enumerate(injected.headers):
+                real_value = _substitute(value, stand_in, secret._value.encode())
+                if real_value == value:
                     continue
-                if problem := _why_not(secret, header, request, over_tls):
-                    request.reports.tell(f"{name} was not sent with {request}: {problem}.")
+                problem = _refusal_reason(secret, header, request, over_tls)
+                if problem is not None:
+                    request.reports.add_note(f"{name} was not sent with {request}: {problem}.")
                     continue
-                signed.headers[index] = header, real
-                signed.names.append(name)
+                injected.headers[index] = header, real_value
+                injected.names.append(name)
                 if _basic_login(value) is not None:
-                    signed.hidden.add(real.split()[1].rstrip(b"="))
+                    encoded_login = real_value.split()[1]
+                    injected.hidden.add(encoded_login.rstrip(b"="))
                 break
-        return signed
+        return injected
 
 
-def _why_not(secret: Secret, header: bytes, request: Attempt, over_tls: bool) -> str | None:
+def _refusal_reason(secret: Secret, header: bytes, request: Attempt, over_tls: bool) -> str | None:
     path = (request.path or "").partition("?")[0]
     if not any(
-        rule.reaches(request.host, request.port or 0) and rule.allows(request.method or "", path)
+        rule.matches_destination(request.host, request.port or 0)
+        and rule.allows(request.method or "", path)
         for rule in map(parse_rule, secret.hosts)
     ):
-        return f"it is only for {', '.join(secret.hosts[:5])}"
+        return f"it is only for {', '.join(secret.hosts[:_MAX_HOSTS_SHOWN])}"
     if header.decode().lower() != secret.header.lower():
         return f"it works only in the {secret.header} header"
-    return None if over_tls or is_loopback(request.host) else "it is sent only over HTTPS"
+    if not over_tls and not is_loopback(request.host):
+        return "it is sent only over HTTPS"
+    return None
 
 
-def _swapped(value: bytes, stand_in: bytes, secret: bytes) -> bytes:
-    if (login := _basic_login(value)) is not None and stand_in in login:
+def _substitute(value: bytes, stand_in: bytes, secret: bytes) -> bytes:
+    login = _basic_login(value)
+    if login is not None and stand_in in login:
         return b"Basic " + base64.b64encode(login.replace(stand_in, secret, 1))
     return value.replace(stand_in, secret, 1)
 
 
 def _basic_login(value: bytes) -> bytes | None:
+    """Return the decoded `user:password` of a Basic header, or None for any other value."""
     scheme, _, encoded = value.partition(b" ")
+    if scheme.lower() != b"basic":
+        return None
     try:
-        return (
-            base64.b64decode(encoded.strip(), validate=True) if scheme.lower() == b"basic" else None
-        )
+        return base64.b64decode(encoded.strip(), validate=True)
     except binascii.Error:
         return None

@@ -1,4 +1,8 @@
-"""Connects to an allowed host: one lookup, a check of its answer, and that very address."""
+"""Connects to an allowed host.
+
+A name is resolved once, and only an address that passed the check is dialled. That defeats DNS
+rebinding.
+"""
 
 import asyncio
 import os
@@ -16,32 +20,40 @@ from agent_sandbox._gateway.wires import ServerWire
 from agent_sandbox._policy.addresses import is_loopback, literal
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 
-_SECONDS = 30
-_SECONDS_IF_THERE_ARE_OTHERS = 3
-_LOOKUPS_AT_ONCE = 8
+_TIMEOUT_SECONDS = 30
+_FALLBACK_SECONDS = 3  # After this, the host's next address is tried.
+_MAX_CONCURRENT_LOOKUPS = 8
 
 
 def look_up(name: str) -> list[str]:
-    """Blocks. The families take turns, so that one which is broken costs a single try."""
+    """Resolve a name. This blocks.
+
+    IPv4 and IPv6 addresses alternate, so that a broken family costs only one try.
+    """
     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
-    first = [str(place[0]) for family, *_, place in found if family == found[0][0]]
-    second = [str(place[0]) for family, *_, place in found if family != found[0][0]]
-    return list(filter(None, chain(*zip_longest(first, second))))
+    preferred: list[str] = []
+    others: list[str] = []
+    for family, *_, socket_address in found:
+        group = preferred if family == found[0][0] else others
+        group.append(str(socket_address[0]))
+    alternating = chain.from_iterable(zip_longest(preferred, others))
+    return [address for address in alternating if address]
 
 
 async def connect(address: str, port: int) -> ServerWire:
-    return ServerWire(*await asyncio.open_connection(address, port, limit=MAX_PAYLOAD))
+    reader, writer = await asyncio.open_connection(address, port, limit=MAX_PAYLOAD)
+    return ServerWire(reader, writer)
 
 
 class Dialer:
     def __init__(self, access: Access) -> None:
         self._access = access
-        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        self._lookups = asyncio.Semaphore(_MAX_CONCURRENT_LOOKUPS)
 
     async def dial(self, host: str, port: int, scheme: Scheme) -> ServerWire:
-        """For "https" the wire is TLS, verified for that host."""
-        with _explained():
-            async with asyncio.timeout(_SECONDS):
+        """Connect to the host. For "https", also start TLS and verify its certificate."""
+        with _as_unreachable():
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 wire = await self._reach(host, port, scheme)
                 if scheme == "https":
                     with _closed_on_failure(wire):
@@ -55,7 +67,7 @@ class Dialer:
         except socket.gaierror:
             if proxy is None:
                 raise
-            addresses = []  # behind a proxy, a host often cannot resolve outside names
+            addresses = []  # Behind a proxy, a host often cannot resolve outside names.
         if proxy is None or any(map(is_loopback, addresses)):
             return await self._connect_to_one(host, addresses, port)
         wire = await connect(proxy.host, proxy.port)
@@ -72,7 +84,7 @@ class Dialer:
         if literal(host) is not None:
             return [host]
         await self._lookups.acquire()
-        # A lookup cannot be cancelled, so its place is free only once its thread has ended.
+        # A lookup cannot be cancelled, so its slot is released only once its thread has ended.
         lookup = in_background(in_thread(look_up, host))
         lookup.add_done_callback(lambda _: self._lookups.release())
         return await asyncio.shield(lookup)
@@ -80,25 +92,25 @@ class Dialer:
     async def _connect_to_one(self, host: str, addresses: list[str], port: int) -> ServerWire:
         for address in addresses[:-1]:
             try:
-                async with asyncio.timeout(_SECONDS_IF_THERE_ARE_OTHERS):
-                    return self._unless_this_host(host, await connect(address, port))
+                async with asyncio.timeout(_FALLBACK_SECONDS):
+                    return self._reject_own_address(host, await connect(address, port))
             except OSError:
                 continue
-        return self._unless_this_host(host, await connect(addresses[-1], port))
+        return self._reject_own_address(host, await connect(addresses[-1], port))
 
-    def _unless_this_host(self, host: str, wire: ServerWire) -> ServerWire:
-        """The host's own public address leads past its firewall, as loopback does."""
-        ends = [wire.writer.get_extra_info(end) or ("",) for end in ("sockname", "peername")]
-        if ends[0][0] == ends[1][0] and not self._access.may_be_private(host):
+    def _reject_own_address(self, host: str, wire: ServerWire) -> ServerWire:
+        """Block the host's own public address, which bypasses its firewall as loopback does."""
+        local = wire.writer.get_extra_info("sockname") or ("",)
+        remote = wire.writer.get_extra_info("peername") or ("",)
+        if local[0] == remote[0] and not self._access.may_be_private(host):
             wire.close()
             raise Blocked("it is the host itself, and is not in the policy's private_hosts")
         return wire
 
 
 async def _start_tls(wire: ServerWire, name: str) -> None:
-    await wire.writer.start_tls(
-        await run_to_completion(in_thread(trust.verifying_context)), server_hostname=name
-    )
+    context = await run_to_completion(in_thread(trust.verifying_context))
+    await wire.writer.start_tls(context, server_hostname=name)
 
 
 @contextmanager
@@ -111,8 +123,8 @@ def _closed_on_failure(wire: ServerWire) -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
-    """In words that tell the guest nothing of the host's addresses."""
+def _as_unreachable() -> Iterator[None]:
+    """Translate network errors into reasons that tell the guest nothing of the host's addresses."""
     try:
         yield
     except socket.gaierror:
@@ -122,6 +134,6 @@ def _explained() -> Iterator[None]:
     except ssl.SSLError:
         raise Unreachable("it does not speak TLS") from None
     except TimeoutError:
-        raise Unreachable(f"it did not answer in {_SECONDS} s") from None
+        raise Unreachable(f"it did not answer in {_TIMEOUT_SECONDS} s") from None
     except OSError as error:
         raise Unreachable(os.strerror(error.errno) if error.errno else "it hung up") from None

@@ -1,4 +1,4 @@
-"""HTTP/1.1 on a wire. Each message is parsed and written anew, so none is passed on unread."""
+"""HTTP/1.1 over a byte stream. Each message is parsed and written anew, so none passes unread."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,78 +12,99 @@ from agent_sandbox._gateway.wires import Wire
 
 Headers = list[tuple[bytes, bytes]]
 
-_LONGEST_HEAD = 64 * 1024
-_LONG_RUN, _AS_SPACE = b" " * 128, bytes.maketrans(b"\t\r\n\v\f", b" " * 5)
+_MAX_HEAD_BYTES = 64 * 1024
+_LONG_RUN = b" " * 128
+_AS_SPACE = bytes.maketrans(b"\t\r\n\v\f", b" " * 5)
 _IDLE_SECONDS = 60
 _LINGER_SECONDS = 2
 _HOP_BY_HOP = {
-    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings", b"alt-svc"),
-    *(b"proxy-authorization", b"proxy-authenticate", b"proxy-connection", b"max-forwards"),
+    b"alt-svc",
+    b"connection",
+    b"http2-settings",
+    b"keep-alive",
+    b"max-forwards",
+    b"proxy-authenticate",
+    b"proxy-authorization",
+    b"proxy-connection",
+    b"te",
+    b"trailer",
+    b"upgrade",
 }
+_REASONS = {200: "OK", 403: "Blocked by the sandbox", 404: "Not Found", 502: "Bad Gateway"}
 
 
 class Peer:
+    """An HTTP connection with the guest, a server or a proxy. `role` is the gateway's own."""
+
     def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.wire = wire
-        self._http = h11.Connection(role, max_incomplete_event_size=_LONGEST_HEAD)
-        self._unfed = b""
+        self._http = h11.Connection(role, max_incomplete_event_size=_MAX_HEAD_BYTES)
+        self._buffer = b""
 
     async def receive(self) -> object:
-        while (event := self._http.next_event()) is h11.NEED_DATA:
+        event = self._http.next_event()
+        while event is h11.NEED_DATA:
             await self.read_ahead()
             self._feed()
-        await asyncio.sleep(0)  # one read may hold thousands of events
+            event = self._http.next_event()
+        await asyncio.sleep(0)  # One read may hold thousands of events, so let other tasks run.
         return event
 
     async def read_ahead(self) -> bool:
-        """False at the end of the wire."""
-        self._unfed = self._unfed or await self.wire.read()
-        return bool(self._unfed)
+        """Buffer one read, unless one is buffered already. Return False at the stream's end."""
+        self._buffer = self._buffer or await self.wire.read()
+        return bool(self._buffer)
 
     def _feed(self) -> None:
-        """h11 takes quadratic time over white space in a head, so it is fed up to each long run.
+        """Give h11 the buffered data, up to the next long run of white space.
 
-        In a body it hands the run on. Anywhere else it keeps it, and the message is refused.
+        h11 takes quadratic time over white space in headers. In a body, it consumes the run at
+        once. So if the run is still in its buffer the next time, the message is refused.
         """
-        if _LONG_RUN in self._http.trailing_data[0][-2 * len(_LONG_RUN) :].translate(_AS_SPACE):
+        unparsed, _ = self._http.trailing_data
+        tail = unparsed[-2 * len(_LONG_RUN) :]
+        if _LONG_RUN in tail.translate(_AS_SPACE):
             raise h11.RemoteProtocolError("a long run of white space")
-        piece = self._unfed[:_LONGEST_HEAD]
-        if (run := piece.translate(_AS_SPACE).find(_LONG_RUN)) >= 0:
-            piece = piece[: run + len(_LONG_RUN)]
-        self._unfed = self._unfed[len(piece) :]
+        piece = self._buffer[:_MAX_HEAD_BYTES]
+        run_start = piece.translate(_AS_SPACE).find(_LONG_RUN)
+        if run_start >= 0:
+            piece = piece[: run_start + len(_LONG_RUN)]
+        self._buffer = self._buffer[len(piece) :]
         self._http.receive_data(piece)
 
     async def send(self, event: h11.Event) -> None:
-        if data := self._http.send(event):
+        data = self._http.send(event)
+        if data:
             await self.wire.write(data)
 
-    async def reply(self, status: int, body: str, kind: str = "text/plain", *more: str) -> None:
+    async def reply(
+        self, status: int, body: str, content_type: str = "text/plain", *, close: bool = False
+    ) -> None:
+        """Send a complete response of the gateway's own."""
         content = body.encode()
-        headers = [("Content-Type", kind), ("Content-Length", str(len(content)))]
-        headers += zip(more[::2], more[1::2], strict=True)
+        headers = [("Content-Type", content_type), ("Content-Length", str(len(content)))]
+        if close:
+            headers.append(("Connection", "close"))
         await self.send(h11.Response(status_code=status, headers=headers, reason=_REASONS[status]))
-        with suppress(h11.LocalProtocolError):  # the reply to HEAD has no body
+        with suppress(h11.LocalProtocolError):  # The reply to HEAD has no body.
             await self.send(h11.Data(content))
             await self.send(h11.EndOfMessage())
 
     @property
-    def surplus(self) -> bytes:
+    def trailing_data(self) -> bytes:
         """What has been read beyond the last message."""
-        return self._http.trailing_data[0] + self._unfed
+        return self._http.trailing_data[0] + self._buffer
 
     @property
     def awaits_a_reply(self) -> bool:
         return self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE)
 
     def start_next(self) -> bool:
-        """False where the connection can carry no further request."""
+        """Get ready for another request. Return False if the connection cannot carry one."""
         if self._http.our_state is not h11.DONE or self._http.their_state is not h11.DONE:
             return False
         self._http.start_next_cycle()
         return True
-
-
-_REASONS = {200: "OK", 403: "Blocked by the sandbox", 404: "Not Found", 502: "Bad Gateway"}
 
 
 async def serve(
@@ -92,25 +113,26 @@ async def serve(
     """Answer the guest's requests in turn, until one of them fails or either side closes."""
     guest = Peer(wire, h11.SERVER)
     while True:
-        attempt = start.again()
+        attempt = start.next_request()
         try:
             try:
                 async with asyncio.timeout(_IDLE_SECONDS):
                     request = await guest.receive()
                 if not isinstance(request, h11.Request):
                     break
-                attempt.method, attempt.path = request.method.decode(), request.target.decode()
+                attempt.method = request.method.decode()
+                attempt.path = request.target.decode()
                 await answer(guest, request, attempt)
             except h11.RemoteProtocolError as error:
                 if error.error_status_hint == 431:
-                    raise Blocked(f"its headers are over {_LONGEST_HEAD // 1024} KiB") from None
+                    raise Blocked(f"its headers are over {_MAX_HEAD_BYTES // 1024} KiB") from None
                 raise Blocked("it is not valid HTTP/1.1") from None
         except (Blocked, Unreachable) as error:
-            words = await attempt.failed(error)
+            message = await attempt.failed(error)
             if not guest.awaits_a_reply:
-                return  # with no orderly end, so that a reply which is cut short shows as such
+                return  # An abrupt end shows the client that the reply was cut short.
             status = 403 if isinstance(error, Blocked) else 502
-            await guest.reply(status, f"{words}\n", "text/plain", "Connection", "close")
+            await guest.reply(status, f"{message}\n", close=True)
         if not guest.start_next():
             break
     await _linger(wire)
@@ -125,16 +147,17 @@ async def _linger(wire: Wire) -> None:
 
 
 def end_to_end(headers: Headers) -> Headers:
+    """Drop the headers that apply to only one connection."""
     return without(headers, _HOP_BY_HOP)
 
 
 def without(headers: Headers, names: set[bytes]) -> Headers:
-    return [(name, value) for name, value in headers if _spelling(name) not in names]
+    return [(name, value) for name, value in headers if _normalize_header(name) not in names]
 
 
 def values(headers: Headers, wanted: bytes) -> list[bytes]:
-    return [value for name, value in headers if _spelling(name) == wanted]
+    return [value for name, value in headers if _normalize_header(name) == wanted]
 
 
-def _spelling(name: bytes) -> bytes:
-    return name.lower().replace(b"_", b"-")  # CGI and WSGI servers cannot tell the two apart
+def _normalize_header(name: bytes) -> bytes:
+    return name.lower().replace(b"_", b"-")  # CGI and WSGI servers cannot tell the two apart.

@@ -9,14 +9,18 @@ from typing import Literal, NamedTuple
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.wires import GuestWire
 
-_LONGEST = 32 * 1024
-_MAX_RECORDS, _HANDSHAKE, _SERVER_NAME = 64, 0x16, b"\0\0"
+_MAX_SNIFFED_BYTES = 32 * 1024
+_MAX_RECORDS = 64
+_RECORD_HEADER_BYTES = 5
+_HANDSHAKE_HEADER_BYTES = 4
+_HANDSHAKE_RECORD = 0x16
+_SERVER_NAME_EXTENSION = b"\0\0"
 _REQUEST_LINE = re.compile(rb"\s*[A-Za-z-]{1,32}\s+\S+\s+HTTP/1\.")
 _START_OF_REQUEST_LINE = re.compile(
     rb"[A-Z-]{1,32}( ((/|https?:)[!-~]*( (H(T(T(P(/1?)?)?)?)?)?)?)?)?"
 )
 # Some other protocol may be waiting for an answer to these few bytes.
-_PATIENCE_SECONDS = 1
+_UNDECIDED_SECONDS = 1
 
 
 class Opening(NamedTuple):
@@ -25,7 +29,7 @@ class Opening(NamedTuple):
 
 
 def opening_of(data: bytes) -> Opening | None:
-    """None while more bytes are needed."""
+    """Identify the protocol, or return None if more bytes are needed."""
     if b"\x16\x03".startswith(data[:2]):
         return _tls_opening(data)
     if _REQUEST_LINE.match(data):
@@ -34,58 +38,69 @@ def opening_of(data: bytes) -> Opening | None:
 
 
 async def read_opening(wire: GuestWire) -> Opening:
-    """What it reads is put back."""
+    """Read enough to identify the protocol, and then put it all back."""
     data = b""
-
-    while (opening := opening_of(data)) is None:
-        if len(data) > _LONGEST:
+    opening = None
+    while opening is None:
+        if len(data) > _MAX_SNIFFED_BYTES:
             raise Blocked("its first message is too long")
+        # TLS is always waited for, or a slow hello would escape the check of its name.
+        may_be_tls = not data or data[0] == _HANDSHAKE_RECORD
         more = b""
         with suppress(TimeoutError):
-            async with asyncio.timeout(None if data[:1] in b"\x16" else _PATIENCE_SECONDS):
+            async with asyncio.timeout(None if may_be_tls else _UNDECIDED_SECONDS):
                 more = await wire.read()
-        if not more:
-            opening = Opening("other")
-            break
         data += more
+        opening = opening_of(data) if more else Opening("other")
     wire.put_back(data)
     return opening
 
 
 def _tls_opening(data: bytes) -> Opening | None:
-    """A hello may be cut into any number of records."""
-    hello, at = bytearray(), 0
+    """Reassemble the ClientHello, which may be split over several records, and read its name."""
+    hello = bytearray()
+    start = 0
     for _ in range(_MAX_RECORDS):
-        end = at + 5 + int.from_bytes(data[at + 3 : at + 5])
+        body_start = start + _RECORD_HEADER_BYTES
+        end = body_start + int.from_bytes(data[start + 3 : body_start])
         if len(data) < end:
             return None
-        if data[at] != _HANDSHAKE:
+        if data[start] != _HANDSHAKE_RECORD:
             break
-        hello += data[at + 5 : end]
-        if len(hello) >= (size := 4 + int.from_bytes(hello[1:4])):
+        hello += data[body_start:end]
+        size = _HANDSHAKE_HEADER_BYTES + int.from_bytes(hello[1:_HANDSHAKE_HEADER_BYTES])
+        if len(hello) >= size:
             with suppress(ValueError):
-                if len(names := [*_names_in(bytes(hello[4:size]))]) <= 1:
-                    return Opening("tls", *names)
+                names = list(_names_in(bytes(hello[_HANDSHAKE_HEADER_BYTES:size])))
+                if len(names) <= 1:
+                    return Opening("tls", names[0] if names else None)
             break
-        at = end
+        start = end
     raise Blocked("its TLS hello cannot be read")
 
 
 def _names_in(hello: bytes) -> Iterator[str]:
-    rest = hello[34:]  # after the version and the random bytes
-    for width in (1, 2, 1):  # the session, the ciphers and the compression methods
+    """Yield the server names in a ClientHello, or raise ValueError if it is malformed."""
+    rest = hello[34:]  # This skips the version and the random bytes.
+    for width in (1, 2, 1):  # These are the session id, the ciphers and the compression methods.
         _, rest = _vector(rest, width)
-    extensions = _vector(rest, 2)[0] if rest else b""
+    if not rest:
+        return
+    extensions, _ = _vector(rest, 2)
     while extensions:
-        kind, (body, extensions) = extensions[:2], _vector(extensions[2:], 2)
-        names = _vector(body, 2)[0] if kind == _SERVER_NAME else b""
+        kind = extensions[:2]
+        body, extensions = _vector(extensions[2:], 2)
+        if kind != _SERVER_NAME_EXTENSION:
+            continue
+        names, _ = _vector(body, 2)
         while names:
             name, names = _vector(names[1:], 2)
             yield name.decode("latin-1")
 
 
 def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
-    """What a length of that many bytes introduces, and what follows it."""
-    if len(data) < (end := width + int.from_bytes(data[:width])):
+    """Split off a value whose length is in the first `width` bytes. Return it and the rest."""
+    end = width + int.from_bytes(data[:width])
+    if len(data) < end:
         raise ValueError
     return data[width:end], data[end:]

@@ -1,4 +1,4 @@
-"""The host's own proxy, as its environment names it."""
+"""Finds the proxy that the host's environment names, and tunnels through it."""
 
 import base64
 import urllib.request
@@ -11,9 +11,12 @@ import h11
 from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.messages import Peer
 from agent_sandbox._gateway.wires import ServerWire
-from agent_sandbox._policy.network import authority
+from agent_sandbox._policy.network import host_and_port
 
 Scheme = Literal["http", "https", "tcp"]
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_SCHEMES_BY_PORT = {80: "http", 443: "https"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Proxy:
     headers: list[tuple[bytes, bytes]] = field(repr=False)
 
     async def tunnel(self, wire: ServerWire, host: str, port: int) -> None:
-        proxy, target = Peer(wire, h11.CLIENT), authority(host, port).encode()
+        """Turn a connection to the proxy into one to the host, with CONNECT."""
+        proxy = Peer(wire, h11.CLIENT)
+        target = host_and_port(host, port).encode()
         headers = [(b"Host", target), *self.headers]
         await proxy.send(h11.Request(method="CONNECT", target=target, headers=headers))
         await proxy.send(h11.EndOfMessage())
@@ -35,22 +40,25 @@ class Proxy:
         if not isinstance(reply, h11.Response) or reply.status_code // 100 != 2:
             status = getattr(reply, "status_code", "no answer")
             raise Unreachable(f"the host's proxy refused it ({status})")
-        wire.put_back(proxy.surplus)
+        wire.put_back(proxy.trailing_data)
 
 
 def proxy_for(host: str, port: int, scheme: Scheme) -> Proxy | None:
+    """Return the proxy for that destination, or None if it is reached directly."""
     configured = urllib.request.getproxies()
-    variable = {80: "http", 443: "https"}.get(port, "all") if scheme == "tcp" else scheme
+    variable = _SCHEMES_BY_PORT.get(port, "all") if scheme == "tcp" else scheme
     address = configured.get(variable) or configured.get("all")
-    if not address or urllib.request.proxy_bypass(authority(host, port)):
+    if not address or urllib.request.proxy_bypass(host_and_port(host, port)):
         return None
     try:
         url = urlsplit(address if "://" in address else f"http://{address}")
-        own_port = url.port or {"http": 80, "https": 443}.get(url.scheme)
+        own_port = url.port or _DEFAULT_PORTS.get(url.scheme)
     except ValueError:
         raise Unreachable("the host's proxy setting is not a URL") from None
     if url.scheme not in ("http", "https") or not url.hostname or not own_port:
         raise Unreachable("the host's proxy is not an HTTP or HTTPS one, the only kinds supported")
-    login = base64.b64encode(unquote(f"{url.username}:{url.password or ''}").encode())
-    headers = [(b"Proxy-Authorization", b"Basic " + login)] if url.username else []
+    headers = []
+    if url.username:
+        login = unquote(f"{url.username}:{url.password or ''}")
+        headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login.encode())))
     return Proxy(url.hostname, own_port, url.scheme == "https", headers)

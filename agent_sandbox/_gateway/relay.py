@@ -1,4 +1,4 @@
-"""Carries the requests of one guest connection to their server, and the replies back."""
+"""Forwards the HTTP requests of one guest connection to their server, and the replies back."""
 
 import asyncio
 from contextlib import suppress
@@ -10,66 +10,85 @@ from agent_sandbox._gateway.credentials import Credentials
 from agent_sandbox._gateway.dialing import Dialer
 from agent_sandbox._gateway.masking import Mask
 from agent_sandbox._gateway.messages import Headers, Peer, end_to_end, values, without
+from agent_sandbox._gateway.proxies import Scheme
 from agent_sandbox._gateway.reports import Attempt
-from agent_sandbox._gateway.vetting import vet
+from agent_sandbox._gateway.request_filter import filter_request
 from agent_sandbox._gateway.wires import ServerWire, Traffic, stop
-from agent_sandbox._policy.network import authority
+from agent_sandbox._policy.network import host_and_port
 
 # A client that has closed its end has nearly always given up, but a few still wait for the reply.
-_SECONDS_AFTER_GOODBYE = 10
+_HALF_CLOSE_SECONDS = 10
 
 
 class Relay:
+    """Checks and forwards requests, and reuses its connection to the server between them."""
+
     def __init__(
         self, access: Access, dialer: Dialer, credentials: Credentials, *, over_tls: bool
     ) -> None:
-        self._access, self._dialer, self._credentials = access, dialer, credentials
+        self._access = access
+        self._dialer = dialer
+        self._credentials = credentials
         self._over_tls = over_tls
         self._server: tuple[ServerWire, Peer] | None = None
 
-    def use(self, wire: ServerWire) -> Peer:
+    def use(self, wire: ServerWire) -> tuple[ServerWire, Peer]:
+        """Send the next requests over this connection, and close any earlier one."""
         self.close()
         self._server = wire, Peer(wire, h11.CLIENT)
-        return self._server[1]
+        return self._server
 
     def close(self) -> None:
         if self._server is not None:
-            self._server[0].close()
+            wire, _ = self._server
+            wire.close()
         self._server = None
 
     async def answer(self, guest: Peer, request: h11.Request, attempt: Attempt) -> None:
-        host, port = attempt.host, attempt.port or 0
-        vetted = vet(self._access, host, port, request)
-        signed = self._credentials.sign(vetted.headers, attempt, over_tls=self._over_tls)
-        await attempt.begin(secrets=signed.names)
-        hidden = signed.hidden if vetted.is_masked else set()
-        exchange = _Exchange(guest, is_masked=vetted.is_masked)
+        host = attempt.host
+        port = attempt.port or 0
+        filtered = filter_request(self._access, host, port, request)
+        injected = self._credentials.inject(filtered.headers, attempt, over_tls=self._over_tls)
+        await attempt.begin(secrets=injected.names)
+        hidden = injected.hidden if filtered.is_masked else set()
+        exchange = _Exchange(guest, is_masked=filtered.is_masked)
         try:
-            if self._server is None or not await self._server[0].is_silent():
-                self.use(await self._dialer.dial(host, port, "https" if self._over_tls else "http"))
-            assert self._server is not None
-            wire, server = self._server
-            target, headers = request.target, signed.headers
+            wire, server = await self._connection_to(host, port)
+            target = request.target
+            headers = injected.headers
             if wire.proxy_headers is not None:
-                target = f"http://{authority(host, port)}".encode() + target
-                headers = [*headers, *wire.proxy_headers]
+                target = f"http://{host_and_port(host, port)}".encode() + target
+                headers = headers + wire.proxy_headers
                 # A proxy's error page may quote the request.
                 hidden |= {value.split()[-1] for _, value in wire.proxy_headers}
             await exchange.run(server, request.method, target, headers, Mask(hidden))
-            if not server.start_next() or server.surplus:
+            if not server.start_next() or server.trailing_data:
                 self.close()
         finally:
-            sizes = {"bytes_sent": exchange.sent, "bytes_received": exchange.received}
-            await attempt.end(status=exchange.status, **sizes)
+            await attempt.end(
+                status=exchange.status, bytes_sent=exchange.sent, bytes_received=exchange.received
+            )
+
+    async def _connection_to(self, host: str, port: int) -> tuple[ServerWire, Peer]:
+        if self._server is not None:
+            wire, server = self._server
+            if await wire.is_silent():
+                return wire, server
+        scheme: Scheme = "https" if self._over_tls else "http"
+        return self.use(await self._dialer.dial(host, port, scheme))
 
 
 class _Exchange(Traffic):
-    """Both directions run at once: a server may answer before it has read the whole body."""
+    """One request and its reply.
+
+    Both directions run at once, because a server may answer before it has read the whole body.
+    """
 
     def __init__(self, guest: Peer, *, is_masked: bool) -> None:
         super().__init__()
         self.status: int | None = None
-        self._guest, self._is_masked = guest, is_masked
+        self._guest = guest
+        self._is_masked = is_masked
 
     async def run(
         self, server: Peer, method: bytes, target: bytes, headers: Headers, mask: Mask
@@ -77,9 +96,9 @@ class _Exchange(Traffic):
         self._mask = mask
         try:
             request = h11.Request(method=method, target=target, headers=headers)
-        except h11.LocalProtocolError:  # its message would quote the header, and so a secret
+        except h11.LocalProtocolError:  # Its message would quote the header, and so a secret.
             raise Unreachable("the request cannot be written") from None
-        with suppress(OSError):  # reading the reply will show it
+        with suppress(OSError):  # Reading the reply will report the failure.
             await server.send(request)
         sending = asyncio.create_task(self._send_body(server))
         receiving = asyncio.create_task(self._receive(server))
@@ -92,25 +111,35 @@ class _Exchange(Traffic):
             await stop(sending)
             await stop(receiving)
         if self.status == 101:
-            await self._guest.wire.write(server.surplus)
-            await server.wire.write(self._guest.surplus)
+            await self._guest.wire.write(server.trailing_data)
+            await server.wire.write(self._guest.trailing_data)
             await self.join(self._guest.wire, server.wire)
 
     async def _send_body(self, server: Peer) -> None:
-        while isinstance(event := await self._guest.receive(), h11.Data):
+        while True:
+            event = await self._guest.receive()
+            if not isinstance(event, h11.Data):
+                break
             self.sent += len(event.data)
-            if not await _sent(server, h11.Data(event.data)):
+            if not await _try_send(server, h11.Data(event.data)):
                 return
-        await _sent(server, h11.EndOfMessage())
-        if not self._guest.surplus and not await self._guest.read_ahead():
-            while True:
-                so_far = self.received
-                await asyncio.sleep(_SECONDS_AFTER_GOODBYE)
-                if self.received == so_far:
-                    raise ConnectionError
+        await _try_send(server, h11.EndOfMessage())
+        if not self._guest.trailing_data and not await self._guest.read_ahead():
+            await self._fail_once_reply_stalls()
+
+    async def _fail_once_reply_stalls(self) -> None:
+        """After the guest has closed its end, wait only as long as the reply keeps arriving."""
+        while True:
+            so_far = self.received
+            await asyncio.sleep(_HALF_CLOSE_SECONDS)
+            if self.received == so_far:
+                raise ConnectionError
 
     async def _receive(self, server: Peer) -> None:
-        while not isinstance(event := await _next_from(server), h11.EndOfMessage):
+        while True:
+            event = await _next_from(server)
+            if isinstance(event, h11.EndOfMessage):
+                break
             if isinstance(event, h11.Data):
                 self.received += len(event.data)
                 await self._send_data(self._mask.feed(bytes(event.data)))
@@ -128,7 +157,9 @@ class _Exchange(Traffic):
             await self._guest.send(h11.Data(data))
 
     def _head(self, reply: h11.Response | h11.InformationalResponse) -> h11.Event:
-        self.status, given = reply.status_code, reply.headers.raw_items()
+        """Return the status line and headers that the guest gets."""
+        self.status = reply.status_code
+        given = reply.headers.raw_items()
         headers = without(end_to_end(given), {b"transfer-encoding"})
         if values(given, b"transfer-encoding"):
             headers = without(headers, {b"content-length"})
@@ -145,7 +176,7 @@ class _Exchange(Traffic):
         return type(reply)(status_code=self.status, headers=headers, reason=hide(reply.reason))
 
 
-async def _sent(server: Peer, event: h11.Event) -> bool:
+async def _try_send(server: Peer, event: h11.Event) -> bool:
     try:
         await server.send(event)
     except OSError:
@@ -156,5 +187,5 @@ async def _sent(server: Peer, event: h11.Event) -> bool:
 async def _next_from(server: Peer) -> object:
     try:
         return await server.receive()
-    except (h11.RemoteProtocolError, OSError):  # never its message, which quotes the reply
+    except (h11.RemoteProtocolError, OSError):  # Its message is dropped, as it quotes the reply.
         raise Unreachable("its reply was cut short, or is not HTTP") from None

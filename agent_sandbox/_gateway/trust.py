@@ -1,4 +1,4 @@
-"""The certificate authorities that the host trusts. These block while they read its files."""
+"""The certificate authorities that the host trusts. These functions block to read its files."""
 
 import os
 import re
@@ -16,17 +16,24 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([\s\w+/=]+)-----END CERT
 
 
 def verifying_context() -> ssl.SSLContext:
+    """Return a client's TLS context that trusts what the host does."""
     return _context(_bundle(), os.environ.get("SSL_CERT_DIR"))
 
 
 def certificates_that_guests_lack() -> str:
-    """For TLS that passes through unread, which the guest's own client must verify."""
-    return _beyond_the_images(_bundle())
+    """Return, as PEM, the authorities that the host trusts and an image does not.
+
+    The guest needs them where its TLS passes through unread, and its own client verifies.
+    """
+    return _extra_certificates(_bundle())
 
 
 def _bundle() -> str:
-    named = next(filter(None, map(os.environ.get, _BUNDLE_VARIABLES)), None)
-    return named or ssl.get_default_verify_paths().cafile or certifi.where()
+    for variable in _BUNDLE_VARIABLES:
+        path = os.environ.get(variable)
+        if path:
+            return path
+    return ssl.get_default_verify_paths().cafile or certifi.where()
 
 
 @lru_cache(maxsize=4)
@@ -45,12 +52,13 @@ def _context(bundle: str, folder: str | None) -> ssl.SSLContext:
 
 
 @lru_cache(maxsize=4)
-def _beyond_the_images(bundle: str) -> str:
+def _extra_certificates(bundle: str) -> str:
     known = _certificates(certifi.where())
     return "".join(f"{pem}\n" for body, pem in _certificates(bundle).items() if body not in known)
 
 
 def _certificates(path: str) -> dict[str, str]:
+    """Return a bundle's PEM blocks, keyed by their base64 without white space."""
     with suppress(OSError):
         found = _CERTIFICATE.finditer(Path(path).read_text(errors="replace"))
         return {"".join(match[1].split()): match[0] for match in found}

@@ -13,52 +13,63 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from agent_sandbox._errors import InvalidArgumentError, host_files
+from agent_sandbox._policy.errors import FieldConflictError, InvalidSecretError
 from agent_sandbox._policy.secrets import Secret
 
 Model = TypeVar("Model", bound=BaseModel)
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+"""The keys and list indexes that lead to a value in the file."""
 
 _VERSION = 1
-_LARGEST = 256 * 1024
+_MAX_FILE_BYTES = 256 * 1024
 _MAX_MISTAKES = 10
 _SECRET_KEYS = ("env", "value", "hosts", "header")
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_KEY_OR_TABLE = re.compile(r"\s*([\w.-]+)\s*[=:]|\s*\[([\w.-]+)")
+# One of these usually completes a file that was cut in the middle of a list or a string.
+_CLOSERS = ("", "\n]", "\n]}", "\n]]", '"""', "'''")
 
 
 class _Mistake(Exception):
-    def __init__(self, place: Place, problem: str) -> None:
-        self.place, self.problem = place, problem
+    def __init__(self, key_path: KeyPath, problem: str) -> None:
+        self.key_path = key_path
+        self.problem = problem
+
+    def describe(self, lines: list[str]) -> str:
+        number = _line_of(self.key_path, lines)
+        key = ".".join(part for part in self.key_path if isinstance(part, str))
+        return f"line {number}: {key}: {self.problem.rstrip('.')}."
 
 
-def read_policy(kind: type[Model], path: object) -> Model:
+def read_policy(model: type[Model], path: object) -> Model:
+    """Read the file at `path` into an instance of `model`, which is `Policy` or a subclass."""
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise InvalidArgumentError(f"A policy file must be a path, not {type(path).__name__}.")
-    text = _text_of(Path(path).expanduser())
+    text = _read_text(Path(path).expanduser())
     fields = _parse(text, path)
     try:
-        if (version := fields.pop("version", _VERSION)) != _VERSION or version is True:
+        version = fields.pop("version", _VERSION)
+        if version != _VERSION or version is True:
             raise _Mistake(("version",), f"this release reads version {_VERSION}. Upgrade it")
-        if isinstance(tables := fields.get("secrets"), dict):
+        tables = fields.get("secrets")
+        if isinstance(tables, dict):
             fields["secrets"] = {name: _secret(name, table) for name, table in tables.items()}
-        return kind.model_validate(fields)
+        return model.model_validate(fields)
     except _Mistake as mistake:
         mistakes = [mistake]
     except ValidationError as error:
-        mistakes = list(_mistakes_in(error, kind.model_fields))[:_MAX_MISTAKES]
+        mistakes = list(_mistakes_in(error, model.model_fields))[:_MAX_MISTAKES]
     lines = text.split("\n")
-    raise InvalidArgumentError(
-        "\n".join(
-            f"{path}, line {_line_of(m.place, lines)}: {_key(m.place)}: {m.problem.rstrip('.')}."
-            for m in mistakes
-        )
-    )
+    messages = [f"{path}, {mistake.describe(lines)}" for mistake in mistakes]
+    raise InvalidArgumentError("\n".join(messages))
 
 
-def _text_of(path: Path) -> str:
+def _read_text(path: Path) -> str:
     with host_files(f"read the policy file {path}"), path.open("rb") as file:
-        data = file.read(_LARGEST + 1)
-    if len(data) > _LARGEST:
-        raise InvalidArgumentError(f"{path} is over {_LARGEST >> 10} KiB, too large for a policy.")
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        max_kib = _MAX_FILE_BYTES // 1024
+        raise InvalidArgumentError(f"{path} is over {max_kib} KiB, too large for a policy.")
     try:
         text = data.decode(_ENCODINGS.get(data[:2], "utf-8-sig"))
     except UnicodeError as error:
@@ -71,66 +82,88 @@ def _parse(text: str, path: object) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        problem, _, where = str(error).partition(" (at ")
+        # Before Python 3.14, tomllib gives the position only in its message.
+        problem, _, position = str(error).partition(" (at ")
     lines = text.rstrip("\n").split("\n")
-    number = int(found[1]) if (found := re.match(r"line (\d+)", where)) else len(lines)
+    match = re.match(r"line (\d+)", position)
+    number = int(match[1]) if match else len(lines)
     # Only the key is quoted: the rest of the line may be a secret.
-    keys = (re.match(r"\s*([\w.-]+)\s*[=:]|\s*\[([\w.-]+)", line) for line in lines[:number][::-1])
-    key = next((f"{match[1] or match[2]}: " for match in keys if match), "")
-    raise InvalidArgumentError(f"{path}, line {number}: {key}not valid TOML ({problem}).")
+    key = _last_key(lines[:number])
+    prefix = f"{key}: " if key else ""
+    raise InvalidArgumentError(f"{path}, line {number}: {prefix}not valid TOML ({problem}).")
+
+
+def _last_key(lines: list[str]) -> str | None:
+    for line in reversed(lines):
+        if match := _KEY_OR_TABLE.match(line):
+            return match[1] or match[2]
+    return None
 
 
 def _secret(name: str, table: object) -> Secret:
-    place = ("secrets", name)
+    key_path = ("secrets", name)
     if not isinstance(table, dict):
-        raise _Mistake(place, f"must be a table, [secrets.{name}], with `env` and `hosts`")
-    if unknown := [key for key in table if key not in _SECRET_KEYS]:
-        raise _Mistake((*place, unknown[0]), _no_such_key(unknown[0], _SECRET_KEYS))
+        raise _Mistake(key_path, f"must be a table, [secrets.{name}], with `env` and `hosts`")
+    for key in table:
+        if key not in _SECRET_KEYS:
+            raise _Mistake((*key_path, key), _no_such_key(key, _SECRET_KEYS))
     if ("env" in table) == ("value" in table):
-        raise _Mistake(place, "needs either `env`, the host's variable that holds it, or `value`")
+        problem = "needs either `env`, the host's variable that holds it, or `value`"
+        raise _Mistake(key_path, problem)
     value = table["value"] if "value" in table else os.environ.get(str(table["env"]))
     if value is None:
-        raise _Mistake((*place, "env"), "the host has no environment variable of that name")
+        raise _Mistake((*key_path, "env"), "the host has no environment variable of that name")
     try:
         return Secret(value, table.get("hosts", ()), table.get("header", "Authorization"))
-    except InvalidArgumentError as error:
-        culprit = next((key for key in ("hosts", "header") if f"'s {key}" in str(error)), None)
-        raise _Mistake((*place, culprit) if culprit else place, str(error)) from None
+    except InvalidSecretError as error:
+        if error.argument == "value":  # It may have come from `env`, so the table is named.
+            raise _Mistake(key_path, str(error)) from None
+        raise _Mistake((*key_path, error.argument), str(error)) from None
 
 
 def _mistakes_in(error: ValidationError, known: Iterable[str]) -> Iterator[_Mistake]:
-    for found in error.errors():
-        problem = found["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
-        if found["type"] == "extra_forbidden":
-            problem = _no_such_key(str(found["loc"][0]), known)
-        # What concerns several keys starts with the name of one.
-        yield _Mistake(found["loc"] or (problem.partition("=")[0],), problem)
+    for detail in error.errors():
+        key_path = detail["loc"]
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, FieldConflictError):
+            yield _Mistake((cause.field,), str(cause))
+        elif isinstance(cause, ValueError):
+            yield _Mistake(key_path, str(cause))
+        elif detail["type"] == "extra_forbidden":
+            yield _Mistake(key_path, _no_such_key(str(key_path[0]), known))
+        elif detail["type"] == "tuple_type":  # TOML has no tuples.
+            yield _Mistake(key_path, "Input should be a list")
+        else:
+            yield _Mistake(key_path, detail["msg"])
 
 
 def _no_such_key(key: str, known: Iterable[str]) -> str:
-    if near := difflib.get_close_matches(key.lower(), list(known), 1):
-        return f"there is no such key. Did you mean `{near[0]}`"
+    similar = difflib.get_close_matches(key.lower(), list(known), 1)
+    if similar:
+        return f"there is no such key. Did you mean `{similar[0]}`"
     return f"there is no such key here. There are {', '.join(known)}"
 
 
-def _key(place: Place) -> str:
-    return ".".join(part for part in place if isinstance(part, str))
-
-
-def _line_of(place: Place, lines: list[str]) -> int:
-    """tomllib gives no positions, so this finds the shortest start of the file that has it."""
-    low, high = 1, len(lines)
+def _line_of(key_path: KeyPath, lines: list[str]) -> int:
+    """Bisect for the shortest prefix of the file that has the key: tomllib gives no positions."""
+    if len(key_path) > 1 and not _has_key(key_path, lines):
+        return _line_of(key_path[:-1], lines)
+    low = 1
+    high = len(lines)
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if _has(place, lines[:middle]) else (middle + 1, high)
-    return low if _has(place, lines) or len(place) == 1 else _line_of(place[:-1], lines)
+        if _has_key(key_path, lines[:middle]):
+            high = middle
+        else:
+            low = middle + 1
+    return low
 
 
-def _has(place: Place, lines: list[str]) -> bool:
-    for closing in ("", "\n]", "\n]}", "\n]]", '"""', "'''"):
+def _has_key(key_path: KeyPath, lines: list[str]) -> bool:
+    for closer in _CLOSERS:
         with suppress(ValueError, LookupError, TypeError):
-            node: Any = tomllib.loads("\n".join(lines) + closing)
-            for part in place:
+            node: Any = tomllib.loads("\n".join(lines) + closer)
+            for part in key_path:
                 node = node[part]
             return True
     return False

@@ -18,8 +18,9 @@ from pydantic import (
 )
 
 from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.errors import FieldConflictError
 from agent_sandbox._policy.network import canonical_host, parse_rule
-from agent_sandbox._policy.packages import parse_package
+from agent_sandbox._policy.packages import parse_entry
 from agent_sandbox._policy.secrets import Secret, Secrets
 
 Isolation = Literal["shared-kernel", "userspace-kernel", "microvm"]
@@ -30,6 +31,8 @@ _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 
 
 def _checked_by(check: Callable[[str], object]) -> AfterValidator:
+    """Return a validator that runs `check`, and keeps the entry as the user spelled it."""
+
     def validate(entry: str) -> str:
         check(entry)
         return entry
@@ -38,7 +41,8 @@ def _checked_by(check: Callable[[str], object]) -> AfterValidator:
 
 
 def _exact_name(entry: str) -> str:
-    if (name := canonical_host(entry)) is None or literal(name):
+    name = canonical_host(entry)
+    if name is None or literal(name):
         raise ValueError(
             f"{entry!r} is not an exact name, like 'db.internal'. It takes no '*' and no port, "
             "and an address needs only its entry in `network`"
@@ -63,14 +67,48 @@ def _secrets(given: object) -> Secrets:
 
 
 def _without_values(secrets: Mapping[str, Secret]) -> dict[str, dict[str, object]]:
-    return {name: {"hosts": list(s.hosts), "header": s.header} for name, s in secrets.items()}
+    return {
+        name: {"hosts": list(secret.hosts), "header": secret.header}
+        for name, secret in secrets.items()
+    }
 
 
 class Policy(BaseModel):
-    """What one sandbox may use and reach. Immutable; an unknown field is an error.
+    """What one sandbox may use and reach. By default it reaches no host and installs nothing.
 
-    A field that is left unset reads as its default, yet differs from one set to that value:
-    under a scope it takes the scope's value. Equality and serialisation keep that difference.
+    A policy is immutable. A field that is left unset reads as its default, but is not the same as
+    one set to that value: under a scope, it takes the scope's value. Equality and serialisation
+    keep that difference.
+
+    Attributes:
+        timeout: Seconds that a call may run before it is interrupted, unless it has its own.
+        cpus: The number of virtual processors, from 1 to 32.
+        memory_mb: The guest's memory in MiB, at least 128. When it runs out, the largest process
+            is killed.
+        disk_mb: The total size of the writable folders in MiB, which counts within `memory_mb`.
+            If it is left unset, it is at most half of `memory_mb`.
+        max_processes: How many processes and threads may exist at once, at least 4.
+        max_output_bytes: How much of one call's output is kept. Beyond it, the middle is dropped.
+        max_outputs_mb: How many MiB of output files are copied to the host.
+        max_lifetime: Seconds from the guest's start until it is ended, counting time that it is
+            paused or suspended. None means no limit.
+        min_isolation: The weakest isolation that is accepted: "shared-kernel", "userspace-kernel"
+            or "microvm". A backend that gives less is refused.
+        network: What the guest may connect to, in entries such as "api.example.com",
+            "*.example.com", "GET example.com/v1/" and "db.example.com:5432".
+        private_hosts: Exact names that may resolve to a private or loopback address. Each also
+            needs an entry in `network`.
+        bandwidth_kbps: Kilobits a second in each direction, shared by all of the guest's
+            connections and its pip. None means no limit.
+        secrets: A `Secret` for each environment variable. The guest sees only a placeholder.
+        allow_install: The packages that the guest's pip may install, with their dependencies, in
+            entries such as "requests", "httpx[http2]", "types-*" and "*".
+        allow_programs: The names or full paths of the only programs that the guest may run. None
+            allows all. It does not restrict what code in an interpreter can do.
+        visible_inputs: Glob patterns for the names of the inputs that the sandbox sees.
+
+    Raises:
+        pydantic.ValidationError: A field is unknown, or its value is invalid.
     """
 
     # Errors do not quote their input, which may be a credential in the wrong place.
@@ -99,13 +137,25 @@ class Policy(BaseModel):
         PlainValidator(_secrets, json_schema_input_type=dict[str, Any]),
         PlainSerializer(_without_values),
     ] = Field(default_factory=Secrets)
-    allow_install: tuple[Annotated[str, _checked_by(parse_package)], ...] = ()
+    allow_install: tuple[Annotated[str, _checked_by(parse_entry)], ...] = ()
     allow_programs: tuple[Annotated[str, _checked_by(_check_program)], ...] | None = None
     visible_inputs: tuple[str, ...] = ("*",)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a TOML file whose keys are these fields. A mistake is named by its key and line."""
+        """Read a policy from a TOML file whose keys are the policy's fields.
+
+        Args:
+            path: The file. A leading `~` is expanded.
+
+        Returns:
+            A policy in which only the file's keys are set.
+
+        Raises:
+            InvalidArgumentError: The file is not a valid policy, or a secret names an environment
+                variable that is not set. The message gives each mistake's key and line.
+            FileError: The file cannot be read.
+        """
         from agent_sandbox._policy.files import read_policy
 
         return read_policy(cls, path)
@@ -113,15 +163,17 @@ class Policy(BaseModel):
     @model_validator(mode="after")
     def _disk_fits_in_memory(self) -> Self:
         if {"disk_mb", "memory_mb"} <= self.model_fields_set and self.disk_mb >= self.memory_mb:
-            raise ValueError(
+            raise FieldConflictError(
                 f"disk_mb={self.disk_mb} does not fit in memory_mb={self.memory_mb}: the writable "
-                "folders are held in memory. Raise memory_mb, or leave disk_mb unset."
+                "folders are held in memory. Raise memory_mb, or leave disk_mb unset.",
+                field="disk_mb",
             )
         return self
 
     @model_serializer(mode="wrap")
     def _only_what_is_set(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: v for name, v in serialize(self).items() if name in self.model_fields_set}
+        fields = serialize(self)
+        return {name: value for name, value in fields.items() if name in self.model_fields_set}
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -135,11 +187,12 @@ class Policy(BaseModel):
 
 
 def set_fields(policy: Policy) -> dict[str, Any]:
+    """Return the fields that were set explicitly, with their values."""
     return {name: getattr(policy, name) for name in policy.model_fields_set}
 
 
 def effective_disk_mb(policy: Policy) -> int:
-    """The size of the writable folders: left unset, it shrinks to half of the memory."""
+    """Return the size of the writable folders. Left unset, it is at most half of the memory."""
     if "disk_mb" in policy.model_fields_set:
         return policy.disk_mb
     return min(policy.disk_mb, policy.memory_mb // 2)

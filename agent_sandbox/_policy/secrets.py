@@ -7,13 +7,26 @@ from typing import NoReturn, Self
 
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._policy import network
+from agent_sandbox._policy.errors import InvalidSecretError
 
 _PLACEHOLDER_PREFIX = "sandbox-secret-"
 _HEADER = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _VALUE = re.compile(r"[!-~]([ -~]{0,16382}[!-~])?")
-_HEADERS_OF_THE_PROTOCOL = {
-    *("host", "connection", "content-length", "transfer-encoding", "upgrade", "te", "trailer"),
-    *("expect", "range", "accept-encoding", "keep-alive", "proxy-authorization"),
+# A shorter value would turn up in other text by chance.
+_MIN_SEARCHED_CHARS = 4
+_RESERVED_HEADERS = {
+    "accept-encoding",
+    "connection",
+    "content-length",
+    "expect",
+    "host",
+    "keep-alive",
+    "proxy-authorization",
+    "range",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
 }
 _CREDENTIAL_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|CREDENTIALS?|PASSPHRASE|(API|ACCESS|SECRET|PRIVATE|AUTH)_?KEY)(_?[0-9]*)$"
@@ -29,48 +42,49 @@ _CREDENTIAL_VALUE = re.compile(
 
 
 class Secret:
-    """A value that the gateway puts into one header of requests to `hosts`, and nowhere else.
+    """A credential that the sandbox's code can use but cannot read.
 
-    `hosts` are spelled as in `Policy.network`, and grant no access by themselves.
+    The guest gets a placeholder. The gateway replaces it with the value in one header of requests
+    to `hosts`, and masks the value in their replies. A secret is immutable, cannot be pickled, and
+    never shows its value in a `repr` or an error.
+
+    Args:
+        value: The credential, in printable ASCII. pydantic's `SecretStr` is accepted too.
+        hosts: Where it may be sent, written like the entries of `Policy.network`. They grant no
+            access by themselves.
+        header: The request header in which the placeholder is replaced.
+
+    Raises:
+        InvalidArgumentError: The value cannot go in a header, `hosts` is empty or has an invalid
+            entry, or `header` is not a name or is one that HTTP itself uses, such as `Host`.
     """
 
     __slots__ = ("_header", "_hosts", "_value")
 
     def __init__(self, value: str, hosts: Iterable[str], header: str = "Authorization") -> None:
-        value = getattr(value, "get_secret_value", lambda: value)()
-        if not isinstance(value, str) or not _VALUE.fullmatch(value):
-            raise InvalidArgumentError(
-                "A Secret's value must be a string that can stand in a header: printable ASCII, "
-                "not empty, and with no space or line break around it."
-            )
-        listed = () if isinstance(hosts, str) or not isinstance(hosts, Iterable) else tuple(hosts)
-        if not listed or not all(isinstance(host, str) for host in listed):
-            raise InvalidArgumentError("A Secret's hosts must be a list, as ['api.example.com'].")
-        try:
-            for host in listed:
-                network.parse_rule(host)
-        except ValueError as error:
-            problem = str(error).replace(value, "***") if len(value) > 3 else error
-            raise InvalidArgumentError(f"In a Secret's hosts, {problem}.") from None
-        if not isinstance(header, str) or not _HEADER.fullmatch(header):
-            raise InvalidArgumentError("A Secret's header must be a name, such as 'X-Api-Key'.")
-        if header.lower() in _HEADERS_OF_THE_PROTOCOL:
-            raise InvalidArgumentError(f"The header {header} is HTTP's own, and takes no Secret.")
-        self._value, self._hosts, self._header = value, listed, header
+        self._value = _validate_value(value)
+        self._hosts = _validate_hosts(hosts, self._value)
+        self._header = _validate_header(header)
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The entries that say where the value may be sent."""
         return self._hosts
 
     @property
     def header(self) -> str:
+        """The name of the request header that may carry the value."""
         return self._header
 
     def __repr__(self) -> str:
         return f"Secret(***, hosts={list(self.hosts)!r}, header={self.header!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Secret) and self.hosts == other.hosts and _same_key(self, other)
+        return (
+            isinstance(other, Secret)
+            and self.hosts == other.hosts
+            and _same_credential(self, other)
+        )
 
     def __hash__(self) -> int:
         return hash(self.hosts)
@@ -89,14 +103,14 @@ class Secret:
 
 
 class Secrets(Mapping[str, Secret]):
-    """By the name of the variable. Unlike a dict, it is immutable and has a hash."""
+    """An immutable, hashable mapping from the names of environment variables to secrets."""
 
     def __init__(
         self, secrets: Mapping[str, Secret] | None = None, withheld: Iterable[Secret] = ()
     ) -> None:
         self._secrets = dict(secrets or {})
         self.withheld = frozenset(withheld) - set(self._secrets.values())
-        """Those that narrowing took away. Their hosts may still give them back."""
+        """The secrets that narrowing removed. Their hosts may echo them, so they stay masked."""
 
     def __getitem__(self, name: str) -> Secret:
         return self._secrets[name]
@@ -118,30 +132,76 @@ class Secrets(Mapping[str, Secret]):
 
 
 def placeholder(name: str) -> str:
-    """It follows from the name alone, so that it still works in a fork or a loaded sandbox."""
+    """Return what the guest sees in place of a secret.
+
+    It depends only on the name, so that it still works in a fork or a loaded sandbox.
+    """
     return _PLACEHOLDER_PREFIX + hashlib.sha256(name.encode()).hexdigest()[:24]
 
 
 def looks_like_credential(name: str, value: str, known: Mapping[str, Secret]) -> bool:
-    if any(len(secret._value) > 3 and secret._value in value for secret in every_known(known)):
-        return True
+    """Return whether an environment variable seems to hold a credential."""
+    for secret in including_withheld(known):
+        if len(secret._value) >= _MIN_SEARCHED_CHARS and secret._value in value:
+            return True
     if not value or value.startswith(_PLACEHOLDER_PREFIX):
         return False
     return bool(_CREDENTIAL_NAME.search(name) or _CREDENTIAL_VALUE.search(value))
 
 
 def intersection(outer: Mapping[str, Secret], inner: Mapping[str, Secret]) -> Secrets:
+    """Return the secrets that both have, each for the hosts that both allow."""
     common = {}
     for name in inner.keys() & outer.keys():
-        a, b = outer[name], inner[name]
-        if _same_key(a, b) and (hosts := network.intersection(a.hosts, b.hosts)):
-            common[name] = Secret(b._value, hosts, b.header)
-    return Secrets(common, every_known(outer) | every_known(inner))
+        if not _same_credential(outer[name], inner[name]):
+            continue
+        hosts = network.intersection(outer[name].hosts, inner[name].hosts)
+        if hosts:
+            common[name] = Secret(inner[name]._value, hosts, inner[name].header)
+    return Secrets(common, withheld=including_withheld(outer) | including_withheld(inner))
 
 
-def every_known(secrets: Mapping[str, Secret]) -> set[Secret]:
+def including_withheld(secrets: Mapping[str, Secret]) -> set[Secret]:
+    """Return the secrets, including those that narrowing withheld."""
     return {*secrets.values(), *getattr(secrets, "withheld", ())}
 
 
-def _same_key(a: Secret, b: Secret) -> bool:
+def _validate_value(value: object) -> str:
+    if hasattr(value, "get_secret_value"):
+        value = value.get_secret_value()
+    if not isinstance(value, str) or not _VALUE.fullmatch(value):
+        raise InvalidSecretError(
+            "A Secret's value must be a string that can stand in a header: printable ASCII, "
+            "not empty, and with no space or line break around it.",
+            "value",
+        )
+    return value
+
+
+def _validate_hosts(hosts: object, value: str) -> tuple[str, ...]:
+    entries = tuple(hosts) if isinstance(hosts, Iterable) and not isinstance(hosts, str) else ()
+    if not entries or not all(isinstance(entry, str) for entry in entries):
+        message = "A Secret's hosts must be a list, as ['api.example.com']."
+        raise InvalidSecretError(message, "hosts")
+    try:
+        for entry in entries:
+            network.parse_rule(entry)
+    except ValueError as error:
+        problem = str(error)
+        if len(value) >= _MIN_SEARCHED_CHARS:  # The entry is quoted, and may contain the value.
+            problem = problem.replace(value, "***")
+        raise InvalidSecretError(f"In a Secret's hosts, {problem}.", "hosts") from None
+    return entries
+
+
+def _validate_header(header: object) -> str:
+    if not isinstance(header, str) or not _HEADER.fullmatch(header):
+        raise InvalidSecretError("A Secret's header must be a name, such as 'X-Api-Key'.", "header")
+    if header.lower() in _RESERVED_HEADERS:
+        message = f"The header {header} is HTTP's own, and takes no Secret."
+        raise InvalidSecretError(message, "header")
+    return header
+
+
+def _same_credential(a: Secret, b: Secret) -> bool:
     return a._value == b._value and a.header.lower() == b.header.lower()

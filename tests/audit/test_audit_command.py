@@ -23,7 +23,8 @@ def audit(tmp_path):
     """Runs the command on a file of this content. Gives what it printed, and then any error."""
 
     def run(content, *options):
-        (path := tmp_path / "log").write_bytes(b"".join(content))
+        path = tmp_path / "log"
+        path.write_bytes(b"".join(content))
         done = CliRunner().invoke(app, ["audit", str(path), *options])
         assert done.exit_code == 0 or isinstance(done.exception, SandboxError), done.exception
         return done.output + (f"error: {done.exception}" if done.exit_code else "")

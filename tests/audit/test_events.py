@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from agent_sandbox import Allow, Ask, DeniedError, Deny, FileError, InvalidArgumentError, Sandbox
-from agent_sandbox._audit import delivery
+from agent_sandbox._audit import dispatcher
 from agent_sandbox._bridge import in_background, run
 
 
@@ -43,7 +43,8 @@ def test_a_sandbox_s_life_is_recorded_in_order(make_sandbox, backend, log):
 
 def test_a_guest_that_dies_while_idle_has_an_end(make_sandbox, log, running_guests, eventually):
     before = set(running_guests())
-    (sandbox := make_sandbox(audit=log)).run_code("1")
+    sandbox = make_sandbox(audit=log)
+    sandbox.run_code("1")
     for pid in set(running_guests()) - before:
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: log.events("end"))
@@ -61,7 +62,8 @@ def test_a_call_is_on_file_while_its_code_runs(audited, log):
 
 def test_code_is_kept_whole_and_the_guest_s_words_are_not(audited, log):
     code = "#" * 100_000 + "\nraise type('E' * 5000, (Exception,), {})"
-    (sandbox := audited(log)).run_code(code)
+    sandbox = audited(log)
+    sandbox.run_code(code)
     record_in_background(sandbox, "request", path="/\ud800" + "x" * 100_000)
     assert log.events("call")[0]["code"] == code
     assert len(log.events("result")[0]["error"]) <= 200
@@ -153,7 +155,8 @@ def test_each_limit_that_is_reached_is_named(audited, log, tmp_path):
 
 
 async def test_a_cancelled_call_has_a_result(audited, log):
-    sandbox, started = audited(log), asyncio.Event()
+    sandbox = audited(log)
+    started = asyncio.Event()
     code = "print(flush=True); import time; time.sleep(50)"
     call = asyncio.create_task(sandbox.arun_code(code, on_output=lambda _: started.set()))
     await started.wait()
@@ -164,7 +167,8 @@ async def test_a_cancelled_call_has_a_result(audited, log):
 
 
 def test_an_event_from_the_background_goes_to_the_call_under_way(audited):
-    sandbox = audited((events := []).append)
+    events = []
+    sandbox = audited(events.append)
 
     def meanwhile(_):
         record_in_background(sandbox, "request", host="during")
@@ -208,14 +212,16 @@ def test_a_function_gets_each_event_away_from_the_core(audited, is_async):
 
 
 def test_nothing_happens_while_the_function_raises(audited):
-    events, failing = [], False
+    events = []
+    failing = False
 
     def audit(event):
         if failing:
             raise ConnectionError
         events.append(event)
 
-    (sandbox := audited(audit)).run_code("x = 'untouched'")
+    sandbox = audited(audit)
+    sandbox.run_code("x = 'untouched'")
     failing = True
     for attempt in (
         lambda: sandbox.run_code("x = 'touched'"),
@@ -257,10 +263,11 @@ def test_no_guest_is_left_when_its_start_cannot_be_recorded(audited, log, runnin
 
 
 def test_a_function_that_hangs_stops_its_own_sandbox_alone(audited, log, monkeypatch):
-    entered, release = threading.Event(), threading.Event()
+    entered = threading.Event()
+    release = threading.Event()
     stuck = audited(lambda event: event["event"] == "call" and (entered.set(), release.wait()))
     stuck.files.list()
-    monkeypatch.setattr(delivery, "WRITE_SECONDS", 0.2)
+    monkeypatch.setattr(dispatcher, "WRITE_SECONDS", 0.2)
     with pytest.raises(FileError, match=r"it took over 0\.2 s"):
         stuck.run_code("x = 1")
     monkeypatch.undo()

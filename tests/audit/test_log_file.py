@@ -57,7 +57,8 @@ if not (child := os.fork()):
     os._exit(0)
 sys.exit(os.waitpid(child, 0)[1])
 """
-    (link := log.path.parent.with_name("link")).symlink_to(log.path)
+    link = log.path.parent.with_name("link")
+    link.symlink_to(log.path)
     writers = [subprocess.Popen([sys.executable, "-c", program, log, link]) for _ in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert (len(log.events()), flaws(log)) == (3 * (1 + 3 * 40), [])
@@ -69,7 +70,8 @@ async def test_a_torn_line_is_kept_and_the_chain_goes_on(log, write, lines_befor
     for _ in range(lines_before + 1):
         await write(code="#" * 9000)
     *whole, last = log.path.read_bytes().splitlines(keepends=True)
-    log.path.write_bytes(cut := b"".join(whole) + last[:kept])
+    cut = b"".join(whole) + last[:kept]
+    log.path.write_bytes(cut)
     await write(code="next")
     assert log.path.read_bytes().startswith(cut + b"\n") and flaws(log) == []
     kinds = [line.event["event"] for line in read(log.path)]
@@ -126,13 +128,15 @@ async def test_a_file_of_another_kind_is_left_alone(log, write):
 
 
 def test_a_held_lock_holds_up_only_those_who_need_it(audited, log, monkeypatch):
-    (sandbox := audited(log)).run_code("x = 1")
+    sandbox = audited(log)
+    sandbox.run_code("x = 1")
     with log.path.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         with monkeypatch.context() as patch, pytest.raises(FileError, match="held its lock"):
             patch.setattr(logfile, "LOCK_SECONDS", 0.05)
             sandbox.run_code("x = 2")
-        (waiting := threading.Thread(target=sandbox.run_code, args=["x += 10"])).start()
+        waiting = threading.Thread(target=sandbox.run_code, args=["x += 10"])
+        waiting.start()
         assert audited(None).run_code("3").value == "3"
         assert len(log.events("call")) == 1
     waiting.join()

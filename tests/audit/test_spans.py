@@ -68,7 +68,8 @@ def test_a_call_that_the_log_refuses_still_ends_its_span(audited, traces):
 
 def test_a_setting_adds_the_content_or_turns_spans_off(audited, traces, monkeypatch):
     monkeypatch.setenv("AGENT_SANDBOX_OTEL", "0")
-    (sandbox := audited(None)).run_code("1")
+    sandbox = audited(None)
+    sandbox.run_code("1")
     monkeypatch.setenv("AGENT_SANDBOX_OTEL", "content")
     sandbox.run_code("2")
     assert [span.attributes["agent_sandbox.code"] for span in traces.ours()] == ["2"]

@@ -30,7 +30,8 @@ hosts = spelled(
     "\u212a",
     "\u0661",
 )
-HOSTS, PATHS = ["a.test", "b.a.test", "test"], ["/", "/v1", "/v1/a", "/v1a", "/v1/../a"]
+HOSTS = ["a.test", "b.a.test", "test"]
+PATHS = ["/", "/v1", "/v1/a", "/v1a", "/v1/../a"]
 entries = st.tuples(
     st.sampled_from(["", "GET ", "post "]),
     st.sampled_from([*HOSTS, "*.a.test", "*.test"]),
@@ -54,7 +55,8 @@ def test_an_entry_is_refused_in_words_or_reads_back_as_itself(entry):
 
 @given(mostly(hosts, any_text))
 def test_a_name_has_one_spelling_and_never_hides_an_address(text):
-    if (host := network.canonical_host(text)) is not None:
+    host = network.canonical_host(text)
+    if host is not None:
         assert network.canonical_host(host) == host and host.isascii() and host.isprintable()
         with suppress(OSError):
             socket.inet_aton(host)  # which only parses
@@ -71,7 +73,7 @@ def test_narrowed_entries_allow_just_what_both_lists_do(outer, inner):
             for port in (80, 81, 443)
             for method in ("GET", "POST")
             for path in PATHS
-            if rule.reaches(host, port) and rule.allows(method, path)
+            if rule.matches_destination(host, port) and rule.allows(method, path)
         }
 
     assert allowed(network.intersection(outer, inner)) == allowed(outer) & allowed(inner)
@@ -80,11 +82,11 @@ def test_narrowed_entries_allow_just_what_both_lists_do(outer, inner):
 @given(spelled("a", "B", "*", "-", "_", ".", "[", "]", ",", " ", "==1", "\xe9", most=8))
 def test_a_package_is_refused_or_reads_back_as_itself(entry):
     try:
-        wanted = packages.parse_package(entry)
+        wanted = packages.parse_entry(entry)
     except ValueError as error:
         assert repr(entry) in str(error)
     else:
-        assert packages.parse_package(str(wanted)) == wanted
+        assert packages.parse_entry(str(wanted)) == wanted
 
 
 def query_for(labels):
@@ -94,7 +96,8 @@ def query_for(labels):
 
 @given(damaged(st.lists(st.binary(min_size=1, max_size=63), max_size=4).map(query_for)))
 def test_any_packet_is_ignored_or_answered_with_its_own_question(packet):
-    if query := dns.read_query(packet):
+    query = dns.read_query(packet)
+    if query:
         for reply in (query.answer("127.0.0.1"), query.answer(None), query.refusal()):
             assert dns.read_query(reply) == query
             assert len(reply) <= len(packet) + 16

@@ -23,7 +23,8 @@ from tests.fuzz.strategies import cut_up, damaged, mostly, spelled
 from tests.fuzz.wires import NO_LOG, Script
 from tests.gateway.test_parsers import hello
 
-VALUE, STAND_IN = b"the-real-value", placeholder("KEY").encode()
+VALUE = b"the-real-value"
+STAND_IN = placeholder("KEY").encode()
 POLICY = Policy(
     network=["GET api.test/v1/", "POST api.test/v1/", "open.test"],
     secrets={"KEY": Secret(VALUE.decode(), hosts=["api.test"])},
@@ -36,20 +37,19 @@ BODIES = [
     b"Content-Length: 4\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
 ]
 request_headers = spelled(
-    *(b"Authorization: Bearer %s\r\n" % STAND_IN, b"X-Other: %s\r\n" % STAND_IN),
+    b"Authorization: Bearer %s\r\n" % STAND_IN,
+    b"X-Other: %s\r\n" % STAND_IN,
     b"Authorization: Basic %s\r\n" % base64.b64encode(b"me:" + STAND_IN),
-    *(
-        b"Authorization: Basic \xff\r\n",
-        b"Host: other.test\r\n",
-        b"X_Forwarded_Host: other.test\r\n",
-    ),
-    *(b"Upgrade: websocket\r\n", b"Connection: close\r\n", b"Expect: 100-continue\r\n"),
-    *(
-        b"Accept-Encoding: gzip\r\n",
-        b"Range: bytes=1-2\r\n",
-        b" folded\r\n",
-        b"Content_Length: 1\r\n",
-    ),
+    b"Authorization: Basic \xff\r\n",
+    b"Host: other.test\r\n",
+    b"X_Forwarded_Host: other.test\r\n",
+    b"Upgrade: websocket\r\n",
+    b"Connection: close\r\n",
+    b"Expect: 100-continue\r\n",
+    b"Accept-Encoding: gzip\r\n",
+    b"Range: bytes=1-2\r\n",
+    b" folded\r\n",
+    b"Content_Length: 1\r\n",
     most=3,
 )
 targets = spelled(b"a", b"/", b"..", b"%2e", b"%25", b";", b"\\", b"?", b"#", b"%ff")
@@ -99,21 +99,25 @@ def replies(draw):
 def conversation(data, host):
     """What the guest heard, what each connection to the server did, and the model's notes."""
     said = st.lists(requests(host), min_size=1, max_size=2).map(b"".join)
-    guest, servers = Script(data.draw(cut_up(mostly(said, damaged(said))))), []
-    reply, reports = data.draw(cut_up(mostly(replies(), damaged(replies())))), Reports(NO_LOG)
+    guest = Script(data.draw(cut_up(mostly(said, damaged(said)))))
+    servers = []
+    reply = data.draw(cut_up(mostly(replies(), damaged(replies()))))
+    reports = Reports(NO_LOG)
 
     async def dial(*_):
         servers.append(Script(reply))
         return servers[-1]
 
-    dialer, credentials = SimpleNamespace(dial=dial), Credentials(POLICY.secrets)
+    dialer = SimpleNamespace(dial=dial)
+    credentials = Credentials(POLICY.secrets)
     with closing(Relay(Access(POLICY), dialer, credentials, over_tls=True)) as relay:
         asyncio.run(serve(guest, relay.answer, Attempt(reports, host, 443)))
     return guest.heard, [server.heard for server in servers], "".join(reports.take_notes())
 
 
 def only_request_in(heard):
-    (server := h11.Connection(h11.SERVER)).receive_data(heard)
+    server = h11.Connection(h11.SERVER)
+    server.receive_data(heard)
     request = server.next_event()
     while isinstance(server.next_event(), h11.Data):
         pass
@@ -151,7 +155,8 @@ def test_a_verdict_on_a_tls_opening_does_not_change_with_later_bytes(opening, da
         except Blocked:
             return ("tls", "blocked")
 
-    early, final = verdict(opening[: data.draw(st.integers(0, len(opening)))]), verdict(opening)
+    early = verdict(opening[: data.draw(st.integers(0, len(opening)))])
+    final = verdict(opening)
     if "tls" in (early or ()) + (final or ()):
         assert early in (None, final)
 
@@ -167,7 +172,8 @@ def test_a_verdict_on_a_tls_opening_does_not_change_with_later_bytes(opening, da
 def test_no_spelling_of_any_secret_passes_the_mask(value, data):
     hidden = spellings(value)
     parts = st.sampled_from(sorted(hidden)) | st.binary(max_size=5) | st.just(b"\n")
-    pieces, mask = data.draw(cut_up(st.lists(parts, max_size=5).map(b"".join))), Mask(hidden)
+    pieces = data.draw(cut_up(st.lists(parts, max_size=5).map(b"".join)))
+    mask = Mask(hidden)
     shown = b"".join(map(mask.feed, pieces)) + mask.rest()
     assert len(shown) == sum(map(len, pieces))
     assert not any(spelling in shown for spelling in hidden)

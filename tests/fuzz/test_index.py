@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_sandbox._gateway.index import reader
-from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
+from agent_sandbox._gateway.index.dependencies import Allowlist, requirements_in
 from agent_sandbox._gateway.index.pages import read_page, write_page
-from agent_sandbox._policy.packages import Wanted, leading_package
+from agent_sandbox._policy.packages import PackageSpec, parse_requirement
 from tests.fuzz.strategies import damaged, json_values, mostly, spelled
 from tests.images.samples import file, layer
 
@@ -58,23 +58,31 @@ def test_any_page_is_refused_or_becomes_plain_links_to_that_packages_files(page,
 
 
 metadata = spelled(
-    *("Requires-Dist: ", "b", "[x]", "; extra == 'y'", "\n", " ", "\xe9", "\0", "[:z]\n"),
-    *(
-        "[project]\n",
-        "[build-system]\n",
-        "dependencies = ",
-        "requires = ",
-        "['c', 1]\n",
-        "2\n",
-        "project = 1\n",
-    ),
+    "Requires-Dist: ",
+    "b",
+    "[x]",
+    "; extra == 'y'",
+    "\n",
+    " ",
+    "\xe9",
+    "\0",
+    "[:z]\n",
+    "[project]\n",
+    "[build-system]\n",
+    "dependencies = ",
+    "requires = ",
+    "['c', 1]\n",
+    "2\n",
+    "project = 1\n",
     most=10,
 )
 
 
 @given(st.sampled_from(["METADATA", "requires.txt", "pyproject.toml"]), metadata)
 def test_any_metadata_names_only_plain_packages(path, text):
-    for wanted in filter(None, map(leading_package, map(str, reader._requirements(path, text)))):
+    for wanted, _ in filter(
+        None, map(parse_requirement, map(str, reader._requirements(path, text)))
+    ):
         assert re.fullmatch(r"[a-z0-9*-]+", wanted.name)
 
 
@@ -87,7 +95,8 @@ def test_half_a_character_in_a_page_harms_no_other_file():
 def archive_of(filename, text):
     if filename.endswith(".tar.gz"):
         return gzip.compress(layer(file("a-1/PKG-INFO", text.encode())), mtime=0)
-    with zipfile.ZipFile(data := io.BytesIO(), "w") as wheel:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as wheel:
         wheel.writestr(zipfile.ZipInfo("a-1.dist-info/METADATA"), text)
     return data.getvalue()
 
@@ -107,9 +116,12 @@ names = st.sampled_from("abcde*")
 
 @given(st.lists(st.tuples(names, names, st.booleans()), max_size=12))
 def test_what_is_allowed_is_what_the_policys_packages_lead_to(edges):
-    allowance, reached = Allowance(["a"]), {"a"}
+    allowlist = Allowlist(["a"])
+    reached = {"a"}
     for name, needed, is_optional in edges:
-        allowance.learn(name, [(Wanted(needed), frozenset(["extra"] * is_optional))])
+        allowlist.add_dependencies(
+            name, [(PackageSpec(needed), frozenset(["extra"] * is_optional))]
+        )
     for _ in edges:
         reached |= {needed for name, needed, optional in edges if name in reached and not optional}
-    assert set(filter(allowance.covers, "abcdef")) == reached - {"*"}
+    assert set(filter(allowlist.allows, "abcdef")) == reached - {"*"}

@@ -14,7 +14,8 @@ class Script(Wire):
     proxy_headers = None
 
     def __init__(self, pieces):
-        self.pieces, self.heard = list(pieces), b""
+        self.pieces = list(pieces)
+        self.heard = b""
 
     async def read(self):
         await asyncio.sleep(0)

@@ -27,11 +27,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         url = urlsplit(self.path)
-        query, body = dict(parse_qsl(url.query)), self.read_body()
+        query = dict(parse_qsl(url.query))
+        body = self.read_body()
         seen = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         self.server.requests.append(seen)
         echo = json.dumps({"headers": dict(self.headers), "size": len(body)}).encode()
-        if page := self.server.pages.get(url.path):
+        page = self.server.pages.get(url.path)
+        if page:
             page(self) if callable(page) else self.reply(page)
         elif url.path == "/echo":
             self.reply(echo, {"X-Seen": self.headers.get("Authorization", "")})
@@ -90,8 +92,12 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, address, handler, tls):
         super().__init__((address, 0), handler)
-        self.port, self.tls = self.server_address[1], tls
-        self.connections, self.requests, self.pages, self.otherwise = 0, [], {}, 200
+        self.port = self.server_address[1]
+        self.tls = tls
+        self.connections = 0
+        self.requests = []
+        self.pages = {}
+        self.otherwise = 200
 
     def server_bind(self):
         self.socket.bind(self.server_address)  # without the reverse lookup of its address
@@ -122,13 +128,15 @@ def internet(test_ca):
 
     def look_up(name):
         internet.lookups.append(name)
-        if not (addresses := internet.names.get(name, [PUBLIC])):
+        addresses = internet.names.get(name, [PUBLIC])
+        if not addresses:
             raise socket.gaierror
         return addresses
 
     async def connect(address, port):
         internet.dials.append((address, port))
-        if server := internet.routes.get((address, port)):
+        server = internet.routes.get((address, port))
+        if server:
             return await real_connect(*server.server_address)
         if not ip_address(address).is_loopback:
             raise ConnectionRefusedError(111, "no test dials that")

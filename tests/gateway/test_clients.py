@@ -80,7 +80,8 @@ def test_git_clones(clients, web, tmp_path):
     )
     author = {f"GIT_{role}_{f}": "a" for role in ("AUTHOR", "COMMITTER") for f in ("NAME", "EMAIL")}
     subprocess.run(script, shell=True, cwd=tmp_path, env=os.environ | author, check=True)
-    files = filter(Path.is_file, (repository := tmp_path / ".git").rglob("*"))
+    repository = tmp_path / ".git"
+    files = filter(Path.is_file, repository.rglob("*"))
     web.https.pages |= {f"/r/{path.relative_to(repository)}": path.read_bytes() for path in files}
     web.https.otherwise = 404
     result = clients.exec(f"git clone -q {URL}r && cat r/a")

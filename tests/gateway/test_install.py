@@ -12,7 +12,7 @@ import pytest
 
 from agent_sandbox import Policy, Sandbox
 from agent_sandbox._gateway.access import Unreachable
-from agent_sandbox._gateway.index.dependencies import Allowance, requirements_in
+from agent_sandbox._gateway.index.dependencies import Allowlist, requirements_in
 from agent_sandbox._gateway.index.pages import read_page
 from agent_sandbox._gateway.index.sources import Sources
 
@@ -27,7 +27,8 @@ PACKAGES = {
 
 
 def wheel(name, requires):
-    module, content = name.replace("-", "_"), io.BytesIO()
+    module = name.replace("-", "_")
+    content = io.BytesIO()
     fields = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1.0", "Provides-Extra: fast"]
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as files:
         files.writestr(f"{module}.py", f"NAME = {name!r}")
@@ -46,7 +47,8 @@ def source(name, files):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
         for path, text in files.items():
-            (member := tarfile.TarInfo(f"{name}-1.0/{path}")).size = len(text)
+            member = tarfile.TarInfo(f"{name}-1.0/{path}")
+            member.size = len(text)
             archive.addfile(member, io.BytesIO(text.encode()))
     return f"{name}-1.0.tar.gz", content.getvalue()
 
@@ -62,19 +64,24 @@ def on_disk(content):
 def pip_conf(tmp_path, monkeypatch):
     for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_CERT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("PIP_CONFIG_FILE", str(path := tmp_path / "pip.conf"))
+    path = tmp_path / "pip.conf"
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(path))
 
     def configure(**settings):
         settings = {"extra_index_url": "", "find_links": "", "cert": ""} | settings
-        path.write_text("[install]\n" + "".join(f"{k} = {v}\n" for k, v in settings.items()))
+        lines = "".join(f"{name} = {value}\n" for name, value in settings.items())
+        # An empty value hides the host's own only in the same section.
+        path.write_text(f"[global]\n{lines}[install]\n{lines}")
 
     return configure
 
 
 @pytest.fixture
 def index(serve, pip_conf):
-    index, store = serve("127.0.0.1"), serve()
-    index.otherwise, index.store = 404, store
+    index = serve("127.0.0.1")
+    store = serve()
+    index.otherwise = 404
+    index.store = store
 
     def publish(name, filename, content):
         store.pages[f"/{filename}"] = content
@@ -162,7 +169,8 @@ async def test_folders_and_further_indexes_of_the_hosts_pip_are_offered_too(
         extra_index_url=(tmp_path / "simple").as_uri(),
         find_links=tmp_path,
     )
-    files = await (sources := Sources()).files_of("a")
+    sources = Sources()
+    files = await sources.files_of("a")
     assert set(files) == {"a-1.0.tar.gz", "a-2.0-py3-none-any.whl"}
     assert [data async for data in sources.content_of(files["a-1.0.tar.gz"])] == [
         b"simple/a/a-1.0.tar.gz"
@@ -213,11 +221,11 @@ def test_a_json_page_keeps_hashes_and_marks():
 
 def test_an_extras_dependencies_come_only_with_that_extra():
     for entry, linter_allowed in [("top", False), ("top[dev]", True)]:
-        allowance = Allowance([entry])
+        allowlist = Allowlist([entry])
         filename, content = wheel("top", PACKAGES["top"])
-        assert not allowance.covers("middle-part")
-        allowance.learn("top", requirements_in(filename, on_disk(content)))
-        assert (allowance.covers("middle-part"), allowance.covers("linter")) == (
+        assert not allowlist.allows("middle-part")
+        allowlist.add_dependencies("top", requirements_in(filename, on_disk(content)))
+        assert (allowlist.allows("middle-part"), allowlist.allows("linter")) == (
             True,
             linter_allowed,
         )
@@ -242,7 +250,8 @@ async def test_two_indexes_on_one_host_each_get_their_own_login_and_no_log(pip_c
     server = serve()
     first, second = (f"http://{n}:x@127.0.0.1:{server.port}/token-{n}/simple" for n in "ab")
     pip_conf(index_url=first, extra_index_url=second)
-    await (sources := Sources()).files_of("a")
+    sources = Sources()
+    await sources.files_of("a")
     await sources.close()
     logins = [base64.b64decode(seen.headers["Authorization"][6:]) for seen in server.requests]
     assert logins == [b"a:x", b"b:x"]

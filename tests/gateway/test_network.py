@@ -12,8 +12,13 @@ from agent_sandbox import BackendUnavailableError, Policy, Sandbox
 
 PUBLIC = "93.184.216.34"
 NETWORK = [
-    *("api.example.com", "*.example.org", "GET docs.example.com/v1/", "db.example.com:5432"),
-    *("wrong.example.net", "intranet.example.com", "198.51.100.7:7000"),
+    "api.example.com",
+    "*.example.org",
+    "GET docs.example.com/v1/",
+    "db.example.com:5432",
+    "wrong.example.net",
+    "intranet.example.com",
+    "198.51.100.7:7000",
 ]
 # One interpreter serves a module: starting curl for each request is slow on an emulated host.
 CLIENT = """
@@ -85,7 +90,8 @@ def test_another_host_fails_unseen_by_anyone_and_the_model_is_told(online, web, 
 
 @pytest.mark.uses_curl
 def test_by_default_nothing_is_reached_and_each_denial_is_audited(make_sandbox, serve, internet):
-    server, events = serve(), []
+    server = serve()
+    events = []
     sandbox = make_sandbox(audit=events.append)
     result = sandbox.exec(f"curl -sS api.example.com; curl -sS 127.0.0.1:{server.port}")
     assert result.notes == [
@@ -227,8 +233,12 @@ sum(peers.pop(0).makefile("rb").read().endswith(b"hello") for _ in range(140))""
 @pytest.mark.contract
 @pytest.mark.uses_curl
 def test_loopback_entries_reach_the_hosts_own_servers_and_no_others(make_sandbox, serve):
-    plain, tls, named, other = serve(), serve("127.0.0.1"), serve(), serve()
-    events, ports = [], [f"127.0.0.1:{plain.port}", f"127.0.0.1:{tls.port}"]
+    plain = serve()
+    tls = serve("127.0.0.1")
+    named = serve()
+    other = serve()
+    events = []
+    ports = [f"127.0.0.1:{plain.port}", f"127.0.0.1:{tls.port}"]
     sandbox = make_sandbox(
         network=[*ports, f"localhost:{named.port}"],
         private_hosts=["localhost"],
@@ -315,7 +325,8 @@ def test_a_download_that_nobody_reads_is_not_buffered(online, web, eventually):
 def test_bandwidth_is_shared_by_all_connections_and_holds_each_way(make_sandbox, serve):
     server = serve()
     sandbox = make_sandbox(network=[f"127.0.0.1:{server.port}"], bandwidth_kbps=2000)
-    url, quarter_second = f"127.0.0.1:{server.port}", 65536
+    url = f"127.0.0.1:{server.port}"
+    quarter_second = 65536
     sandbox.files.write("body", bytes(4 * quarter_second))
     for command in (f"curl -s {url}/zeros?size={4 * quarter_second}", f"curl -s -T body {url}/"):
         began = time.monotonic()

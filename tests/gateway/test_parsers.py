@@ -31,7 +31,8 @@ class Recording(Wire):
 
 
 async def body_of(*pieces):
-    peer, body = Peer(Recording(*pieces), h11.SERVER), b""
+    peer = Peer(Recording(*pieces), h11.SERVER)
+    body = b""
     while not isinstance(event := await peer.receive(), h11.EndOfMessage):
         body += getattr(event, "data", b"")
     return body
@@ -59,13 +60,15 @@ async def test_a_body_may_be_all_white_space():
 
 
 async def test_reading_ahead_holds_one_read_at_most():
-    peer = Peer(wire := Recording(b"a", b"b"), h11.SERVER)
+    wire = Recording(b"a", b"b")
+    peer = Peer(wire, h11.SERVER)
     assert await peer.read_ahead() and await peer.read_ahead()
     assert wire.pieces == [b"b"]
 
 
 def hello(name):
-    out, context = ssl.MemoryBIO(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    out = ssl.MemoryBIO()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     with suppress(ssl.SSLWantReadError):
         context.wrap_bio(ssl.MemoryBIO(), out, server_hostname=name).do_handshake()

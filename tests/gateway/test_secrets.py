@@ -174,7 +174,8 @@ def test_it_is_nowhere_in_the_guests_environment_files_memory_or_save(agent, web
 
 @pytest.mark.uses_curl
 def test_it_reaches_a_literal_loopback_entry_without_tls_but_grants_no_access(make_sandbox, serve):
-    allowed, other = serve(), serve()
+    allowed = serve()
+    other = serve()
     hosts = [f"127.0.0.1:{server.port}" for server in (allowed, other)]
     sandbox = make_sandbox(network=hosts[:1], secrets={"KEY": Secret(VALUE, hosts)})
     result = sandbox.exec(f'curl -s -H "Authorization: $KEY" {hosts[0]}/echo {hosts[1]}')
@@ -219,7 +220,8 @@ def test_env_takes_what_only_sounds_like_one():
 
 @given(st.lists(st.sampled_from([b"abab", b"ab", b"ababc", b"\n", b"x", b"a"])), st.data())
 def test_masking_is_the_same_wherever_the_chunks_are_cut(parts, data):
-    secrets, whole = [b"abab", b"ababc"], b"".join(parts)
+    secrets = [b"abab", b"ababc"]
+    whole = b"".join(parts)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
     mask = Mask(secrets)
     pieces = [mask.feed(whole[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -6,7 +6,7 @@ import pytest
 from pydantic import SecretStr, ValidationError
 
 from agent_sandbox import InvalidArgumentError, Policy, Secret
-from agent_sandbox._policy.addresses import reach_of
+from agent_sandbox._policy.addresses import classify_address
 from agent_sandbox._policy.network import parse_rule
 
 VALUE = "hunter2-hunter2-hunter2"
@@ -81,15 +81,27 @@ def test_other_bad_fields_are_refused_by_name(fields):
 def test_a_wildcard_covers_subdomains_alone():
     rule = parse_rule("*.example.com")
     hosts = ["a.example.com", "a.b.example.com", "example.com", "notexample.com", "example.com.x"]
-    assert [rule.names(host) for host in hosts] == [True, True, False, False, False]
+    assert [rule.matches_host(host) for host in hosts] == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        *("/v2/", "/v10", "/V1/a", "//v1/a", "/v1/../admin", "/v1/..", "/v1/%2e%2E/admin"),
-        *("/v1/%252e%252e/admin", "/v1/..;/admin", "/v1/..\\admin", "/v1/a%2f..%2f..%2fadmin"),
-        *("/v1/%c0%ae%c0%ae/admin", "/v1/.%09./admin", "/v1/%ef%bc%8e./admin", "/v1/%u002e./a"),
+        "/v2/",
+        "/v10",
+        "/V1/a",
+        "//v1/a",
+        "/v1/../admin",
+        "/v1/..",
+        "/v1/%2e%2E/admin",
+        "/v1/%252e%252e/admin",
+        "/v1/..;/admin",
+        "/v1/..\\admin",
+        "/v1/a%2f..%2f..%2fadmin",
+        "/v1/%c0%ae%c0%ae/admin",
+        "/v1/.%09./admin",
+        "/v1/%ef%bc%8e./admin",
+        "/v1/%u002e./a",
     ],
 )
 def test_no_spelling_of_a_path_leaves_its_prefix(path):
@@ -121,7 +133,7 @@ def test_a_prefix_covers_what_is_beneath_it(path):
     ],
 )
 def test_an_address_is_judged_in_every_spelling(reach, addresses):
-    judged = {address: reach_of(ip_address(address)) for address in addresses.split()}
+    judged = {address: classify_address(ip_address(address)) for address in addresses.split()}
     assert judged == dict.fromkeys(addresses.split(), reach)
 
 

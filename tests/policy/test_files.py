@@ -64,6 +64,8 @@ def test_an_empty_file_sets_nothing(load):
         ('env = "THE_KEY"', "value = hunter2", "line 11: value: not valid TOML"),
         ('env = "THE_KEY"', 'value = "hunter2 "', "line 10: secrets.API_KEY: A Secret's value"),
         ('hosts = ["api', 'hosts = ["*api', "line 12: secrets.API_KEY.hosts: "),
+        ("X-Api-Key", "X Api Key", "line 13: secrets.API_KEY.header: A Secret's header"),
+        ("X-Api-Key", "Host", "line 13: secrets.API_KEY.header: The header Host"),
         ("header", "cpus", "line 13: secrets.API_KEY.cpus: there is no such key"),
         ("version = 1", "version = 2", "line 1: version: this release reads version 1"),
         ("version = 1", "[policy]", "line 1: policy: there is no such key"),

@@ -1,1 +1,1 @@
-"""A package index for the guest's pip, which offers what the policy allows of the host's own."""
+"""A package index for the guest's pip. It mirrors the allowed packages of the host's indexes."""

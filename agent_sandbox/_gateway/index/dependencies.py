@@ -1,7 +1,6 @@
-"""Which packages the policy allows, as what they depend on becomes known."""
+"""Decides which packages may be installed: those that the policy names, and their dependencies."""
 
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -9,57 +8,58 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from agent_sandbox._policy.packages import Wanted, leading_package, normalised, parse_package
+from agent_sandbox._policy.packages import Dependency, PackageSpec, parse_entry, parse_requirement
 
-_EXTRA = re.compile(r"""extra\s*==\s*['"]([^'"]*)""")
 _DEFAULT_BUILD_TOOLS = ("setuptools", "wheel")
-_READING_SECONDS = 60
-
-Requirement = tuple[Wanted, frozenset[str]]
-"""A package, and the extras that bring it in; none if it is always needed."""
+_READER_TIMEOUT_SECONDS = 60
 
 
-class Allowance:
+class Allowlist:
     """The policy's packages, and those that the files fetched so far depend on."""
 
     def __init__(self, entries: Iterable[str]) -> None:
-        self._entries = [parse_package(entry) for entry in entries]
-        self._requirements: dict[str, set[Requirement]] = {}
-        self.is_total = any(entry.name == "*" for entry in self._entries)
+        self._entries = [parse_entry(entry) for entry in entries]
+        self._dependencies: dict[str, set[Dependency]] = {}
+        self.allows_everything = any(entry.name == "*" for entry in self._entries)
 
-    def learn(self, name: str, requirements: Iterable[Requirement]) -> None:
-        self._requirements.setdefault(name, set()).update(requirements)
+    def add_dependencies(self, name: str, dependencies: Iterable[Dependency]) -> None:
+        self._dependencies.setdefault(name, set()).update(dependencies)
 
-    def covers(self, name: str) -> bool:
+    def allows(self, name: str) -> bool:
+        """Search the known dependency graph for `name`, starting from the policy's entries."""
         pending = [
-            Wanted(known, entry.extras)
+            PackageSpec(known, entry.extras)
             for entry in self._entries
-            for known in (name, *self._requirements)
-            if entry.covers(known)
+            for known in (name, *self._dependencies)
+            if entry.matches(known)
         ]
         seen = set(pending)
         while pending:
-            if (wanted := pending.pop()).name == name:
+            package = pending.pop()
+            if package.name == name:
                 return True
-            for needed, extras in self._requirements.get(wanted.name, ()):
-                if needed not in seen and (not extras or extras & wanted.extras):
-                    seen.add(needed)
-                    pending.append(needed)
+            for dependency, for_extras in self._dependencies.get(package.name, ()):
+                is_needed = not for_extras or not for_extras.isdisjoint(package.extras)
+                if is_needed and dependency not in seen:
+                    seen.add(dependency)
+                    pending.append(dependency)
         return False
 
 
-def requirements_in(filename: str, archive: IO[bytes]) -> list[Requirement]:
-    """Blocks. What cannot be read names nothing, and the guest's pip will say what is wrong."""
-    lines: list[str] = [] if filename.endswith(".whl") else [*_DEFAULT_BUILD_TOOLS]
-    reader = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reader.py")), filename]
+def requirements_in(filename: str, archive: IO[bytes]) -> list[Dependency]:
+    """Read the dependencies that a wheel or a source archive declares. This blocks.
+
+    An unreadable archive declares none, and the guest's pip will say what is wrong with it.
+    """
+    lines: list[str] = [] if filename.endswith(".whl") else list(_DEFAULT_BUILD_TOOLS)
+    reader = Path(__file__).with_name("reader.py")
     with suppress(subprocess.SubprocessError):
-        lines += json.loads(
-            subprocess.check_output(
-                reader, stdin=archive, stderr=subprocess.DEVNULL, timeout=_READING_SECONDS
-            )
+        output = subprocess.check_output(
+            [sys.executable, "-I", "-S", str(reader), filename],
+            stdin=archive,
+            stderr=subprocess.DEVNULL,
+            timeout=_READER_TIMEOUT_SECONDS,
         )
-    return [
-        (wanted, frozenset(map(normalised, _EXTRA.findall(line))))
-        for line in lines
-        if (wanted := leading_package(line)) is not None
-    ]
+        lines += json.loads(output)
+    parsed = map(parse_requirement, lines)
+    return [dependency for dependency in parsed if dependency is not None]

@@ -8,14 +8,17 @@ from html import escape
 from html.parser import HTMLParser
 from urllib.parse import quote, unquote, urldefrag, urljoin, urlsplit
 
-from agent_sandbox._policy.packages import normalised
+from agent_sandbox._policy.packages import normalize_name
 
 _FILENAME = re.compile(r"\w[\w.+!-]{0,240}\.(whl|tar\.gz|zip)", re.ASCII)
 _HASH = re.compile(r"(sha256|sha384|sha512|md5)=[0-9a-f]{32,128}")
+_MAX_SPECIFIER_CHARS = 200
 
 
 @dataclass(frozen=True)
 class Distribution:
+    """One file of a package. Its URL may hold a token, and never reaches the guest."""
+
     filename: str
     url: str = field(repr=False)
     hash: str = ""
@@ -23,35 +26,44 @@ class Distribution:
     yanked: bool = False
 
 
-def read_page(name: str, url: str, kind: str, content: bytes) -> list[Distribution]:
-    """The package's files. Raises ValueError if it is no such page."""
+def read_page(name: str, url: str, content_type: str, content: bytes) -> list[Distribution]:
+    """Return the package's files, or raise ValueError if this is not an index page."""
     text = content.decode(errors="replace")
+    parse = _from_json if "json" in content_type else _from_html
     try:
-        found = list(_from_json(url, text) if "json" in kind else _from_html(url, text))
+        files = list(parse(url, text))
     except (LookupError, TypeError, AttributeError, AssertionError, RecursionError) as error:
         raise ValueError from error
-    # JSON may hold half a character, which can be neither requested nor written into a page.
-    sound = (file for file in found if file.url.isprintable())
-    return [file for file in sound if belongs_to(name, file.filename)]
+    # JSON may hold a lone surrogate, which can be neither requested nor written into a page.
+    return [file for file in files if file.url.isprintable() and belongs_to(name, file.filename)]
 
 
 def belongs_to(name: str, filename: str) -> bool:
-    """A folder of links holds the files of many packages: `a-b-1.zip` is not one of `a`."""
-    is_named = re.match(rf"{re.escape(name)}-v?[0-9]", normalised(filename))
-    if filename.endswith(".whl"):
-        is_named = is_named if normalised(filename.partition("-")[0]) == name else None
-    return bool(is_named and _FILENAME.fullmatch(filename))
+    """Return whether the file is one of that package's. `a-b-1.zip` is not one of `a`'s.
+
+    `packaging`'s parsers of file names would refuse old versions that pip can still install.
+    """
+    if not _FILENAME.fullmatch(filename):
+        return False
+    if filename.endswith(".whl") and normalize_name(filename.partition("-")[0]) != name:
+        return False
+    return re.match(rf"{re.escape(name)}-v?[0-9]", normalize_name(filename)) is not None
 
 
 def write_page(name: str, files: Iterable[Distribution]) -> str:
-    links = (
-        f'<a href="/files/{name}/{quote(file.filename)}{"#" if file.hash else ""}{file.hash}"'
-        + (f' data-requires-python="{escape(file.requires_python)}"' * bool(file.requires_python))
-        + (' data-yanked=""' * file.yanked)
-        + f">{file.filename}</a>\n"
-        for file in files
-    )
-    return f"<!DOCTYPE html>\n<html><body>\n{''.join(links)}</body></html>\n"
+    """Return an index page whose links lead to the gateway."""
+    links = "".join(_link(name, file) for file in files)
+    return f"<!DOCTYPE html>\n<html><body>\n{links}</body></html>\n"
+
+
+def _link(name: str, file: Distribution) -> str:
+    fragment = f"#{file.hash}" if file.hash else ""
+    attributes = f'href="/files/{name}/{quote(file.filename)}{fragment}"'
+    if file.requires_python:
+        attributes += f' data-requires-python="{escape(file.requires_python)}"'
+    if file.yanked:
+        attributes += ' data-yanked=""'
+    return f"<a {attributes}>{file.filename}</a>\n"
 
 
 def _from_json(url: str, text: str) -> Iterator[Distribution]:
@@ -61,7 +73,8 @@ def _from_json(url: str, text: str) -> Iterator[Distribution]:
 
 
 def _from_html(url: str, text: str) -> Iterator[Distribution]:
-    (page := _Page()).feed(text)
+    page = _Page()
+    page.feed(text)
     base = urljoin(url, page.base)
     for link in page.links:
         yield _file(
@@ -72,12 +85,13 @@ def _from_html(url: str, text: str) -> Iterator[Distribution]:
 def _file(base: str, link: str, requires_python: object, yanked: object) -> Distribution:
     url, fragment = urldefrag(urljoin(base, link))
     digest = fragment.rpartition("#")[2]
+    specifier = str(requires_python or "")[:_MAX_SPECIFIER_CHARS]
     return Distribution(
-        unquote(urlsplit(url).path.rpartition("/")[2]),
-        url,
-        digest if _HASH.fullmatch(digest) else "",
-        "".join(filter(str.isprintable, str(requires_python or "")[:200])),
-        bool(yanked),
+        filename=unquote(urlsplit(url).path.rpartition("/")[2]),
+        url=url,
+        hash=digest if _HASH.fullmatch(digest) else "",
+        requires_python="".join(filter(str.isprintable, specifier)),
+        yanked=bool(yanked),
     )
 
 

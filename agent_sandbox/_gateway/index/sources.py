@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from itertools import takewhile
 from netrc import NetrcParseError
 from os import environ
 from pathlib import Path
@@ -25,33 +24,41 @@ from agent_sandbox._provision.pip_config import pip_settings
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.5"
 _MAX_PAGE_BYTES = 64 * 1024 * 1024
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 # httpx logs each URL, and an index's may hold a token. This is set in the gateway's own tasks.
-_asking_an_index = ContextVar("agent_sandbox.index", default=False)
-logging.getLogger("httpx").addFilter(lambda _: not _asking_an_index.get())
+_in_index_request = ContextVar("agent_sandbox.index", default=False)
+logging.getLogger("httpx").addFilter(lambda _: not _in_index_request.get())
 
 
 class Sources:
+    """A client for the host's indexes and `find-links`. Creating one blocks."""
+
     def __init__(self) -> None:
-        """Blocks."""
         pip = pip_settings()
-        indexes = [pip.get("index-url") or _pips_default(), *pip.get("extra-index-url", "").split()]
+        indexes = [pip.get("index-url") or _default_index_url()]
+        indexes += pip.get("extra-index-url", "").split()
         if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
             indexes = []
         self._logins: dict[httpx.URL, httpx.Auth] = {}
         self._indexes = [self._without_login(index).rstrip("/") for index in indexes]
-        self._links = [self._without_login(place) for place in pip.get("find-links", "").split()]
+        self._links = [
+            self._without_login(location) for location in pip.get("find-links", "").split()
+        ]
         self._netrc: httpx.Auth | None = None
         with suppress(OSError, NetrcParseError):
             self._netrc = httpx.NetRCAuth(environ.get("NETRC"))
         self._client = _client(pip)
 
     async def files_of(self, name: str) -> dict[str, Distribution]:
-        """As for pip, an index that fails matters only if no other has the package."""
+        """Return the package's files by name, from all sources. The earliest source wins.
+
+        As with pip, an index that fails is an error only if no other has the package.
+        """
         found: dict[str, Distribution] = {}
         failure = None
-        for url in (*(f"{index}/{name}/" for index in self._indexes), *self._links):
+        index_pages = [f"{index}/{name}/" for index in self._indexes]
+        for url in index_pages + self._links:
             try:
                 files = await self._page(name, url)
             except Unreachable as error:
@@ -92,16 +99,17 @@ class Sources:
                     content += data
                     if len(content) > _MAX_PAGE_BYTES:
                         raise Unreachable(f"its index page is over {_MAX_PAGE_BYTES} bytes")
-            kind = response.headers.get("content-type", "")
-            reading = in_thread(read_page, name, str(response.url), kind, bytes(content))
+            content_type = response.headers.get("content-type", "")
+            reading = in_thread(read_page, name, str(response.url), content_type, bytes(content))
             files = await run_to_completion(reading)
         except (ValueError, OSError):
             raise Unreachable("the host's package index sent a page that cannot be read") from None
+        # A remote page must not be able to link to the host's files.
         return [file for file in files if file.url.startswith(("http://", "https://"))]
 
     @asynccontextmanager
     async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
-        _asking_an_index.set(True)
+        _in_index_request.set(True)
         try:
             target = httpx.URL(url)
             login = _login_in(target) or self._login_for(target)
@@ -112,19 +120,23 @@ class Sources:
             raise Unreachable(f"the host's package index failed ({type(error).__name__})") from None
 
     def _login_for(self, url: httpx.URL) -> httpx.Auth | None:
-        """That of the index on its scheme, host and port whose path is most like its own."""
+        """Return the login of the index with the same origin and the most similar path."""
         indexes = [index for index in self._logins if _origin(index) == _origin(url)]
         if not indexes:
             return self._netrc
-        return self._logins[max(indexes, key=lambda i: _shared_depth(i, url))]
+        closest = max(indexes, key=lambda index: _shared_depth(index, url))
+        return self._logins[closest]
 
-    def _without_login(self, place: str) -> str:
-        if "://" not in place and not place.startswith("file:"):
-            return Path(place).expanduser().absolute().as_uri()
-        if login := _login_in(url := httpx.URL(place)):
+    def _without_login(self, location: str) -> str:
+        """Turn a path or a URL into a URL without a login. Its login is kept for later requests."""
+        if "://" not in location and not location.startswith("file:"):
+            return Path(location).expanduser().absolute().as_uri()
+        url = httpx.URL(location)
+        login = _login_in(url)
+        if login is not None:
             self._logins[url] = login
             return str(url.copy_with(userinfo=b""))
-        return place
+        return location
 
 
 def _client(pip: dict[str, str]) -> httpx.AsyncClient:
@@ -136,14 +148,14 @@ def _client(pip: dict[str, str]) -> httpx.AsyncClient:
     proxy = pip.get("proxy") or None
 
     def unverified(host: str) -> httpx.AsyncHTTPTransport:
-        usual = (
-            None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get("https")
-        )
-        return httpx.AsyncHTTPTransport(verify=False, proxy=proxy or usual)
+        host_proxy = proxy
+        if host_proxy is None and not urllib.request.proxy_bypass(host):
+            host_proxy = urllib.request.getproxies().get("https")
+        return httpx.AsyncHTTPTransport(verify=False, proxy=host_proxy)
 
     mounts = {f"https://{host}": unverified(host) for host in pip.get("trusted-host", "").split()}
     return httpx.AsyncClient(
-        verify=context, proxy=proxy, mounts=mounts, follow_redirects=True, timeout=_SECONDS
+        verify=context, proxy=proxy, mounts=mounts, follow_redirects=True, timeout=_TIMEOUT_SECONDS
     )
 
 
@@ -157,8 +169,13 @@ def _login_in(url: httpx.URL) -> httpx.Auth | None:
 
 
 def _shared_depth(one: httpx.URL, other: httpx.URL) -> int:
-    pairs = zip(one.path.split("/"), other.path.split("/"), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    """Count the leading path segments that the two have in common."""
+    depth = 0
+    for segment, other_segment in zip(one.path.split("/"), other.path.split("/"), strict=False):
+        if segment != other_segment:
+            break
+        depth += 1
+    return depth
 
 
 def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
@@ -171,15 +188,19 @@ def _path_of(url: str) -> Path:
 
 def _local_page(name: str, url: str) -> list[Distribution]:
     path = _path_of(url)
-    if (page := path / "index.html" if path.is_dir() else path).is_file():
+    page = path / "index.html" if path.is_dir() else path
+    if page.is_file():
         return read_page(name, page.as_uri(), "text/html", page.read_bytes())
     files = sorted(path.iterdir()) if path.is_dir() else []
     return [Distribution(f.name, f.as_uri()) for f in files if belongs_to(name, f.name)]
 
 
 @cache
-def _pips_default() -> str:
-    """Asked in another process, because importing pip changes how this one logs."""
+def _default_index_url() -> str:
+    """Ask pip in another process, because importing it would change how this one logs.
+
+    `pip config` does not report defaults.
+    """
     code = "from pip._internal.models.index import PyPI; print(PyPI.simple_url)"
     asked = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     if asked.returncode:
