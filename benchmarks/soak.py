@@ -30,10 +30,12 @@ from agent_sandbox._agents.runs import APPLICATION
 from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._supervisor import procfs
 
-ROUNDS, WARM_UP_ROUNDS = 10, 3
-# After warm-up, at rest. The allocator keeps some of what is freed, and bounded caches fill.
-MAX_GROWTH_MIB, MAX_GROWTH_OF_OBJECTS = 16, 0.01
-STEP = "audit_log = globals().get('audit_log', '') + {token!r}; print({token!r}); audit_log"
+ROUNDS = 10
+WARM_UP_ROUNDS = 3
+# Some growth after the warm-up is normal: the allocator keeps freed memory, and caches fill.
+MAX_GROWTH_MIB = 16
+MAX_GROWTH_OF_OBJECTS = 0.01
+STEP = "history = globals().get('history', '') + {token!r}; print({token!r}); history"
 
 
 class Footprint(NamedTuple):
@@ -69,7 +71,7 @@ class Tally:
             self.faults.append(fault)
 
     @contextmanager
-    def refusable(self) -> Iterator[None]:
+    def allowing_errors(self) -> Iterator[None]:
         """A kill may end an operation with one of the library's errors, and with no other."""
         try:
             yield
@@ -82,67 +84,77 @@ class AuditLog:
     """What one sandbox must hold: every token that it was given since its last announced loss."""
 
     def __init__(self, tally: Tally, possible: frozenset[str] = frozenset({""})) -> None:
-        self.tally, self.possible = tally, possible
-        self.owes_word_of_loss = False
+        self.tally = tally
+        self.possible = possible
+        self.must_announce_loss = False
 
     def step(self, run_code: Callable[[str], Result], token: str) -> None:
-        result = self._heard(run_code(STEP.format(token=token)), token)
+        result = self._check(run_code(STEP.format(token=token)), token)
         if result.ok:
             held = (result.value or "").strip("'")
-            expected = {audit_log + token for audit_log in self.possible}
+            expected = {history + token for history in self.possible}
             self.tally.require(held in expected, f"held {held!r}, and not one of {expected}")
             self.possible = frozenset({held})
-        if result.state_lost:  # perhaps just after it had answered
+        if result.state_lost:  # The loss may have come just after the answer.
             self.possible |= {""}
 
     def echo(self, sandbox: Sandbox, token: str) -> None:
-        self._heard(sandbox.exec(["echo", token]), token)
+        self._check(sandbox.exec(["echo", token]), token)
 
-    def _heard(self, result: Result, token: str) -> Result:
-        tally, said = self.tally, f"{token}\n"
+    def _check(self, result: Result, token: str) -> Result:
+        tally = self.tally
+        expected = f"{token}\n"
         tally.count("calls")
         if result.state_lost:
             tally.count("losses announced")
             self.possible = self.possible | {""} if result.ok else frozenset({""})
-        tally.require(result.state_lost or not self.owes_word_of_loss, "a loss went unannounced")
+        tally.require(result.state_lost or not self.must_announce_loss, "a loss went unannounced")
         # In the moment before its guest ends, a call may fail as any code can.
-        self.owes_word_of_loss = not (result.ok or result.state_lost)
-        was_cut = not result.ok and said.startswith(result.stdout)
-        tally.require(was_cut or (result.ok and result.stdout == said), f"{token}: {result!r}")
+        self.must_announce_loss = not (result.ok or result.state_lost)
+        was_cut = not result.ok and expected.startswith(result.stdout)
+        tally.require(was_cut or (result.ok and result.stdout == expected), f"{token}: {result!r}")
         return result
 
 
 class Soak:
     def __init__(self, options: argparse.Namespace, pool: Pool, scratch: Path) -> None:
-        self.options, self.pool, self.scratch, self.tally = options, pool, scratch, Tally()
-        self.shape = shape_of(options)
-        self.tool = CodeTool(**self.shape, pool=pool, max_tokens=200, model=len)
+        self.options = options
+        self.pool = pool
+        self.scratch = scratch
+        self.tally = Tally()
+        self.sandbox_options = sandbox_options_for(options)
+        self.tool = CodeTool(**self.sandbox_options, pool=pool, max_tokens=200, model=len)
 
     def agent(self, number: int) -> None:
         """One sandbox's life. The seed fixes what it does, though not whom its kills hit."""
-        dice = random.Random(f"{self.options.seed}/{number}")
+        rng = random.Random(f"{self.options.seed}/{number}")
         calls, extra = divmod(self.options.calls, self.options.sandboxes)
         tokens = [f"{number}.{call};" for call in range(calls + (number < extra))]
-        kill_at = dice.choice(tokens) if dice.random() < self.options.kill_rate else None
+        kill_at = rng.choice(tokens) if rng.random() < self.options.kill_rate else None
 
         def paced() -> Iterator[str]:
             for token in tokens:
                 if token == kill_at:
-                    self.kill_a_guest(dice)
+                    self.kill_a_guest(rng)
                 yield token
 
         self.tally.count("sandboxes")
-        if (way := number % 4) == 0:
-            self.converse(f"user-{number}" if dice.random() < 0.5 else None, paced())
+        way = number % 4
+        if way == 0:
+            self.converse(f"user-{number}" if rng.random() < 0.5 else None, paced())
             return
         sandbox = None
         for _ in range(5):
-            with self.tally.refusable():
-                sandbox = self.pool.acquire(**self.shape) if way == 1 else Sandbox(**self.shape)
+            with self.tally.allowing_errors():
+                sandbox = (
+                    self.pool.acquire(**self.sandbox_options)
+                    if way == 1
+                    else Sandbox(**self.sandbox_options)
+                )
                 break
         assert sandbox is not None, "five starts in a row failed"
         try:
-            self.use(sandbox, dice, paced())
+            self.use(sandbox, rng, paced())
         finally:
             sandbox.close()
 
@@ -152,82 +164,85 @@ class Soak:
             assert isinstance(call, Call)
             return call.finish(Allow()).result
 
-        audit_log = AuditLog(self.tally)
+        history = AuditLog(self.tally)
         with scope(key) as conversation:
             for token in tokens:
-                with self.tally.refusable():
-                    audit_log.step(run_code, token)
+                with self.tally.allowing_errors():
+                    history.step(run_code, token)
         conversation.close()
 
-    def use(self, sandbox: Sandbox, dice: random.Random, tokens: Iterator[str]) -> None:
-        audit_log = AuditLog(self.tally)
+    def use(self, sandbox: Sandbox, rng: random.Random, tokens: Iterator[str]) -> None:
+        history = AuditLog(self.tally)
         for token in tokens:
-            with self.tally.refusable():
-                if dice.random() < 0.1:
-                    audit_log.echo(sandbox, token)
+            with self.tally.allowing_errors():
+                if rng.random() < 0.1:
+                    history.echo(sandbox, token)
                 else:
-                    audit_log.step(sandbox.run_code, token)
-            with self.tally.refusable():
-                if (roll := dice.random()) < 0.003:
-                    self.fork(sandbox, audit_log, token)
+                    history.step(sandbox.run_code, token)
+            with self.tally.allowing_errors():
+                roll = rng.random()
+                if roll < 0.003:
+                    self.fork(sandbox, history, token)
                 elif roll < 0.006:
                     sandbox.pause()
                     self.tally.count("pauses")
                 elif roll < 0.05:
-                    self.transfer(
-                        sandbox, audit_log, token, dice.randbytes(dice.randrange(1 << 19))
-                    )
+                    self.transfer(sandbox, history, token, rng.randbytes(rng.randrange(1 << 19)))
 
-    def fork(self, sandbox: Sandbox, audit_log: AuditLog, token: str) -> None:
+    def fork(self, sandbox: Sandbox, history: AuditLog, token: str) -> None:
         copy = sandbox.fork()
         try:
             self.tally.count("forks")
-            AuditLog(self.tally, audit_log.possible).step(copy.run_code, f"fork-of-{token}")
+            AuditLog(self.tally, history.possible).step(copy.run_code, f"fork-of-{token}")
         finally:
             copy.close()
 
-    def transfer(self, sandbox: Sandbox, audit_log: AuditLog, token: str, data: bytes) -> None:
+    def transfer(self, sandbox: Sandbox, history: AuditLog, token: str, data: bytes) -> None:
         sandbox.files.write(token, data)
+        copy = self.scratch / token
         try:
-            sandbox.files.download(token, copy := self.scratch / token)
+            sandbox.files.download(token, copy)
         except FileNotFoundError:
-            audit_log.owes_word_of_loss = True
+            history.must_announce_loss = True
             return
         self.tally.count("transfers")
         self.tally.require(copy.read_bytes() == data, f"{token} came back changed")
         copy.unlink()
 
-    def kill_a_guest(self, dice: random.Random) -> None:
-        """Any of our own, whatever it is doing. On gVisor, its kernel or file server may be hit."""
-        if guests := [pid for supervisor in supervisors() for pid in procfs.children(supervisor)]:
-            guest = guests[int(dice.random() * len(guests))]
+    def kill_a_guest(self, rng: random.Random) -> None:
+        """Kill any guest of ours. On gVisor, its kernel or its file server may be hit."""
+        guests = [pid for supervisor in supervisors() for pid in procfs.children(supervisor)]
+        if guests:
+            guest = guests[int(rng.random() * len(guests))]
             parts = [guest, *procfs.children(guest)]
             with suppress(ProcessLookupError):
-                os.kill(parts[int(dice.random() * len(parts))], signal.SIGKILL)
+                os.kill(parts[int(rng.random() * len(parts))], signal.SIGKILL)
                 self.tally.count("kills")
 
     def at_rest(self) -> Footprint:
-        with self.tally.refusable():
-            self.pool.prewarm(**self.shape)
+        with self.tally.allowing_errors():
+            self.pool.prewarm(**self.sandbox_options)
         for thread in threading.enumerate():
             if thread.name == "agent-sandbox-worker":
                 thread.join()
         return Footprint.now()
 
 
-def shape_of(options: argparse.Namespace) -> dict[str, object]:
+def sandbox_options_for(options: argparse.Namespace) -> dict[str, object]:
     policy = Policy(memory_mb=256, timeout=600)
     return {"policy": policy, "image": Image.minimal(), "backend": options.backend}
 
 
 def soak(options: argparse.Namespace, scratch: Path) -> tuple[Tally, list[Footprint], list[str]]:
-    with Sandbox(**shape_of(options)) as first:
-        owners_folder = first._session.running_guest.machine.folder.parent
-    leaks, footprints = Leaks(owners_folder, scratch), []
+    with Sandbox(**sandbox_options_for(options)) as first:
+        private_folder = first._session.running_guest.machine.folder.parent
+    leaks = Leaks(private_folder, scratch)
+    footprints = []
     with Pool(warm=2, max_live=options.agents) as pool:
         run = Soak(options, pool, scratch)
-        for turn in range(ROUNDS):
-            first, last = (options.sandboxes * n // ROUNDS for n in (turn, turn + 1))
+        for round_number in range(ROUNDS):
+            first = options.sandboxes * round_number // ROUNDS
+            last = options.sandboxes * (round_number + 1) // ROUNDS
             with ThreadPoolExecutor(options.agents) as agents:
                 list(agents.map(run.agent, range(first, last)))
             footprints.append(run.at_rest())
@@ -236,13 +251,15 @@ def soak(options: argparse.Namespace, scratch: Path) -> tuple[Tally, list[Footpr
 
 
 def judge(tally: Tally, footprints: list[Footprint]) -> None:
-    counts, warm, last = tally.counts, footprints[0], footprints[-1]
+    counts = tally.counts
+    warm = footprints[0]
+    last = footprints[-1]
     # A fork announces its parent's loss too.
     explained = counts["losses announced"] <= counts["kills"] + counts["forks"]
     tally.require(explained, "more sandboxes were lost than were killed")
     tally.require(counts["errors"] <= counts["kills"], "there were more errors than kills")
     tally.require(last.mebibytes <= warm.mebibytes + MAX_GROWTH_MIB, "memory grew")
-    # By the usual round, since a late import, as for the first fork, is no leak.
+    # The median round counts, since a late import, as for the first fork, is no leak.
     growth = [after.objects - before.objects for before, after in pairwise(footprints)]
     steady = statistics.median(growth) * len(growth)
     tally.require(steady <= warm.objects * MAX_GROWTH_OF_OBJECTS, "objects piled up")
@@ -260,18 +277,23 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=60, help="after which it fails")
     options = parser.parse_args()
-    options.calls = 25 * options.sandboxes if options.calls is None else options.calls
-    if not (ROUNDS <= options.sandboxes <= options.calls and options.agents > 0 < options.minutes):
+    if options.calls is None:
+        options.calls = 25 * options.sandboxes
+    has_enough_work = ROUNDS <= options.sandboxes <= options.calls
+    if not (has_enough_work and options.agents > 0 and options.minutes > 0):
         parser.error(f"it needs {ROUNDS} sandboxes or more, a call for each, an agent and time")
     return options
 
 
 def main() -> int:
-    options, began = parse(), time.monotonic()
+    options = parse()
+    began = time.monotonic()
     faulthandler.dump_traceback_later(options.minutes * 60, exit=True)
     with adopting_orphans(), tempfile.TemporaryDirectory() as scratch:
         tally, footprints, left = soak(options, Path(scratch))
-    wrong, warm, last = len(tally.faults), footprints[WARM_UP_ROUNDS - 1], footprints[-1]
+    wrong = len(tally.faults)
+    warm = footprints[WARM_UP_ROUNDS - 1]
+    last = footprints[-1]
     judge(tally, footprints[WARM_UP_ROUNDS - 1 :])
     rows = {
         "backend, agents, seed": f"{options.backend}, {options.agents}, {options.seed}",
@@ -279,7 +301,7 @@ def main() -> int:
         **dict(sorted(tally.counts.items())),
         "wrong or crossed answers": wrong,
         "leaks": len(left),
-        "owner's memory after warm-up, at the end": (
+        "host process's memory after warm-up, at the end": (
             f"{warm.mebibytes:.1f}, {last.mebibytes:.1f} MiB"
         ),
         **{f"its {name}": f"{warm[n]}, {last[n]}" for n, name in enumerate(warm._fields) if n},

@@ -99,9 +99,8 @@ def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests,
 
 @pytest.mark.slow
 def test_gvisor_is_ended_if_it_stays_over_its_memory(gvisor):
-    gvisor._session._guest.machine.process.on_memory_pressure = lambda: (
-        None
-    )  # The guest is not warned.
+    # As if the guest ignored each warning.
+    gvisor._session.running_guest.machine.process.on_memory_pressure = lambda: None
     result = gvisor.run_code("import time; big = b'x' * 300 * 2**20; time.sleep(50)")
     assert (result.status, result.state_lost) == ("out_of_memory", True)
     assert gvisor.run_code("1").ok

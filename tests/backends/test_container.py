@@ -21,7 +21,7 @@ import time
 from agent_sandbox import Image, Policy, Sandbox
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="container")
 sandbox.run_code("1")
-print(sandbox._session._guest.machine.process._name, flush=True)
+print(sandbox._session.running_guest.machine.process._name, flush=True)
 time.sleep(600)
 """
 
@@ -46,7 +46,7 @@ def test_it_has_no_capabilities_and_can_gain_none(sandbox):
 def test_the_engine_is_given_every_limit_and_keeps_no_log(make_sandbox):
     sandbox = make_sandbox(max_processes=20)
     sandbox.run_code("1")
-    name = sandbox._session._guest.machine.process._name
+    name = sandbox._session.running_guest.machine.process._name
     given = json.loads(find_engine().call("inspect", name))[0]["HostConfig"]
     assert (given["Memory"], given["MemorySwap"]) == (256 << 20, 256 << 20)
     assert (given["CpuQuota"], given["PidsLimit"]) == (given["CpuPeriod"], 21)
