@@ -18,7 +18,7 @@ def _link_to_host(kind: str) -> HostLink:
 
 def main() -> None:
     # shutil would load these and their C libraries into the memory of every guest.
-    for unused in ("bz2", "lzma", "zlib"):
+    for unused in ("bz2", "lzma"):
         sys.modules[unused] = None  # type: ignore[assignment]
     from .server import serve
 
