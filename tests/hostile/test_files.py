@@ -132,7 +132,7 @@ def test_outputs_go_through_no_link_and_replace_nothing(hostile, folder):
     result = hostile({"run_code": script, "read_file": A_BYTE}).run_code("1")
     assert all(file.host_path.resolve().is_relative_to(folder) for file in result.files)
     assert not any(os.access(file.host_path, os.X_OK) for file in result.files)
-    assert (len(result.files), (folder / "mine").read_text()) == (len(names), "kept")
+    assert (len(result.files), (folder / "mine").read_text()) == (len(set(names)), "kept")
 
 
 def test_outputs_are_held_to_what_arrives_and_not_to_what_is_claimed(hostile, folder):
