@@ -71,6 +71,7 @@ class Server:
         add(messages.RelieveMemory, self._relieve_memory)
         add(messages.RunCode, self._interpreters.run)
         add(messages.Exec, self._commands.exec)
+        add(messages.ReportOutputsAgain, self._reporter.report_outputs_again)
         add(messages.Spawn, self._commands.spawn)
         add(messages.Kill, self._commands.kill)
         add(messages.Connect, _connect)

@@ -58,7 +58,6 @@ class AuditLog:
         self._common_actor = actor
         """The part of the path that all agents who have used the sandbox have in common."""
         self._calls: list[Operation] = []
-        self.operations_under_way = 0
         self._callers_span: object = None
         self._dispatcher = Dispatcher()
 
@@ -131,7 +130,6 @@ class AuditLog:
             return None
         self.note_caller()
         operation = Operation(self._current_client() or self._background_client())
-        self.operations_under_way += 1
         try:
             await self._dispatcher.confirm(self._send(event, fields, operation, opens_span=True))
         except BaseException as error:
@@ -145,7 +143,6 @@ class AuditLog:
     def finish(self, operation: Operation | None, **fields: object) -> None:
         """Emit the `result` of an operation that `begin` returned."""
         if operation is not None:
-            self.operations_under_way -= 1
             duration = round(time.perf_counter() - operation.began, 6)
             fields = {"status": "ok", "duration": duration} | fields
             self._send("result", fields, operation, is_after_action=True)

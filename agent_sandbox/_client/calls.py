@@ -50,6 +50,7 @@ class Call:
     def __init__(
         self, policy: Policy, live: LiveOutput | None = None, pipes: Pipes | None = None
     ) -> None:
+        self.stream_id: int | None = None
         self._policy = policy
         self._live = live
         self._pipes = pipes
@@ -81,6 +82,7 @@ class Call:
         started = time.perf_counter()
         try:
             async with guest.request(request) as stream:
+                self.stream_id = stream.id
                 await self._exchange(stream, stdin)
         except SandboxLostError:
             self._loss_reason = guest.channel.broken

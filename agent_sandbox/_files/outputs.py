@@ -6,19 +6,19 @@ the next call delivers whatever a cancellation or a fault of the host's disk lef
 
 import asyncio
 import errno
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Event
-from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.guest import Guest, GuestRefused
 from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._client.transfers import pull
 from agent_sandbox._errors import FileError, SandboxLostError, host_file_error
 from agent_sandbox._files.exports import Exporter
 from agent_sandbox._policy import MIB
-from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, ReadFile
+from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, ReadFile, ReportOutputsAgain
 from agent_sandbox._rendering.cleaning import without_surrogates
 from agent_sandbox._result import OutputFile
 
@@ -69,6 +69,7 @@ class Outputs:
         self._charged_bytes = 0
         self._owed: dict[str, _Item] = {}
         self._forgotten_count = 0
+        self._unread_reports: set[int] = set()
         self._lock = asyncio.Lock()
 
     def set_folder(self, folder: Path | None) -> None:
@@ -77,6 +78,20 @@ class Outputs:
             self._folder = folder
             self._charges = {}
             self._charged_bytes = 0
+
+    def note_unread_report(self, stream_id: int | None) -> None:
+        """For a cancelled call, whose list of changed files may have been on its way."""
+        if stream_id is not None:
+            self._unread_reports.add(stream_id)
+
+    async def recover_unread_reports(self, guest: Guest) -> None:
+        """Call this before each call, so that its report includes those files."""
+        if self._unread_reports:
+            streams = list(self._unread_reports)
+            # The call that follows finds out if the guest is lost.
+            with suppress(SandboxLostError, GuestRefused):
+                await guest.ask(ReportOutputsAgain(streams=streams))
+            self._unread_reports.difference_update(streams)
 
     async def deliver(
         self, guest: Guest, changed: list[FileEntry], audit_log: AuditLog

@@ -223,6 +223,12 @@ class Exec(Request[CallEnded]):
     timeout: float
 
 
+class ReportOutputsAgain(Request[Done]):
+    """Have the next call list the files that these calls listed, since nobody read that."""
+
+    streams: list[int]
+
+
 # Background processes and forwarded ports, whose streams stay open for as long as they last.
 
 

@@ -123,12 +123,23 @@ async def _run(
             guest = await session.guest()
             fields = request_fields(gate_request)
             async with audit_log.operation("call", timeout=request.timeout, **fields) as recorded:
-                await call.run(guest, request, stdin)
+                await _send(session, guest, call, request, stdin)
                 result = await _complete_result(session, guest, call)
                 if audit_log.is_on:
                     recorded |= result_fields(result)
                     _audit_limits(session, guest, call, result, request.timeout)
                 return result
+
+
+async def _send(
+    session: Session, guest: Guest, call: Call, request: RunCode | Exec, stdin: bytes | None
+) -> None:
+    await session.outputs.recover_unread_reports(guest)
+    try:
+        await call.run(guest, request, stdin)
+    except BaseException:
+        session.outputs.note_unread_report(call.stream_id)
+        raise
 
 
 async def _complete_result(session: Session, guest: Guest, call: Call) -> Result:

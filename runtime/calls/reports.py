@@ -10,6 +10,8 @@ from agent_sandbox._protocol.messages import (
     MAX_EXIT_CODE,
     CallEnded,
     CallText,
+    Done,
+    ReportOutputsAgain,
     Request,
     TextField,
 )
@@ -58,6 +60,10 @@ class Reporter:
         """Keep the next call from reporting the files that are in /outputs now."""
         self._outputs.take_changes()
 
+    async def report_outputs_again(self, stream: Stream, request: ReportOutputsAgain) -> None:
+        self._outputs.put_back(request.streams)
+        stream.write_reply(request, Done())
+
     def report(
         self,
         stream: Stream,
@@ -75,7 +81,7 @@ class Reporter:
         last_text = error.get("traceback") or outcome.value
         if last_text:
             transcript.add_on_new_line(_encode(last_text))
-        for batch in self._outputs.take_changes():
+        for batch in self._outputs.take_changes(stream.id):
             stream.write_message(batch)
         exit_code = outcome.exit_code
         if exit_code is not None and not 0 <= exit_code <= MAX_EXIT_CODE:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -13,13 +14,24 @@ from ..layout import OUTPUTS
 _BATCH_CHARACTERS = 8192
 _ENTRY_OVERHEAD_CHARACTERS = 8
 
+# The host asks for a report again before its next call, so only overlapping calls come between.
+_MAX_RECENT_REPORTS = 16
+
 
 class ChangedOutputs:
     def __init__(self) -> None:
         self._versions: dict[str, tuple[int, int, int]] = {}
         self._folder = EmptyFolderDetector(OUTPUTS)
+        self._recent_reports: deque[tuple[int, list[FileInfo]]] = deque(maxlen=_MAX_RECENT_REPORTS)
 
-    def take_changes(self) -> Iterable[FileBatch]:
+    def put_back(self, stream_ids: list[int]) -> None:
+        """Count the files that were reported on those streams as changed again."""
+        for stream_id, files in self._recent_reports:
+            if stream_id in stream_ids:
+                for path, _, _ in files:
+                    self._versions.pop(path, None)
+
+    def take_changes(self, stream_id: int = 0) -> Iterable[FileBatch]:
         """Return the files that are new or changed since this was last called."""
         previous = self._versions
         self._versions = {}
@@ -34,6 +46,8 @@ class ChangedOutputs:
                 self._versions[path] = version
                 if previous.get(path) != version and len(changed) <= MAX_OUTPUT_FILES:
                     changed.append(file_info(path, status))
+        if changed:
+            self._recent_reports.append((stream_id, changed))
         return in_batches(sorted(changed))
 
 

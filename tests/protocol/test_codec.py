@@ -47,6 +47,7 @@ SAMPLES = [
     m.TerminalSize(rows=24, columns=80),
     m.ProcessExited(exit_code=137),
     m.Kill(stream=3),
+    m.ReportOutputsAgain(streams=[1, 3]),
     m.Connect(port=8000),
     m.FileSize(size=0),
     m.ReadFile(path="a"),

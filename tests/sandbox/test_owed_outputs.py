@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from agent_sandbox._client.calls import Call
+
 WRITE_FILES = "for n in range({count}): open(f'/outputs/{{n}}.txt', 'w').write(str(n))"
 
 
@@ -29,6 +31,24 @@ async def test_after_a_cancellation_in_mid_copy(make_sandbox, tmp_path):
     assert sorted(file.host_path.name for file in result.files) == sorted(expected)
     assert result.notes == []
     assert (await sandbox.arun_code("1")).files == []
+
+
+async def test_after_a_cancellation_while_the_guests_report_is_on_its_way(
+    make_sandbox, tmp_path, monkeypatch
+):
+    sandbox = make_sandbox(outputs=tmp_path)
+
+    def cancel_instead(call, message):
+        raise asyncio.CancelledError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Call, "_take_message", cancel_instead)
+        with pytest.raises(asyncio.CancelledError):
+            await sandbox.aexec("echo 1 >/outputs/a")
+    assert os.listdir(tmp_path) == []
+    result = await sandbox.aexec("true")
+    assert [file.host_path for file in result.files] == [tmp_path / "a"]
+    assert (await sandbox.aexec("true")).files == []
 
 
 def test_what_the_next_call_changes_or_removes_is_delivered_as_it_then_is(make_sandbox, tmp_path):
