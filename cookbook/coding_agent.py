@@ -42,9 +42,11 @@ def mend(model, project):
             tool.invoke({"code": f"(cd /workspace && {command})", "language": "bash"})
             return work.results[-1]
 
-        if not (copied := bash(SET_UP)).ok:
+        copied = bash(SET_UP)
+        if not copied.ok:
             raise RuntimeError(f"Cannot lay out the project: {copied.render()}")
-        messages, tests = [], bash(TESTS)
+        messages = []
+        tests = bash(TESTS)
         for _ in range(ATTEMPTS):
             if tests.ok:
                 break

@@ -38,7 +38,8 @@ def web_server(text, token=None):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            server.seen.append(bearer := self.headers["Authorization"])
+            bearer = self.headers["Authorization"]
+            server.seen.append(bearer)
             allowed = token is None or bearer == f"Bearer {token}"
             self.send_response(200 if allowed else 401)
             self.end_headers()
@@ -48,7 +49,8 @@ def web_server(text, token=None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.address, server.seen = f"127.0.0.1:{server.server_port}", []
+        server.address = f"127.0.0.1:{server.server_port}"
+        server.seen = []
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server

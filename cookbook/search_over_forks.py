@@ -30,10 +30,11 @@ SCRIPT = [("try_degrees", {"degrees": [1, 3, 12]})]
 
 async def search(model):
     """The agent's answer, and the error of each degree that it tried."""
-    errors, room = {}, asyncio.Semaphore(TRIALS_AT_ONCE)
+    errors = {}
+    slots = asyncio.Semaphore(TRIALS_AT_ONCE)
 
     async def trial(degree):
-        async with room, await loaded.afork() as fork:
+        async with slots, await loaded.afork() as fork:
             result = await fork.arun_code(TRIAL.format(degree=degree))
         if not result.ok:
             return f"degree {degree} failed: {result.render(200)}"
@@ -46,7 +47,8 @@ async def search(model):
         return "\n".join(await asyncio.gather(*map(trial, degrees)))
 
     async with Sandbox(Policy(memory_mb=512)) as loaded:
-        if not (result := await loaded.arun_code(LOAD)).ok:
+        result = await loaded.arun_code(LOAD)
+        if not result.ok:
             raise RuntimeError(f"Cannot load the data: {result.render()}")
         outcome = await Runner.run(Agent(name="tuner", model=model, tools=[try_degrees]), TASK)
     return outcome.final_output, errors

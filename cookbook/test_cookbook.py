@@ -62,7 +62,8 @@ def test_a_hostile_upload_harms_only_the_guest(cook, tmp_path):
 
 @slow
 def test_the_same_upload_does_harm_where_there_is_no_sandbox(tmp_path):
-    upload = runpy.run_path(HERE / "samples.py")["hostile_pickle"](victim := tmp_path / "notes")
+    victim = tmp_path / "notes"
+    upload = runpy.run_path(HERE / "samples.py")["hostile_pickle"](victim)
     assert list(pickle.loads(upload).sales) == [120, 340, 210]
     assert victim.read_text() == "overwritten"
 

@@ -190,7 +190,8 @@ class _OpenAI(BaseHTTPRequestHandler):
 class _OpenAIServer(ThreadingHTTPServer):
     def __init__(self, code):
         super().__init__(("127.0.0.1", 0), _OpenAI)
-        self.code, self.requests = code, []
+        self.code = code
+        self.requests = []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     def check_plot_was_sent(self):
@@ -214,3 +215,22 @@ def openai_server(plotting, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def probe_again(monkeypatch, caplog):
+    """Has a probe look at its framework anew. Returns a function that lists the warnings."""
+    probes = []
+
+    def warnings():
+        return [message for message in caplog.messages if "changed private names" in message]
+
+    def reset(probe):
+        probes.append(probe)
+        vars(probe).pop("_changed_names", None)
+        return warnings
+
+    monkeypatch.setattr("agent_sandbox._warnings._warned", set())
+    yield reset
+    for probe in probes:
+        vars(probe).pop("_changed_names", None)

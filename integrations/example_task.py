@@ -37,7 +37,8 @@ def command_line(description):
 
 def unicode_characters():
     """Every named character, from the copy of the Unicode database that Python carries."""
-    table = csv.writer(text := io.StringIO())
+    text = io.StringIO()
+    table = csv.writer(text)
     table.writerow(["code_point", "name", "category", "bidirectional_class"])
     for character in map(chr, range(sys.maxunicode + 1)):
         if name := unicodedata.name(character, None):

@@ -59,7 +59,8 @@ def test_a_scopes_key_wins_over_the_thread(options, make_agent, invoke, plans):
 def test_twenty_users_of_one_agent_see_only_their_own(
     batch, options, make_agent, plans, nothing_left
 ):
-    agent, users = make_agent(sandbox_tool(**options)), [f"user{n}" for n in range(20)]
+    agent = make_agent(sandbox_tool(**options))
+    users = [f"user{n}" for n in range(20)]
     states = getattr(agent, batch)(
         [{"messages": [plans.visit(user)]} for user in users], {"max_concurrency": 20}
     )
@@ -141,7 +142,8 @@ def test_a_sub_agent_sees_only_the_inputs_that_its_policy_names(options, make_ag
         with scope(policy=Policy(visible_inputs=["public.*"])):
             return agent.invoke({"messages": [input]})["messages"][-1].text
 
-    agent, listing = make_agent(sandbox_tool(**options), restricted), "!ls /inputs"
+    agent = make_agent(sandbox_tool(**options), restricted)
+    listing = "!ls /inputs"
     plan = plans.of(listing, [["restricted", {"input": plans.of(listing)}]])
     with scope(inputs={"public.csv": b"", "secret.csv": b""}):
         parent, child = json.loads(agent.invoke({"messages": [plan]})["messages"][-1].text)
@@ -164,7 +166,9 @@ def test_runs_that_were_given_one_id_do_not_share(options, make_agent, plans):
     async def main():
         return await asyncio.gather(run("a"), run("b"))
 
-    agent, both, same = make_agent(sandbox_tool(**options), meet), asyncio.Barrier(2), uuid.uuid4()
+    agent = make_agent(sandbox_tool(**options), meet)
+    both = asyncio.Barrier(2)
+    same = uuid.uuid4()
     assert asyncio.run(main()) == [plans.NOTHING] * 2
 
 
@@ -200,7 +204,7 @@ def test_a_stream_that_is_left_early_closes_its_sandbox(options, make_agent, pla
 
 
 @pytest.mark.parametrize("suspend_after", [120, None])
-def test_a_parent_gives_way_to_its_children_and_keeps_its_state_or_is_told(
+def test_a_parent_is_evicted_for_its_children_and_keeps_its_state_or_is_told(
     options, make_agent, plans, monkeypatch, suspend_after
 ):
     monkeypatch.setattr("agent_sandbox._pool.leases.EVICTION_GRACE_SECONDS", 0.1)

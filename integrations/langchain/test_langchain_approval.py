@@ -68,21 +68,25 @@ def test_calls_in_one_node_run_once_and_each_answer_goes_to_the_call_that_was_sh
     outcome = invoke(graph, plans.of("ran = []", list(map(plans.code, codes)), "ran"), "t")
     shown = []
     while not isinstance(outcome, str):
-        shown.append(code := outcome[0].value["args"]["code"])
+        code = outcome[0].value["args"]["code"]
+        shown.append(code)
         outcome = invoke(graph, Command(resume="no" if "2" in code else "yes"), "t")
     assert sorted(shown) == codes[1:]
     assert sorted(json.loads(outcome)[-1].strip("[]").split(", ")) == ["'free'", "1", "3"]
 
 
 def test_an_answer_is_good_for_neither_other_code_nor_another_question(options, gate):
-    run_code, attempts, outputs = sandbox_tool(**options, gate=gate), iter([1, 2, 2, 2]), []
+    run_code = sandbox_tool(**options, gate=gate)
+    attempts = iter([1, 2, 2, 2])
+    outputs = []
 
     def node(state):
         output = run_code.invoke({"code": f"{next(attempts)}  # risky"})
         outputs.append((output, interrupt("the application's own question")))
 
     graph = StateGraph(MessagesState).add_node(node).add_edge(START, "node")
-    graph, config = graph.compile(InMemorySaver()), {"configurable": {"thread_id": "t"}}
+    graph = graph.compile(InMemorySaver())
+    config = {"configurable": {"thread_id": "t"}}
     graph.invoke({"messages": []}, config)
     (pause,) = graph.invoke(APPROVE, config)["__interrupt__"]
     assert pause.value["args"]["code"] == "2  # risky"

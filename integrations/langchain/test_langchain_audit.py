@@ -7,7 +7,8 @@ from agent_sandbox.integrations.langchain import sandbox_tool
 
 
 def test_the_audit_and_the_spans_show_each_sub_agent(options, make_agent, invoke, plans, traces):
-    agent = make_agent(sandbox_tool(**options, audit=(events := []).append))
+    events = []
+    agent = make_agent(sandbox_tool(**options, audit=events.append))
     with traces.span("app"):
         invoke(agent, plans.audited_family())
     plans.check_audit(events, traces)
@@ -15,7 +16,8 @@ def test_the_audit_and_the_spans_show_each_sub_agent(options, make_agent, invoke
 
 @pytest.mark.parametrize(("answer", "sequel"), [(True, "call"), (False, "denial")])
 def test_a_persons_answer_is_recorded(answer, sequel, options, make_agent, gate, plans):
-    run_code = sandbox_tool(**options, gate=gate, audit=(events := []).append)
+    events = []
+    run_code = sandbox_tool(**options, gate=gate, audit=events.append)
     agent = make_agent(run_code, checkpointer=InMemorySaver())
     config = {"configurable": {"thread_id": "t"}}
     agent.invoke({"messages": [plans.of(plans.COUNT)]}, config)
@@ -25,7 +27,8 @@ def test_a_persons_answer_is_recorded(answer, sequel, options, make_agent, gate,
 
 
 def test_the_deepagents_backend_records_commands_files_and_denials(options, gate):
-    with SandboxBackend(**options, gate=gate, audit=(events := []).append) as backend:
+    events = []
+    with SandboxBackend(**options, gate=gate, audit=events.append) as backend:
         backend.upload_files([("/tmp/a", b"1"), ("/tmp/forbidden", b"2")])
         backend.download_files(["/tmp/a"])
         backend.execute("true")

@@ -59,7 +59,8 @@ async def test_a_context_finds_its_state_again_and_another_does_not(
     backend, options, make_agent, plans
 ):
     agent = make_agent(sandbox_tool(**options))
-    await outputs(agent, plans.of(plans.mark("ann")), ctx=(ann := Context(agent)))
+    ann = Context(agent)
+    await outputs(agent, plans.of(plans.mark("ann")), ctx=ann)
     assert await outputs(agent, plans.of(plans.LOOK), ctx=ann) == [plans.marked("ann")]
     assert await outputs(agent, plans.of(plans.LOOK), ctx=Context(agent)) == [plans.NOTHING]
 
@@ -68,8 +69,10 @@ async def test_of_two_runs_restored_from_one_context_only_one_gets_its_sandbox(
     options, make_agent, plans
 ):
     agent = make_agent(sandbox_tool(**options))
-    await outputs(agent, plans.of(plans.mark("ann")), ctx=(ctx := Context(agent)))
-    saved, look = json.dumps(ctx.to_dict()), plans.of(plans.LOOK)
+    ctx = Context(agent)
+    await outputs(agent, plans.of(plans.mark("ann")), ctx=ctx)
+    saved = json.dumps(ctx.to_dict())
+    look = plans.of(plans.LOOK)
     (first,) = await outputs(agent, look, ctx=Context.from_dict(agent, json.loads(saved)))
     (second,) = await outputs(agent, look, ctx=Context.from_dict(agent, json.loads(saved)))
     assert first == plans.marked("ann")
@@ -79,7 +82,8 @@ async def test_of_two_runs_restored_from_one_context_only_one_gets_its_sandbox(
 async def test_a_scopes_key_wins_over_the_context(options, make_agent, plans):
     agent = make_agent(sandbox_tool(**options))
     async with scope("ann"):
-        await outputs(agent, plans.of(plans.mark("ann")), ctx=(ctx := Context(agent)))
+        ctx = Context(agent)
+        await outputs(agent, plans.of(plans.mark("ann")), ctx=ctx)
     async with scope("bob"):
         assert await outputs(agent, plans.of(plans.LOOK), ctx=ctx) == [plans.NOTHING]
     async with scope("ann"):
@@ -90,7 +94,8 @@ async def test_a_scopes_key_wins_over_the_context(options, make_agent, plans):
 async def test_twenty_users_of_one_agent_see_only_their_own(
     options, make_agent, plans, nothing_left
 ):
-    agent, users = make_agent(sandbox_tool(**options)), [f"user{n}" for n in range(20)]
+    agent = make_agent(sandbox_tool(**options))
+    users = [f"user{n}" for n in range(20)]
     answers = await asyncio.gather(*(agent.run(user_msg=plans.visit(user)) for user in users))
     for user, answer in zip(users, answers, strict=True):
         assert plans.saw_only_itself(str(answer), user)

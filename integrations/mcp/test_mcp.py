@@ -19,7 +19,8 @@ PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAW
 @pytest.fixture
 def connect(request, tmp_path):
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "gvisor"
-    (policy := tmp_path / "policy.toml").write_text("memory_mb = 256")
+    policy = tmp_path / "policy.toml"
+    policy.write_text("memory_mb = 256")
 
     def client(name, *arguments, env=None, **options):
         words = [name, "--backend", backend, "--policy", *map(str, (policy, *arguments))]
@@ -80,7 +81,8 @@ async def test_a_host_that_cannot_run_guests_tells_the_client_why(connect):
 def test_the_server_ends_with_its_guest_in_mid_call(
     ending, exit_code, tmp_path, running_guests, eventually
 ):
-    (policy := tmp_path / "policy.toml").write_text("memory_mb = 256\ntimeout = 2000")
+    policy = tmp_path / "policy.toml"
+    policy.write_text("memory_mb = 256\ntimeout = 2000")
     client = {"name": "test", "version": "1"}
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
     call = {"name": "run_code", "arguments": {"code": "import time; time.sleep(2000)"}}

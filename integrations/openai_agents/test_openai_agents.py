@@ -27,7 +27,8 @@ from agent_sandbox.integrations.openai_agents import sandbox_tool
 @pytest.fixture
 def tracing():
     """Real spans, which go to no processor."""
-    earlier, provider = get_trace_provider(), DefaultTraceProvider()
+    earlier = get_trace_provider()
+    provider = DefaultTraceProvider()
     provider.set_disabled(False)
     set_trace_provider(provider)
     yield
@@ -89,7 +90,8 @@ def test_a_session_finds_its_state_under_a_key_and_another_does_not(
             return json.loads(run(agent, plans.of(code), session=session).final_output)
 
     agent = make_agent(sandbox_tool(**options))
-    turn(ann := SQLiteSession("ann"), plans.mark("ann"))
+    ann = SQLiteSession("ann")
+    turn(ann, plans.mark("ann"))
     assert turn(ann, plans.LOOK) == [plans.marked("ann")]
     assert turn(SQLiteSession("bob"), plans.LOOK) == [plans.NOTHING]
 
@@ -97,7 +99,9 @@ def test_a_session_finds_its_state_under_a_key_and_another_does_not(
 async def test_twenty_users_of_one_agent_and_one_context_see_only_their_own(
     options, make_agent, plans, nothing_left
 ):
-    agent, users, shared = make_agent(sandbox_tool(**options)), [f"u{n}" for n in range(20)], {}
+    agent = make_agent(sandbox_tool(**options))
+    users = [f"u{n}" for n in range(20)]
+    shared = {}
     runs = [Runner.run(agent, plans.visit(user), context=shared) for user in users]
     for user, result in zip(users, await asyncio.gather(*runs), strict=True):
         assert plans.saw_only_itself(result.final_output, user)
@@ -108,7 +112,8 @@ async def test_twenty_users_of_one_agent_and_one_context_see_only_their_own(
 def test_twenty_users_on_threads_leave_only_the_warm_guest(
     options, make_agent, plans, running_guests, eventually
 ):
-    before, users = set(running_guests()), [f"u{n}" for n in range(20)]
+    before = set(running_guests())
+    users = [f"u{n}" for n in range(20)]
     with Pool(warm=1) as pool, ThreadPoolExecutor(20) as threads:
         agent = make_agent(sandbox_tool(**options | {"pool": pool}))
         results = threads.map(lambda user: Runner.run_sync(agent, plans.visit(user)), users)
@@ -145,9 +150,12 @@ def test_after_a_hand_off_each_agent_has_its_own_and_finds_it_again(
     options, make_agent, run, plans, nothing_left
 ):
     tool = sandbox_tool(**options)
-    a, b = make_agent(tool, name="a"), make_agent(tool, name="b")
-    a.handoffs, b.handoffs = [b], [a]
-    to_a, to_b = [["transfer_to_a", {}]], [["transfer_to_b", {}]]
+    a = make_agent(tool, name="a")
+    b = make_agent(tool, name="b")
+    a.handoffs = [b]
+    b.handoffs = [a]
+    to_a = [["transfer_to_a", {}]]
+    to_b = [["transfer_to_b", {}]]
     plan = plans.of(plans.mark("a"), to_b, plans.LOOK, to_a, plans.LOOK)
     _, _, other, _, own = json.loads(run(a, plan).final_output)
     assert (other, own) == (plans.NOTHING, plans.marked("a"))

@@ -44,7 +44,8 @@ async def test_the_gates_ask_is_met_only_by_the_shells_own_approval(
     )
     result = await Runner.run(agent, plans.of(shell("echo $((6 * 7))  # risky")))
     if needs_approval:
-        (state := result.to_state()).approve(result.interruptions[0])
+        state = result.to_state()
+        state.approve(result.interruptions[0])
         result = await Runner.run(agent, state)
     assert ("42" if needs_approval else "nobody to ask") in result.final_output
 
@@ -62,7 +63,8 @@ async def test_a_sandbox_agent_works_on_its_manifest(options, model, plans, tmp_
 async def test_a_resumed_session_has_its_files_and_another_session_does_not(
     options, tmp_path, nothing_left
 ):
-    client, content = SandboxClient(**options), bytes(range(256))
+    client = SandboxClient(**options)
+    content = bytes(range(256))
     async with await client.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
         await first.write(Path("a/b.bin"), io.BytesIO(content))
         async with await client.create() as other:

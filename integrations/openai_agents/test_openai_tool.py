@@ -67,7 +67,8 @@ async def test_rejected_code_never_runs_and_the_sandbox_ends_with_the_resumed_ru
 ):
     agent = make_agent(sandbox_tool(**options, gate=gate))
     paused = await Runner.run(agent, plans.of("x = 10", plans.COUNT))
-    (state := paused.to_state()).reject(paused.interruptions[0])
+    state = paused.to_state()
+    state.reject(paused.interruptions[0])
     assert "11" not in (await Runner.run(agent, state)).final_output
     nothing_left()
 

@@ -40,7 +40,8 @@ def test_every_field_of_a_policy_has_a_rule():
     ],
 )
 def test_the_narrower_value_holds_whichever_side_sets_it(name, narrow, wide):
-    narrow, wide = Policy(**{name: narrow}), Policy(**{name: wide})
+    narrow = Policy(**{name: narrow})
+    wide = Policy(**{name: wide})
     assert under(narrow, wide).policy == under(wide, narrow).policy
     assert under(narrow, wide).policy.model_dump() == narrow.model_dump()
 
@@ -58,7 +59,8 @@ def test_the_narrower_value_holds_whichever_side_sets_it(name, narrow, wide):
     ],
 )
 def test_lists_that_overlap_allow_only_what_both_do(name, one, other, both):
-    one, other = Policy(**{name: one}), Policy(**{name: other})
+    one = Policy(**{name: one})
+    other = Policy(**{name: other})
     assert under(one, other).policy == under(other, one).policy
     assert under(one, other).policy.model_dump() == Policy(**{name: both}).model_dump()
 

@@ -75,19 +75,21 @@ async def test_at_max_live_a_caller_waits_with_a_deadline():
         assert (await (await waits).arun_code("1")).ok
 
 
-def test_a_tool_that_finds_no_room_tells_the_model(make_tool, monkeypatch):
+def test_a_tool_that_finds_the_pool_full_tells_the_model(make_tool, monkeypatch):
     monkeypatch.setattr(leases, "WAIT_SECONDS", 0.05)
     with Pool(warm=0, max_live=1) as pool, pool.acquire(**SMALL):
         reply = make_tool(pool=pool).reply({"code": "1"})
     assert reply.failed and "No sandbox is free" in reply.text
 
 
-def test_a_conversation_between_turns_gives_way_before_an_agent_in_mid_run(make_tool, agent, key):
+def test_a_conversation_between_turns_is_evicted_before_an_agent_in_mid_run(make_tool, agent, key):
     with Pool(warm=0, max_live=2, suspend_after=None) as pool:
-        tool, working = make_tool(pool=pool), agent()
+        tool = make_tool(pool=pool)
+        working = agent()
         tool("x = 1", working)
         with scope(key):
-            tool("x = 2", finished := agent())
+            finished = agent()
+            tool("x = 2", finished)
             finished.run.end()
         tool("1")
         assert tool(LOOK, working).value == "1"
@@ -95,9 +97,10 @@ def test_a_conversation_between_turns_gives_way_before_an_agent_in_mid_run(make_
             assert tool(LOOK, agent()).state_lost
 
 
-async def test_more_agents_than_room_take_turns_and_keep_their_state(make_tool, agent):
+async def test_more_agents_than_capacity_take_turns_and_keep_their_state(make_tool, agent):
     async def work(number):
-        await tool.acall(f"x = {number}", caller := agent())
+        caller = agent()
+        await tool.acall(f"x = {number}", caller)
         result = await tool.acall(LOOK, caller)
         assert (await pool.astats()).live <= 2
         caller.run.end()
@@ -119,7 +122,8 @@ def test_an_idle_sandbox_expires_and_the_next_result_says_so(
     backend, make_tool, agent, key, eventually
 ):
     with Pool(warm=0, idle_timeout=0.2) as pool, scope(key, inputs={"a": b"kept"}):
-        tool, caller = make_tool(pool=pool), agent()
+        tool = make_tool(pool=pool)
+        caller = agent()
         assert tool("import time; time.sleep(0.4); x = 1", caller).ok
         eventually(lambda: pool.stats().live == 0)
         reply = tool.reply({"code": f"{LOOK}, open('/inputs/a').read()"}, caller)
@@ -140,7 +144,8 @@ def test_a_sandbox_that_died_is_replaced_and_the_result_says_so(tool, running_gu
 def test_a_forked_child_starts_with_an_empty_pool(tool, pool):
     with scope():
         tool("x = 1")
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             status = 1
             try:
                 status = int(pool.stats().live != 0 or tool(LOOK).value is not None)

@@ -29,7 +29,9 @@ def test_a_call_with_no_agent_and_no_scope_gets_a_sandbox_for_itself(tool, pool)
 
 
 def test_per_call_shares_nothing_and_per_scope_shares_on_purpose(make_tool, agent):
-    each, shared, caller = make_tool(per="call"), make_tool(per="scope"), agent("a")
+    each = make_tool(per="call")
+    shared = make_tool(per="scope")
+    caller = agent("a")
     with scope():
         each("x = 1", caller)
         assert each(LOOK, caller).value is None
@@ -42,7 +44,8 @@ def test_per_call_shares_nothing_and_per_scope_shares_on_purpose(make_tool, agen
 def test_a_later_turn_keeps_policy_and_inputs_and_adds_more_without_losing_state(
     backend, make_tool, agent, key, tmp_path
 ):
-    (upload := tmp_path / "a.txt").write_text("old")
+    upload = tmp_path / "a.txt"
+    upload.write_text("old")
     with scope(key, inputs=[upload], policy=Policy(max_output_bytes=1000)):
         make_tool()("x = 1", agent())
     with scope(key, inputs={"b.txt": b"new"}, outputs=tmp_path / "second"):
@@ -60,7 +63,8 @@ def test_a_later_turn_keeps_policy_and_inputs_and_adds_more_without_losing_state
 def test_a_later_input_too_large_for_the_running_guest_comes_in_a_fresh_one(
     tool, agent, key, tmp_path
 ):
-    with (large := tmp_path / "large").open("wb") as file:
+    large = tmp_path / "large"
+    with large.open("wb") as file:
         file.truncate(100 << 20)
     with scope(key):
         tool("x = 1", agent())
@@ -78,7 +82,8 @@ def test_an_input_that_is_added_later_is_still_filtered(make_tool, agent, key):
 
 
 def test_a_narrower_policy_never_reaches_the_older_sandbox(tool, agent, key, pool, tmp_path):
-    (upload := tmp_path / "gone").touch()
+    upload = tmp_path / "gone"
+    upload.touch()
     with scope(key, inputs={"a": b"", "b": b"", "gone": upload}):
         tool("x = 1", agent())
     upload.unlink()
@@ -139,7 +144,8 @@ async def test_one_scope_object_entered_by_two_tasks_is_two_scopes(tool):
             await both.wait()
             return (await tool.acall(LOOK)).value
 
-    shared, both = scope(), asyncio.Barrier(2)
+    shared = scope()
+    both = asyncio.Barrier(2)
     assert await asyncio.gather(user("a"), user("b")) == ["'a'", "'b'"]
 
 

@@ -8,6 +8,7 @@ import pytest
 from agent_sandbox import FileError, Image, Policy, Pool, PoolStats, scope
 from agent_sandbox._backends.base import MachineFailed
 from agent_sandbox._backends.gvisor.backend import GVisorMachine
+from agent_sandbox._sandbox.states import State
 
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
 ON_DISK = PoolStats(warm=0, live=0, suspended=1)
@@ -23,10 +24,12 @@ def pool():
 def test_an_idle_conversation_goes_to_disk_and_its_next_call_brings_it_back(
     backend, make_tool, pool, agent, key, eventually, running_guests
 ):
-    before, events = set(running_guests()), []
+    before = set(running_guests())
+    events = []
     tool = make_tool(audit=events.append)
     with scope(key, inputs={"a": b"in"}):
-        tool("import random; random.seed(7); x = open('/inputs/a')", first := agent())
+        first = agent()
+        tool("import random; random.seed(7); x = open('/inputs/a')", first)
         first.run.end()
     eventually(lambda: pool.stats() == ON_DISK and set(running_guests()) <= before, 200)
     with scope(key, inputs={"b": b"new"}) as conversation:
@@ -45,7 +48,7 @@ def test_one_with_an_open_process_or_forward_is_not_idle(pool, eventually):
     forwarding.forward(8000)
     for sandbox in (serving, forwarding, idle):
         sandbox.run_code("x = 1")
-    eventually(lambda: idle._session.is_suspended)
+    eventually(lambda: idle._session.state is State.SUSPENDED)
     assert pool.stats() == PoolStats(warm=0, live=2, suspended=1)
     process.stdin.close()
     eventually(lambda: pool.stats().suspended == 2)
@@ -70,9 +73,10 @@ def test_one_that_waits_for_its_audit_is_not_idle(pool, eventually, kind):
             is_slow.clear()
             # The other sandbox goes idle later than this one, and so is suspended later.
             other.run_code("1")
-            eventually(lambda: other._session.is_suspended)
+            eventually(lambda: other._session.state is State.SUSPENDED)
 
-    other, sandbox = pool.acquire(**SMALL), pool.acquire(**SMALL, audit=audit)
+    other = pool.acquire(**SMALL)
+    sandbox = pool.acquire(**SMALL, audit=audit)
     sandbox.run_code("x = 1")
     is_slow.set()
     sandbox.files.write("a", "kept")
@@ -91,18 +95,20 @@ def test_past_the_quota_a_sandbox_stays_in_memory(monkeypatch, eventually, caplo
 @pytest.mark.slow
 def test_closing_or_expiring_removes_it_from_the_disk(make_tool, key, eventually):
     with Pool(warm=0, suspend_after=0.1, idle_timeout=8) as pool, scope(key):
-        (tool := make_tool(pool=pool))("x = 1")
+        tool = make_tool(pool=pool)
+        tool("x = 1")
         eventually(lambda: pool.stats() == ON_DISK)
-        (lease,) = pool._leases._live
-        folder = lease.session.origin.folder
+        (lease,) = pool._leases._all
+        folder = lease.session.lifecycle._restore_from.folder
         eventually(lambda: not folder.exists())
         assert tool("1").state_lost
 
 
 def test_one_that_cannot_come_back_is_replaced_and_says_so(pool, eventually):
-    (sandbox := pool.acquire(**SMALL)).run_code("x = 1")
-    eventually(lambda: pool.stats() == ON_DISK and not next(iter(pool._leases._live)).suspending)
-    shutil.rmtree(sandbox._session.origin.folder)
+    sandbox = pool.acquire(**SMALL)
+    sandbox.run_code("x = 1")
+    eventually(lambda: pool.stats() == ON_DISK and not next(iter(pool._leases._all)).suspension)
+    shutil.rmtree(sandbox._session.lifecycle._restore_from.folder)
     result = sandbox.run_code("1")
     assert (result.ok, result.state_lost) == (True, True)
     assert "brought back" in result.render()
@@ -110,7 +116,8 @@ def test_one_that_cannot_come_back_is_replaced_and_says_so(pool, eventually):
 
 @pytest.fixture
 def suspended(pool, eventually):
-    (sandbox := pool.acquire(**SMALL)).run_code("x = 1")
+    sandbox = pool.acquire(**SMALL)
+    sandbox.run_code("x = 1")
     eventually(lambda: pool.stats() == ON_DISK)
     return sandbox
 
@@ -143,16 +150,16 @@ def test_while_the_host_is_short_of_something_it_stays_on_disk(suspended, monkey
 def test_its_lifetime_runs_on_while_it_is_on_disk(pool, eventually):
     sandbox = pool.acquire(**SMALL | {"policy": Policy(memory_mb=256, max_lifetime=300)})
     eventually(lambda: pool.stats() == ON_DISK)
-    sandbox._session._expires_at -= 300
+    sandbox._session.lifecycle._expires_at -= 300
     assert "max_lifetime" in sandbox.run_code("1").render()
 
 
-def test_at_max_live_an_idle_one_gives_way_and_keeps_its_state(make_tool, agent):
+def test_at_max_live_an_idle_one_is_evicted_and_keeps_its_state(make_tool, agent):
     with Pool(warm=0, max_live=1) as pool:
         tool = make_tool(pool=pool)
         for code in ("x = {}", "assert x == {}"):
             for number in range(2):
-                with scope(f"gives-way-{number}"):
+                with scope(f"evicted-{number}"):
                     assert tool(code.format(number)).ok
                 assert pool.stats().live == 1
         assert pool.stats().suspended == 1

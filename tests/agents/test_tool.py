@@ -24,7 +24,8 @@ from agent_sandbox._agents.replies import Presenter
 
 def picture(kind="png", size=(4, 3), noise=False):
     pixels = (os.urandom if noise else bytes)(size[0] * size[1])
-    PIL.Image.frombytes("L", size, pixels).save(data := io.BytesIO(), kind)
+    data = io.BytesIO()
+    PIL.Image.frombytes("L", size, pixels).save(data, kind)
     return Display(mime=f"image/{kind}", data=data.getvalue())
 
 
@@ -100,7 +101,7 @@ def test_a_model_cannot_choose_anything_but_code_and_language(make_tool):
     assert reply.failed and '"python" | "bash"' in reply.text
 
 
-def test_a_fault_of_the_host_is_raised_and_takes_no_room(make_tool, pool):
+def test_a_fault_of_the_host_is_raised_and_takes_no_capacity(make_tool, pool):
     with pytest.raises(BackendUnavailableError):
         make_tool(policy=Policy(min_isolation="microvm"))("1")
     assert pool.stats().live == 0

@@ -6,7 +6,8 @@ from agent_sandbox import Allow, Deny, FileError, scope
 
 
 def test_agents_that_share_a_sandbox_each_own_their_calls(make_tool, agent):
-    tool = make_tool(per="scope", audit=(events := []).append)
+    events = []
+    tool = make_tool(per="scope", audit=events.append)
     with scope("shared-audit") as turn:
         for name in ("ann", "bob"):
             tool(repr(name), replace(agent(name), run_ids=(f"{name}-1",)))
@@ -20,7 +21,8 @@ def test_agents_that_share_a_sandbox_each_own_their_calls(make_tool, agent):
 
 
 def test_a_denial_is_recorded_though_no_sandbox_exists(make_tool, agent):
-    tool = make_tool(gate=lambda _: Deny("no"), audit=(events := []).append)
+    events = []
+    tool = make_tool(gate=lambda _: Deny("no"), audit=events.append)
     tool("1", agent("ann"))
     assert [(e["event"], e["sandbox"], e["scope"], e["code"]) for e in events] == [
         (kind, None, ["ann"], "1") for kind in ("gate", "denial")
@@ -28,7 +30,8 @@ def test_a_denial_is_recorded_though_no_sandbox_exists(make_tool, agent):
 
 
 def test_a_sandbox_outlasts_a_change_of_audit_and_stays_audited(make_tool):
-    first, second = [], []
+    first = []
+    second = []
     with scope():
         make_tool(audit=first.append)("x = 1")
         make_tool(audit=second.append)("x += 1")
@@ -38,7 +41,8 @@ def test_a_sandbox_outlasts_a_change_of_audit_and_stays_audited(make_tool):
 
 
 def test_a_later_turn_s_inputs_and_the_reason_for_an_end_are_recorded(make_tool, key):
-    tool = make_tool(audit=(events := []).append)
+    events = []
+    tool = make_tool(audit=events.append)
     with scope():
         for name in "ab":
             with scope(key, inputs={name: b""}):
