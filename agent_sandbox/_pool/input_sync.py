@@ -44,7 +44,7 @@ class InputSync:
     async def _copy_changes(self, inputs: NamedInputs) -> None:
         if not inputs:
             return
-        if any(isinstance(source, Path) for source in inputs.values()):
+        if any(self._is_slow_to_compare(name, source) for name, source in inputs.items()):
             changed, fingerprints = await in_thread(self._find_changes, inputs)
         else:
             changed, fingerprints = self._find_changes(inputs)
@@ -54,6 +54,10 @@ class InputSync:
         self._fingerprints |= fingerprints
         paths = [name for name, source in inputs.items() if isinstance(source, Path)]
         self.missing = [name for name in paths if name not in self._fingerprints]
+
+    def _is_slow_to_compare(self, name: str, source: Path | bytes) -> bool:
+        """A path needs the disk, and bytes that were passed again may be large."""
+        return isinstance(source, Path) or self._sources.get(name, source) is not source
 
     def _find_changes(self, inputs: NamedInputs) -> tuple[NamedInputs, dict[str, Fingerprint]]:
         """Fingerprints precede the copy, so an edit during the copy is found the next time."""

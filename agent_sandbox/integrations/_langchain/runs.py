@@ -33,6 +33,7 @@ class _Node:
         self.parent = parent
         self.name = name
         self.namespace = _compat.step_namespace(metadata)
+        self.entry: ScopeEntry | None = None
         self.run: Run | None = None
         self.resume_token: Hashable = None
         """What is the same when this run is started again after an interrupt."""
@@ -137,12 +138,14 @@ def _start(run: Mapping[str, Any], metadata: Mapping[str, Any]) -> _Node:
         node.duplicates = (duplicate.duplicates or 1) + 1
         if duplicate.run:
             duplicate.run.end()
+    node.entry = entry
     _nodes.put(run_id, node)
     _set_scope_entry(run_id, entry)
     return node
 
 
 def _set_scope_entry(run_id: object, entry: ScopeEntry | None) -> None:
+    # An application may pass a string as a run's id, and a string cannot be a weak key.
     if isinstance(run_id, UUID):
         # If the id was used before, neither that run's scope nor its UUID object may stay.
         _scope_entries.pop(run_id, None)
@@ -150,7 +153,10 @@ def _set_scope_entry(run_id: object, entry: ScopeEntry | None) -> None:
             _scope_entries[run_id] = entry
 
 
-def _scope_entry_of(run_id: object) -> ScopeEntry | None:
+def _scope_entry_of(run_id: UUID | None) -> ScopeEntry | None:
+    node = _nodes.get(run_id)
+    if node is not None:
+        return node.entry
     return _scope_entries.get(run_id) if isinstance(run_id, UUID) else None
 
 
