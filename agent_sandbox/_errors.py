@@ -21,6 +21,9 @@ _CHECK_THE_PATH = "Check the path and its permissions."
 class SandboxError(Exception):
     """The root of this library's exceptions."""
 
+    # Where the message adds a preamble or advice to the bare cause, this holds the cause.
+    _reason: str | None = None
+
 
 class InvalidArgumentError(SandboxError, ValueError):
     """The application passed something that cannot work."""
@@ -40,8 +43,6 @@ class SandboxClosedError(SandboxError, RuntimeError):
 
 class SandboxLostError(SandboxError, ConnectionError):
     """The guest died or misbehaved during an operation that returns no Result."""
-
-    _reason: str | None = None
 
 
 class SandboxTimeoutError(SandboxError, TimeoutError):

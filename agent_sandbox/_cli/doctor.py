@@ -1,4 +1,4 @@
-"""`agent-sandbox doctor`: tries each backend for real."""
+"""`agent-sandbox doctor`: checks each backend by starting a sandbox on it."""
 
 from typing import Annotated
 
@@ -28,13 +28,15 @@ def doctor(
     It exits 0 where `auto` works or, with a backend named, where that one does.
     """
     if only is not None and only != "auto":
-        Sandbox(backend=only)  # to refuse a name that is none
+        Sandbox(backend=only)  # This raises if no backend has that name.
         raise typer.Exit(0 if _report(backend_named(only)) else 1)
     automatic = candidates("auto")
     forget_failures()
     working = [name for name in automatic_backend_names() if _report(backend_named(name))]
     stdout.print(f"The cache is at {_settings.home()}")
-    if chosen := next((backend_named(name) for name in automatic if name in working), None):
+    usable = [name for name in automatic if name in working]
+    if usable:
+        chosen = backend_named(usable[0])
         stdout.print(f'backend="auto" uses {chosen.title}, with isolation "{chosen.isolation}".')
     else:
         stdout.print('backend="auto" has nothing to use. Apply one of the remedies above.')
@@ -42,12 +44,15 @@ def doctor(
 
 
 def _report(backend: Backend) -> bool:
-    isolation, works = backend.isolation, False
+    """Try a backend, print the outcome, and return whether it works."""
+    isolation = backend.isolation
+    works = False
     try:
         with showing_progress(f"Trying {backend.title}"):
-            (isolation, details), works = _try(backend), True
+            isolation, details = _try(backend)
+        works = True
     except SandboxError as error:
-        details = str(error).removeprefix(f"{backend.title} cannot start: ")
+        details = error._reason or str(error)
     name = f"{backend.title} ({isolation}) " if isolation else f"{backend.title} "
     mark = ("works", "green") if works else ("cannot start", "red")
     stdout.print(Text.assemble((name, "bold"), mark, f": {details}"))

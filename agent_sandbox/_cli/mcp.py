@@ -26,28 +26,29 @@ def mcp(
 
     The connection has a sandbox of its own, which keeps its state from call to call.
     """
-    policy, image = options.policy_from(policy_file), options.image_from(packages, minimal)
-    given = options.inputs_from(inputs)
+    policy = options.policy_from(policy_file)
+    image = options.image_from(packages, minimal)
+    input_paths = options.inputs_from(inputs)
     try:
         from agent_sandbox.integrations.mcp import serve_stdio
     except ImportError as error:
         raise SandboxError(str(error)) from None
 
     def prepare() -> None:
-        with suppress(SandboxError):  # the first call meets it again, and tells the client
+        with suppress(SandboxError):  # The first call will report the same error to the client.
             pool.prewarm(policy, image=image, backend=backend)
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
         pool.close()
-        os._exit(128 + number)  # an ordinary exit would wait for the SDK's read of standard input
+        os._exit(128 + number)  # A normal exit would wait for the SDK's read of standard input.
 
     with showing_log(), Pool(warm=0) as pool:
         serving = serve_stdio(
             policy,
             image=image,
             backend=backend,
-            inputs=given,
+            inputs=input_paths,
             outputs=outputs,
             audit=audit,
             pool=pool,

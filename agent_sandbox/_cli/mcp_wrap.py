@@ -42,7 +42,7 @@ def mcp_wrap(
         launch = Launch(command, packages or [], options.inputs_from(inputs), policy)
         sandbox = Sandbox(
             policy,
-            image=options.image_from(launch.packages, True, launch.programs),
+            image=options.image_from(launch.packages, minimal=True, programs=launch.programs),
             backend=backend,
             inputs=launch.inputs,
             env=environment,
@@ -52,7 +52,7 @@ def mcp_wrap(
             show_warning(f"The server cannot see {path}. For a read-only copy, pass --input {path}")
         with started(sandbox) as guest:
             server = sandbox.spawn(launch.argv)
-            # Even where it is not a terminal, standard error is a log that will be shown on one.
+            # Standard error is always filtered, since it is a log that may be read on a terminal.
             exit_code = run(attach(server, filter_for(STDOUT), PlainText(redraws=False)))
             check_alive(guest)
         if exit_code:
@@ -65,9 +65,10 @@ def _explain(exit_code: int, policy: Policy, passed: Collection[str]) -> None:
         f"The server exited with code {exit_code}. If it lacks a package, a file or a variable, "
         "pass --package, --input or --env. Hosts and keys go in a file for --policy."
     )
-    if withheld := [
+    withheld = [
         name
         for name, value in sorted(os.environ.items())
         if name not in (*passed, *policy.secrets) and looks_like_credential(name, value, {})
-    ]:
+    ]
+    if withheld:
         show_note(f"It was not given {', '.join(withheld)}: the policy's `secrets` can name them.")

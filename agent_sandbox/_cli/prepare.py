@@ -24,9 +24,9 @@ def prepare(
     sandbox = Sandbox(options.policy_from(policy_file), image=image, backend=backend)
     forget_failures()
     with showing_progress("Preparing"):
-        obstacle = (
-            None if backend == "auto" else _build_without_booting(backend_named(backend), image)
-        )
+        obstacle = None
+        if backend != "auto":
+            obstacle = _build_without_booting(backend_named(backend), image)
         if obstacle is None:
             with sandbox:
                 outcome = f'Ready: {sandbox.backend}, with isolation "{sandbox.isolation}".'
@@ -38,7 +38,7 @@ def prepare(
 
 
 def _build_without_booting(backend: Backend, image: Image) -> str | None:
-    """Returns why the backend cannot run on this host, if it cannot."""
+    """Build what needs no boot, and return why this host cannot run the backend, if it cannot."""
     try:
         backend.provision()
         backend.prepare(image)

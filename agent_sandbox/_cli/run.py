@@ -23,6 +23,9 @@ from agent_sandbox._cli.streams import (
     read_input,
     write_all,
 )
+from agent_sandbox._client.calls import describe_interpreter_death
+from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.state_loss import describe_loss
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.execution import exec_command, run_code
@@ -71,34 +74,35 @@ def run(
     if arguments and file == "-":
         raise typer.BadParameter("only a FILE takes arguments.")
     with ending_cleanly():
-        policy, given = options.policy_from(policy_file), options.inputs_from(inputs)
+        policy = options.policy_from(policy_file)
+        input_paths = options.inputs_from(inputs)
         script = None if file is None or file == "-" else _script(file)
         language = scripts.language_of(script, language)
         command = None
         if script is not None:
-            place = scripts.place_of(script, given, policy)
+            place = scripts.place_of(script, input_paths, policy)
             command = [scripts.INTERPRETERS[language], place, *(arguments or ())]
         sandbox = Sandbox(
             policy,
             image=options.image_from(packages, minimal, scripts.programs_for(language)),
             backend=backend,
-            inputs=given,
+            inputs=input_paths,
             outputs=outputs,
             env=options.environment_from(variables, policy),
             audit=audit,
         )
         cell = _code_from_input() if file == "-" else code or ""
         pipes = CallPipes(policy.max_output_bytes, shown=not as_json)
-        with started(sandbox):
+        with started(sandbox) as guest:
             if command is None:
                 call = run_code(sandbox._session, cell, language, pipes=pipes)
             else:
                 call = exec_command(sandbox._session, command, pipes=pipes)
-            result = _bridge.run(pipes.carry(call))
+            result = _bridge.run(pipes.stream(call))
         if as_json:
             write_all(STDOUT, filter_for(STDOUT)(f"{result.model_dump_json()}\n".encode()))
         else:
-            _report(result, outputs)
+            _report(result, guest, outputs)
         if code is not None and _input_is_waiting():
             show_warning("Standard input was not read: only a FILE gets it.")
     fallback = OUR_FAILURE if result.exit_code is None else result.exit_code
@@ -127,16 +131,20 @@ def _input_is_waiting() -> bool:
     return False
 
 
-def _report(result: Result, outputs: Path | None) -> None:
+def _report(result: Result, guest: Guest, outputs: Path | None) -> None:
     error = result.error
-    if ending := (error and error.traceback) or result.value:
-        write_all(STDERR, filter_for(STDERR)(ending.removesuffix("\n").encode() + b"\n"))
+    traceback = error.traceback if error else None
+    summary = traceback or result.value
+    if summary:
+        write_all(STDERR, filter_for(STDERR)(summary.removesuffix("\n").encode() + b"\n"))
     if result.status == "timeout":
         show_error("The code ran past its time limit. Raise `timeout` in a file for --policy.")
     elif result.status == "out_of_memory":
         show_error("The code ran out of memory. Raise `memory_mb` in a file for --policy.")
-    elif error and (result.status == "lost" or error.name == "InterpreterDied"):
-        show_error(error.message.partition(" The next call")[0])
+    elif result.status == "lost":
+        show_error(describe_loss(guest.loss_reason))
+    elif error and error.name == "InterpreterDied":
+        show_error(describe_interpreter_death(result.exit_code))
     if any(display.mime.startswith("image/") for display in result.displays):
         show_note("Images are not shown. Save them in /outputs and pass --outputs, or use --json.")
     show_files(result, outputs)

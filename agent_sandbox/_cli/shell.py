@@ -24,7 +24,7 @@ from agent_sandbox._sandbox.process import Process, spawn
 from agent_sandbox._sandbox.sandbox import Sandbox
 
 _PROMPT = r"\[\e[1;33m\]sandbox\[\e[0m\]:\[\e[1;34m\]$PWD\[\e[0m\]\$ "
-_TERMINFO = ("~/.terminfo", "/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
+_TERMINFO_FOLDERS = ("~/.terminfo", "/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
 
 
 def shell(
@@ -59,9 +59,11 @@ def shell(
         )
         with started(sandbox) as guest:
             show_note(f"A sandbox on {sandbox.backend} ({sandbox.isolation}). `exit` discards it.")
-            own = {"PS1": _PROMPT, **_terminal_type(), **environment}
-            bash = run(spawn(sandbox._handle, ["/bin/bash", "--norc"], None, own, _size()))
-            with _raw_terminal() as screen, _following_size(bash):
+            shell_environment = {"PS1": _PROMPT, **_terminal_type(), **environment}
+            bash = run(
+                spawn(sandbox._handle, ["/bin/bash", "--norc"], None, shell_environment, _size())
+            )
+            with _raw_terminal() as screen, _forwarding_resizes(bash):
                 exit_code = run(attach(bash, screen, screen))
             check_alive(guest)
             show_files(sandbox.exec(": collect /outputs"), outputs)
@@ -69,8 +71,8 @@ def shell(
 
 
 def _terminal_type() -> dict[str, str]:
-    """Images have no terminfo, and ncurses takes a whole entry from this variable."""
-    folders = [*filter(None, [os.environ.get("TERMINFO")]), *_TERMINFO]
+    """Pass the terminal's description in TERMINFO, since images have no terminfo files."""
+    folders = [*filter(None, [os.environ.get("TERMINFO")]), *_TERMINFO_FOLDERS]
     for name in filter(None, (os.environ.get("TERM"), "xterm")):
         for folder in folders:
             with suppress(OSError):
@@ -85,7 +87,7 @@ def _size() -> TerminalSize:
 
 
 @contextmanager
-def _following_size(process: Process) -> Iterator[None]:
+def _forwarding_resizes(process: Process) -> Iterator[None]:
     def resize(*_: object) -> None:
         with suppress(termios.error):
             schedule(partial(process.stdin._resize, _size()))
@@ -100,12 +102,13 @@ def _following_size(process: Process) -> Iterator[None]:
 
 @contextmanager
 def _raw_terminal() -> Iterator[Screen]:
-    modes, screen = termios.tcgetattr(STDIN), Screen()
+    modes = termios.tcgetattr(STDIN)
+    screen = Screen()
     try:
         tty.setraw(STDIN, termios.TCSANOW)
         yield screen
     finally:
-        with suppress(FileError, Stopped, termios.error):  # the terminal may be gone
+        with suppress(FileError, Stopped, termios.error):  # The terminal may be gone.
             write_all(STDOUT, screen.reset())
-            # Unread input goes: the terminal's answers to the guest are not for the host's shell.
+            # Discard unread input, so that replies to the guest do not reach the host's shell.
             termios.tcsetattr(STDIN, termios.TCSAFLUSH, modes)

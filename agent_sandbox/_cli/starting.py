@@ -1,4 +1,4 @@
-"""What a person is told as a command's sandbox starts and ends."""
+"""The messages that a command prints when its sandbox starts and ends."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

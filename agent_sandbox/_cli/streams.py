@@ -1,4 +1,4 @@
-"""Joins this process's standard streams to a guest's. Each side waits for a slow other."""
+"""Connects this process's standard streams to a guest's, with backpressure both ways."""
 
 import asyncio
 import os
@@ -19,16 +19,19 @@ from agent_sandbox._sandbox.process_pipes import ProcessOutput
 T = TypeVar("T")
 Filter = Callable[[bytes], bytes]
 
-STDIN, STDOUT, STDERR = 0, 1, 2
-_PIECE = 256 * 1024
-_COST_OF_A_PIECE = 128
+STDIN = 0
+STDOUT = 1
+STDERR = 2
+_CHUNK_BYTES = 256 * 1024
+# Each buffered chunk is charged this much extra, which bounds the number of tiny chunks.
+_CHUNK_OVERHEAD_BYTES = 128
 
 
 def read_input() -> bytes:
     while True:
         try:
-            return os.read(STDIN, _PIECE)
-        except BlockingIOError:  # Node leaves its children's pipes non-blocking
+            return os.read(STDIN, _CHUNK_BYTES)
+        except BlockingIOError:  # Node leaves its children's pipes non-blocking.
             select.select([STDIN], [], [])
         except OSError:
             return b""
@@ -39,7 +42,8 @@ def write_all(fd: int, data: bytes) -> None:
     with host_files("write the output", "Check where it is sent."):
         while rest:
             try:
-                rest = rest[os.write(fd, rest) :]
+                written = os.write(fd, rest)
+                rest = rest[written:]
             except BlockingIOError:
                 select.select([], [fd], [])
             except ConnectionError:
@@ -47,13 +51,14 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 def filter_for(fd: int) -> Filter:
-    """A pipe or a file gets the very bytes, and a terminal only text."""
+    """A pipe or a file gets the exact bytes, and a terminal gets only plain text."""
     return PlainText(redraws=True) if os.isatty(fd) else bytes
 
 
-async def beside(work: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, None]) -> T:
-    """Do `work` while the helpers run. One of them that fails stops it."""
-    tasks = [main := asyncio.create_task(work), *map(asyncio.create_task, helpers)]
+async def _run_with_helpers(work: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, None]) -> T:
+    """Await `work` while the helpers run. If a helper fails, `work` is cancelled."""
+    main = asyncio.create_task(work)
+    tasks = [main, *map(asyncio.create_task, helpers)]
     try:
         pending: set[asyncio.Task[Any]] = set(tasks)
         while not main.done():
@@ -67,10 +72,11 @@ async def beside(work: Coroutine[Any, Any, T], *helpers: Coroutine[Any, Any, Non
 
 
 class CallPipes:
-    """For one call. It holds `capacity` bytes, so that a pager seldom uses up the call's time."""
+    """One call's streams. It buffers `capacity` bytes, so a pager seldom causes a timeout."""
 
     def __init__(self, capacity: int, *, shown: bool) -> None:
-        self._room, self._shown = capacity, shown
+        self._free_bytes = capacity
+        self._shown = shown
         self._waiting: list[tuple[int, bytes]] = []
         self._filters = {fd: filter_for(fd) for fd in (STDOUT, STDERR)}
         self._changed = asyncio.Condition()
@@ -78,34 +84,35 @@ class CallPipes:
     async def read(self) -> bytes:
         with suppress(OSError):
             if os.tcgetpgrp(STDIN) != os.getpgrp():
-                return b""  # a background job that reads its terminal is stopped
+                return b""  # A background job would be suspended if it read its terminal.
         return await in_thread(read_input)
 
     async def write(self, stream: StreamName, data: bytes) -> None:
         if self._shown:
             async with self._changed:
-                await self._changed.wait_for(lambda: self._room > 0)
+                await self._changed.wait_for(lambda: self._free_bytes > 0)
                 self._waiting.append((STDOUT if stream == "stdout" else STDERR, data))
-                self._room -= len(data) + _COST_OF_A_PIECE
+                self._free_bytes -= len(data) + _CHUNK_OVERHEAD_BYTES
                 self._changed.notify_all()
 
-    async def carry(self, call: Coroutine[Any, Any, T]) -> T:
-        async def to_the_last_byte() -> T:
+    async def stream(self, call: Coroutine[Any, Any, T]) -> T:
+        async def call_and_flush() -> T:
             outcome = await call
             async with self._changed:
                 await self._changed.wait_for(lambda: not self._waiting)
             return outcome
 
-        return await beside(to_the_last_byte(), self._deliver())
+        return await _run_with_helpers(call_and_flush(), self._deliver())
 
     async def _deliver(self) -> None:
         while True:
             async with self._changed:
                 await self._changed.wait_for(lambda: self._waiting)
-            await in_thread(self._write_out, batch := list(self._waiting))
+            batch = list(self._waiting)
+            await in_thread(self._write_out, batch)
             async with self._changed:
                 del self._waiting[: len(batch)]
-                self._room += sum(len(data) + _COST_OF_A_PIECE for _, data in batch)
+                self._free_bytes += sum(len(data) + _CHUNK_OVERHEAD_BYTES for _, data in batch)
                 self._changed.notify_all()
 
     def _write_out(self, batch: list[tuple[int, bytes]]) -> None:
@@ -114,9 +121,9 @@ class CallPipes:
 
 
 async def attach(process: Process, stdout: Filter, stderr: Filter) -> int:
-    """Until the process ends and all of its output is written. Returns its exit code."""
+    """Relay a process's streams until it ends and its output is written. Return its exit code."""
 
-    async def until_over() -> int:
+    async def copy_output_and_wait() -> int:
         await asyncio.gather(
             _copy(process.stdout, STDOUT, stdout), _copy(process.stderr, STDERR, stderr)
         )
@@ -127,16 +134,18 @@ async def attach(process: Process, stdout: Filter, stderr: Filter) -> int:
             await process.stdin.awrite(data)
         await process.stdin.aclose()
 
-    return await beside(until_over(), feed(), in_thread(_stop_when_nobody_reads))
+    return await _run_with_helpers(
+        copy_output_and_wait(), feed(), in_thread(_stop_when_nobody_reads)
+    )
 
 
 async def _copy(source: ProcessOutput, fd: int, filtered: Filter) -> None:
-    while data := await source.aread(_PIECE):
+    while data := await source.aread(_CHUNK_BYTES):
         await in_thread(write_all, fd, filtered(data))
 
 
 def _stop_when_nobody_reads() -> None:
-    """Or a quiet process would keep its sandbox for ever, after our own parent has died."""
+    """Exit when stdout closes. Otherwise a silent process would outlive our own parent."""
     watch = select.poll()
     watch.register(STDOUT, 0)
     watch.poll()

@@ -194,7 +194,9 @@ class Call:
         if self._loss_reason is not None:
             return "lost", self._error("SandboxLost", describe_loss(self._loss_reason))
         if ended.died:
-            return "error", self._error("InterpreterDied", _describe_death(ended.exit_code or 0))
+            death = describe_interpreter_death(ended.exit_code)
+            message = f"{death} The next call starts a new one; files are kept."
+            return "error", self._error("InterpreterDied", message)
         if error_name is not None:
             message = self._texts.get("message", "")
             return "error", self._error(error_name[:_MAX_ERROR_NAME_LENGTH], message)
@@ -243,9 +245,10 @@ def _joined(output: str, ending: str | None) -> str:
     return f"{output}\n{ending}"
 
 
-def _describe_death(exit_code: int) -> str:
+def describe_interpreter_death(exit_code: int | None) -> str:
+    exit_code = exit_code or 0
     how = f"exited with code {exit_code}"
     with suppress(ValueError):
         killer = signal.Signals(exit_code - 128)
         how = f"was killed by {killer.name} ({signal.strsignal(killer)})"
-    return f"The interpreter {how}. The next call starts a new one; files are kept."
+    return f"The interpreter {how}."

@@ -56,7 +56,9 @@ async def explain_start_failure(
 
 
 def cannot_start(backend: Backend, error: Exception) -> BackendUnavailableError:
-    return BackendUnavailableError(f"{backend.title} cannot start: {error}")
+    unavailable = BackendUnavailableError(f"{backend.title} cannot start: {error}")
+    unavailable._reason = str(error)
+    return unavailable
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:

@@ -133,14 +133,14 @@ def _discard(template: Template, key: TemplateKey, error: Exception) -> None:
 
 
 async def _choose_and_build(key: TemplateKey) -> Template:
-    failures: list[str] = []
+    failures: list[BackendUnavailableError] = []
     for name in key.backends:
         backend = backend_named(name)
         try:
             await in_thread(_check_usable, backend, key)
             template = await _build(backend, key)
         except BackendUnavailableError as error:
-            failures.append(str(cannot_start(backend, error)))
+            failures.append(cannot_start(backend, error))
             is_fault = isinstance(error, BootFailed) and _is_probed(backend)
             if is_fault and probe_cache.has_booted(backend):
                 # It has worked here, so this is a fault to report and not to step around.
@@ -149,7 +149,9 @@ async def _choose_and_build(key: TemplateKey) -> Template:
             if failures:
                 warn_once(f"Using {backend.title} ({backend.isolation}). {failures[0]}")
             return template
-    raise BackendUnavailableError("\n".join(failures))
+    if len(failures) == 1:
+        raise failures[0]
+    raise BackendUnavailableError("\n".join(map(str, failures)))
 
 
 def _is_probed(backend: Backend) -> bool:

@@ -77,8 +77,8 @@ class Problem(TypedDict):
 
 
 # Python 3.9 has no `|` for types.
-Request = Union[Run, Preload, Configure, Reconfigure, Interrupt]  # noqa: UP007
-Reply = Union[Result, Display, Ready, Problem]  # noqa: UP007
+Request = Union[Run, Preload, Configure, Reconfigure, Interrupt]
+Reply = Union[Result, Display, Ready, Problem]
 
 
 def encode_request(request: Request) -> bytes:
