@@ -4,7 +4,7 @@ import inspect
 import re
 
 from agent_sandbox import Sandbox
-from agent_sandbox._sandbox.process import ProcessInput, ProcessOutput
+from agent_sandbox._sandbox.process_pipes import ProcessInput, ProcessOutput
 from tests.compatibility import surface
 
 
