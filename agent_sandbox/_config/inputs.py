@@ -1,15 +1,13 @@
-"""The files that a sandbox finds under /inputs: naming them, and taking the copy."""
+"""The files that a sandbox finds under /inputs: their names, and which of them it may see."""
 
 import errno
 import fnmatch
 import os
-import shutil
-import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from agent_sandbox._errors import InvalidArgumentError, file_error, host_files
+from agent_sandbox._errors import InvalidArgumentError, file_error
 
 Inputs = Iterable[str | os.PathLike[str]] | Mapping[str, str | os.PathLike[str] | bytes]
 NamedInputs = dict[str, Path | bytes]
@@ -83,42 +81,6 @@ def keep_visible(folder: Path, patterns: Iterable[str], beneath: str = "") -> No
                     path.rmdir()
             else:
                 path.unlink()
-
-
-def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
-    """Copy the inputs into a private folder, and return their size. Blocks."""
-    with host_files("copy the inputs"):
-        for name, source in inputs.items():
-            _check_depth(Path(name))
-            target = folder / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if target.is_dir():
-                shutil.rmtree(target)
-            # A running guest may hold a hard link to the old copy.
-            target.unlink(missing_ok=True)
-            if isinstance(source, bytes):
-                target.write_bytes(source)
-                continue
-            for relative, path in host_tree(source, skip=folder.parent):
-                _check_depth(name / relative)
-                if path.is_dir():
-                    (target / relative).mkdir()
-                else:
-                    shutil.copyfile(path, target / relative)
-                    (target / relative).chmod(0o755 if is_executable(path) else 0o644)
-        staged = [(path, path.stat()) for path in (folder, *folder.rglob("*"))]
-        for path, status in staged:
-            path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
-    return sum(status.st_size for _, status in staged if stat.S_ISREG(status.st_mode))
-
-
-def _check_depth(target: Path) -> None:
-    if len(target.parts) > MAX_DEPTH:
-        raise file_error(
-            errno.ENAMETOOLONG,
-            f"The input {target.parts[0]!r} is more than {MAX_DEPTH} folders deep. "
-            "Pack it with tar.",
-        )
 
 
 def host_tree(source: Path, *, skip: Path | None = None) -> Iterator[tuple[Path, Path]]:

@@ -9,7 +9,8 @@ from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
-from agent_sandbox._config.inputs import NamedInputs, copy_inputs, host_tree, is_executable
+from agent_sandbox._config.inputs import NamedInputs, is_executable
+from agent_sandbox._files.input_copies import Index, InputUpdate, copy_inputs, index_of, plan_update
 from agent_sandbox._protocol.messages import AddInputFile, AddInputFolder, PublishInputs
 from agent_sandbox._supervisor.client import new_private_folder
 
@@ -20,6 +21,8 @@ class StagedInputs:
         self.size = 0
         self._audit_log = audit_log
         self._pending: NamedInputs = {}
+        self._guest_may_differ = False
+        """True after an update that was cut short, so that the next one sends every file."""
 
     def own_folder(self) -> Path:
         if self.folder is None:
@@ -53,38 +56,43 @@ class StagedInputs:
             with writing_cache():
                 await run_to_completion(in_thread(_link_tree, other.folder, self.own_folder()))
 
-    async def send(self, guest: Guest, inputs: NamedInputs, max_bytes: int) -> None:
-        """Send staged inputs to a running guest, where they take memory.
+    async def stage_and_send(self, guest: Guest, inputs: NamedInputs, max_bytes: int) -> None:
+        """Add inputs to a running guest, where they take memory.
 
         A guest that would have more than `max_bytes` of them is ended. The next one has them on
         its volume.
         """
-        folder = self.own_folder().resolve()
-        paths, size = await in_thread(_list_staged, folder, inputs)
-        guest.added_input_bytes += size
+        folder = self.own_folder()
+        in_guest: Index = {}
+        if not self._guest_may_differ:
+            in_guest = await in_thread(index_of, folder, inputs)
+        self._guest_may_differ = True
+        await self.stage(inputs)
+        staged = await in_thread(index_of, folder, inputs)
+        update = await in_thread(plan_update, in_guest, staged)
+        guest.added_input_bytes += update.size
         if guest.added_input_bytes > max_bytes:
             await guest.close("its new inputs were too large to add to it")
-            return
-        for path in paths:
-            name = path.relative_to(folder).as_posix()
-            if path.is_dir():
-                await transfers.perform(guest, AddInputFolder(path=name))
-                continue
-            request = AddInputFile(path=name, executable=is_executable(path))
-            with path.open("rb") as file:
-                await transfers.push(guest, request, file)
-        await transfers.perform(guest, PublishInputs())
+        else:
+            await _send(guest, folder, update)
+        self._guest_may_differ = False
 
     async def close(self) -> None:
         if self.folder is not None:
             await in_thread(shutil.rmtree, self.folder, True)
 
 
-def _list_staged(folder: Path, inputs: NamedInputs) -> tuple[list[Path], int]:
-    """The guest replaces whole top-level names, so this lists all beneath each, with the size."""
-    top_names = {name.split("/")[0] for name in inputs}
-    paths = [path for name in top_names for _, path in host_tree(folder / name)]
-    return paths, sum(path.stat().st_size for path in paths)
+async def _send(guest: Guest, folder: Path, update: InputUpdate) -> None:
+    for relative in update.to_send:
+        path = folder / relative
+        if path.is_dir():
+            await transfers.perform(guest, AddInputFolder(path=relative.as_posix()))
+            continue
+        request = AddInputFile(path=relative.as_posix(), executable=is_executable(path))
+        with path.open("rb") as file:
+            await transfers.push(guest, request, file)
+    unchanged = [relative.as_posix() for relative in update.to_keep]
+    await transfers.perform(guest, PublishInputs(unchanged=unchanged))
 
 
 def _link_tree(source: Path, target: Path) -> None:

@@ -315,6 +315,9 @@ class AddInputFolder(Request[Done]):
 class PublishInputs(Request[Done]):
     """Show the received inputs under /inputs, beside the earlier ones."""
 
+    unchanged: list[str]
+    """Files and folders within the received inputs that were not sent, since the guest has them."""
+
 
 # The gateway, whose streams the guest opens. It closes a stream to refuse it.
 

@@ -106,10 +106,11 @@ class Session:
             self.inputs.add_pending(inputs)
             return
         async with self.use() as guest:
-            folder = await self.inputs.stage(inputs)
             if Capability.MOUNTS in self.lifecycle.template.backend.capabilities:
-                await self.inputs.send(guest, inputs, self.config.policy.memory_mb * MIB // 4)
+                max_bytes = self.config.policy.memory_mb * MIB // 4
+                await self.inputs.stage_and_send(guest, inputs, max_bytes)
             else:
+                folder = await self.inputs.stage(inputs)
                 with writing_cache():
                     await guest.machine.attach_inputs(folder)
 

@@ -27,14 +27,16 @@ async def add_folder(stream: Stream, request: AddInputFolder) -> None:
 async def publish(stream: Stream, request: PublishInputs) -> None:
     """Mount over /inputs a folder that holds both the new inputs and the earlier ones."""
     merged = f"{PRIVATE}/inputs-{os.urandom(8).hex()}"
+    os.makedirs(_INCOMING, exist_ok=True)
     os.rename(_INCOMING, merged)
-    for name in set(os.listdir(INPUTS)) - set(os.listdir(merged)):
-        earlier = f"{INPUTS}/{name}"
-        mount_point = f"{merged}/{name}"
+    untouched = set(os.listdir(INPUTS)) - set(os.listdir(merged))
+    for path in untouched.union(request.unchanged):
+        earlier = f"{INPUTS}/{path}"
+        mount_point = f"{merged}/{path}"
         if os.path.isdir(earlier):
             os.mkdir(mount_point)
         else:
             open(mount_point, "x").close()
-        system.mount(earlier, mount_point, flags=system.BIND)
+        system.mount(earlier, mount_point, flags=system.BIND | system.RECURSIVE)
     system.mount(merged, INPUTS, flags=system.BIND | system.RECURSIVE)
     stream.write_reply(request, Done())

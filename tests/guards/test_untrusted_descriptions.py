@@ -12,7 +12,7 @@ import pytest
 
 from agent_sandbox import ImageError, InvalidArgumentError
 from agent_sandbox._checkpoints import archive, trees
-from agent_sandbox._config import inputs
+from agent_sandbox._files.input_copies import copy_inputs
 from agent_sandbox._images import packages
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.unpacking import Unpacker
@@ -73,7 +73,7 @@ def test_nor_can_an_input(tmp_path):
     (tmp_path / "upload" / "/".join("d" * 200)).mkdir(parents=True)
     for given in ({"a": tmp_path / "upload"}, {"/".join("d" * 200): b""}):
         with pytest.raises(OSError, match="more than 128 folders deep"):
-            inputs.copy_inputs(given, tmp_path / "cache/staged")
+            copy_inputs(given, tmp_path / "cache/staged")
 
 
 @pytest.mark.parametrize("kind", ["script", "gzip", "tar"])

@@ -59,7 +59,7 @@ SAMPLES = [
     m.UnpackFiles(),
     m.AddInputFile(path="a", executable=False),
     m.AddInputFolder(path="a"),
-    m.PublishInputs(),
+    m.PublishInputs(unchanged=["data/large.bin"]),
     m.ResolveHost(host="example.com"),
     m.AllowedPorts(ports=[80, 443]),
     m.OpenConnection(host="example.com", port=443),

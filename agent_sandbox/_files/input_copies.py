@@ -1,0 +1,120 @@
+"""Copies inputs into a private folder, and works out what a running guest then lacks. Blocks."""
+
+import errno
+import filecmp
+import os
+import shutil
+import stat
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent_sandbox._config.inputs import MAX_DEPTH, NamedInputs, host_tree, is_executable
+from agent_sandbox._errors import file_error, host_files
+from agent_sandbox._policy import MIB
+
+# What a guest keeps costs it a mount, so it keeps only the largest of its unchanged parts.
+_MIN_KEPT_BYTES = MIB
+_MAX_KEPT = 64
+
+Index = dict[Path, os.stat_result]
+"""Files and folders by their relative paths, each folder before its content."""
+
+
+@dataclass(frozen=True)
+class InputUpdate:
+    """What brings a guest's /inputs up to date."""
+
+    to_send: list[Path]
+    to_keep: list[Path]
+    size: int
+
+
+def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
+    """Returns the size of all that the folder then holds. An unchanged file keeps its inode."""
+    with host_files("copy the inputs"):
+        for name, source in inputs.items():
+            _check_depth(Path(name))
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # A running guest may hold a hard link to the old copy, so that is never written to.
+            with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
+                old_copy = Path(aside, "old")
+                if target.exists():
+                    target.rename(old_copy)
+                if isinstance(source, bytes):
+                    target.write_bytes(source)
+                    continue
+                for relative, path in host_tree(source, skip=folder.parent):
+                    _check_depth(name / relative)
+                    _copy_entry(path, target / relative, old_copy / relative)
+        staged = [(path, path.stat()) for path in (folder, *folder.rglob("*"))]
+        for path, status in staged:
+            path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
+    return _file_bytes(status for _, status in staged)
+
+
+def index_of(folder: Path, inputs: NamedInputs) -> Index:
+    """A guest replaces whole top-level names, so this lists all beneath those of `inputs`."""
+    index = {}
+    for top_name in {name.split("/")[0] for name in inputs}:
+        if (folder / top_name).exists():
+            for relative, path in host_tree(folder / top_name):
+                index[top_name / relative] = path.stat()
+    return index
+
+
+def plan_update(in_guest: Index, staged: Index) -> InputUpdate:
+    changed: set[Path] = set()
+    for path in in_guest.keys() | staged.keys():
+        if _version(in_guest.get(path)) != _version(staged.get(path)):
+            changed.update([path, *path.parents])
+    unchanged_bytes: Counter[Path] = Counter()
+    for path, status in staged.items():
+        if path not in changed:
+            unchanged = [part for part in (path, *path.parents[:-1]) if part not in changed]
+            outermost = unchanged[-1]
+            unchanged_bytes[outermost] += _file_bytes([status])
+    largest = unchanged_bytes.most_common(_MAX_KEPT)
+    to_keep = {path for path, size in largest if size >= _MIN_KEPT_BYTES}
+    to_send = [path for path in staged if to_keep.isdisjoint([path, *path.parents])]
+    return InputUpdate(to_send, sorted(to_keep), _file_bytes(staged[path] for path in to_send))
+
+
+def _version(status: os.stat_result | None) -> object:
+    if status is None:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return "folder"
+    return status.st_ino, status.st_mtime_ns
+
+
+def _file_bytes(statuses: Iterable[os.stat_result]) -> int:
+    return sum(status.st_size for status in statuses if stat.S_ISREG(status.st_mode))
+
+
+def _copy_entry(source: Path, target: Path, old_copy: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+    elif _is_same_file(source, old_copy):
+        os.link(old_copy, target)
+    else:
+        shutil.copyfile(source, target)
+        target.chmod(0o755 if is_executable(source) else 0o644)
+
+
+def _is_same_file(source: Path, old_copy: Path) -> bool:
+    if not old_copy.is_file() or is_executable(source) != is_executable(old_copy):
+        return False
+    return filecmp.cmp(source, old_copy, shallow=False)
+
+
+def _check_depth(target: Path) -> None:
+    if len(target.parts) > MAX_DEPTH:
+        raise file_error(
+            errno.ENAMETOOLONG,
+            f"The input {target.parts[0]!r} is more than {MAX_DEPTH} folders deep. "
+            "Pack it with tar.",
+        )
