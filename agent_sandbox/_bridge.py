@@ -27,6 +27,10 @@ _on_caller: contextvars.ContextVar[Callable[[_Job], Awaitable[Any]]]
 _on_caller = contextvars.ContextVar("agent_sandbox.caller")
 
 
+class NoMoreThreads(RuntimeError):
+    """A worker thread could not be started, so its job has not run."""
+
+
 def core_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _loop_lock:
@@ -181,7 +185,10 @@ def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=work, name="agent-sandbox-worker", daemon=True).start()
+    try:
+        threading.Thread(target=work, name="agent-sandbox-worker", daemon=True).start()
+    except RuntimeError as error:
+        raise NoMoreThreads(str(error)) from None
     return outcome
 
 

@@ -126,6 +126,7 @@ class Server:
 
     async def _reconfigure(self, stream: Stream, request: messages.Reconfigure) -> None:
         changed_variables = self._apply_settings(request.settings)
+        self._reporter.forget_reports()
         await self._interpreters.reconfigure(changed_variables)
         stream.write_reply(request, Configured(noexec_is_partial=self._noexec_is_partial))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
+from agent_sandbox._agents import scope_memory
 from agent_sandbox._agents.narrowing import narrowed
 from agent_sandbox._agents.routing import AgentFacts, CallFacts, Problem, SandboxKey, route
 from agent_sandbox._agents.runs import Caller, new_id
@@ -14,8 +15,10 @@ from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import run
+from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._errors import DeniedError
 from agent_sandbox._gate import Allow, Decision, Deny, GateRequest
+from agent_sandbox._pool.input_sync import InputSync
 from agent_sandbox._pool.leases import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._result import Result
@@ -125,8 +128,7 @@ class CallContext:
             try:
                 with lease.session.audit_log.used_by(self.actor, request.config.audit):
                     lease.session.set_outputs_folder(request.config.outputs)
-                    if await lease.inputs.update(request.config.inputs, self._input_revision()):
-                        lease.notices = self._notices(lease.inputs.missing)
+                    await self._update_inputs(lease, request.config.inputs)
                     yield lease
             finally:
                 if self._holder_is_gone(key):
@@ -222,19 +224,33 @@ class CallContext:
             request.keep_alive = entry.records
         return request
 
-    def _input_revision(self) -> tuple[str | None, str | None]:
-        """Changes with each entry of a scope and each run. The host's files are examined then."""
-        entry_id = self.entry.id if self.entry else None
+    async def _update_inputs(self, lease: Lease, inputs: NamedInputs) -> None:
+        """The host's files are examined once for each entry of a scope, and once for each run."""
+        entry = self.entry
+        entry_id = entry.id if entry else None
         invocation_id = self.caller.run.invocation_id if self.caller.run else None
-        return entry_id, invocation_id
+        revision = (entry_id, invocation_id)
+        if lease.inputs.is_current(inputs, revision):
+            return
+        given_in = entry.given_in if entry else {}
+        current_turns = {outer.id for outer in entry.outwards()} if entry else set()
+        await lease.inputs.update(inputs, revision, given_in, current_turns)
+        lease.notices = self._notices(lease.inputs)
 
-    def _notices(self, missing_inputs: list[str]) -> list[str]:
+    def _notices(self, inputs: InputSync) -> list[str]:
         notices = []
-        if missing_inputs:
-            names = ", ".join(missing_inputs)
+        if inputs.missing:
+            names = ", ".join(inputs.missing)
             notices.append(f"These inputs were deleted, and are not in /inputs: {names}.")
+        if inputs.outdated:
+            names = ", ".join(inputs.outdated)
+            notices.append(
+                f"/inputs has older versions of these, as the new were deleted: {names}."
+            )
         if self.entry is not None and self.entry.inputs_are_lost:
             notices.append(_INPUTS_LOST)
+            for entry in self.entry.outwards():
+                scope_memory.mark_input_loss_reported(entry.path)
         if self.entry is not None and self.entry.outputs_are_lost:
             notices.append(_OUTPUTS_LOST)
         return notices

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -53,15 +54,21 @@ class ScopeEntry:
         self.conversation_runs: dict[str, Run] = {}
         """By agent name, the run that holds the conversation's sandbox in this entry."""
 
-        own = scope._config
+        own = replace(scope._config, given_in=dict.fromkeys(scope._config.inputs, self.id))
+        if outer is not None and outer.path == self.path:
+            # A key inside itself only narrows, so later turns must inherit both policies.
+            own = replace(own, policies=outer.given_policies + own.policies)
+        self.given_policies: tuple[Policy, ...] = own.policies
         if scope.key is not None:
             own = scope_memory.carry_over(self.path, own)
             _warn_of_losses(scope, own)
-        self.policy: EffectivePolicy = narrowed(
-            outer.policy if outer else None, own.policy or Policy()
-        )
+        first, *others = own.policies or (Policy(),)
+        self.policy: EffectivePolicy = narrowed(outer.policy if outer else None, first)
+        for policy in others:
+            self.policy = narrowed(self.policy, policy)
         self.groups: tuple[Group, ...] = (scope_group(self.path),)
         self.inputs: NamedInputs = own.inputs
+        self.given_in: dict[str, str] = own.given_in
         self.outputs: Path | None = own.outputs
         self.policy_is_lost: bool = own.policy_is_lost
         self.inputs_are_lost: bool = own.inputs_are_lost
@@ -82,6 +89,7 @@ class ScopeEntry:
         self.groups += outer.groups
         self.records += outer.records
         self.inputs = outer.inputs | self.inputs
+        self.given_in = outer.given_in | self.given_in
         self.policy_is_lost |= outer.policy_is_lost
         self.inputs_are_lost |= outer.inputs_are_lost
         if self.outputs is None and not self.outputs_are_lost:
@@ -158,9 +166,11 @@ class Scope:
             _current.set(entry.outer)
         self._open_entries.remove(entry)
         entry.has_exited = True
-        if self.key is None and entry.has_sandboxes:
-            return scope_group(entry.path)
-        return None
+        if self.key is not None:
+            return None
+        # Nothing can enter the scopes inside this one again.
+        scope_memory.forget(entry.path)
+        return scope_group(entry.path) if entry.has_sandboxes else None
 
     def _entry_in_context(self) -> ScopeEntry | None:
         current = _current.get()
@@ -222,7 +232,8 @@ def scope(
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")
     checked = SandboxConfig.of(policy, inputs=inputs, outputs=outputs)
-    return Scope(key, ScopeConfig(policy, checked.inputs, checked.outputs))
+    policies = () if policy is None else (policy,)
+    return Scope(key, ScopeConfig(policies, checked.inputs, checked.outputs))
 
 
 def _warn_of_losses(scope: Scope, config: ScopeConfig) -> None:

@@ -26,23 +26,33 @@ class ScopeConfig:
     """What a scope sets for the tools inside it.
 
     Attributes:
+        policies: All of these hold. There are several where a key was entered inside itself.
+        given_in: For each input, the id of the entry that last passed it.
         policy_is_lost: An earlier turn set a policy that is no longer known.
         inputs_are_lost: An earlier turn gave inputs that are no longer known.
         outputs_are_lost: An earlier turn named an outputs folder that is no longer known.
         records: While these are referred to, the scope's settings cannot be lost.
     """
 
-    policy: Policy | None = None
+    policies: tuple[Policy, ...] = ()
     inputs: NamedInputs = field(default_factory=dict)
     outputs: Path | None = None
+    given_in: dict[str, str] = field(default_factory=dict)
     policy_is_lost: bool = False
     inputs_are_lost: bool = False
     outputs_are_lost: bool = False
     records: tuple[object, ...] = ()
 
 
-_policies: ScopeTable[Policy] = ScopeTable(MAX_SCOPES)
-_inputs: ScopeTable[NamedInputs] = ScopeTable(MAX_INPUT_BYTES, _BYTES_PER_SCOPE)
+@dataclass
+class _Inputs:
+    sources: NamedInputs = field(default_factory=dict)
+    given_in: dict[str, str] = field(default_factory=dict)
+    has_unreported_loss: bool = False
+
+
+_policies: ScopeTable[tuple[Policy, ...]] = ScopeTable(MAX_SCOPES)
+_inputs: ScopeTable[_Inputs] = ScopeTable(MAX_INPUT_BYTES, _BYTES_PER_SCOPE)
 _outputs: ScopeTable[Path] = ScopeTable(MAX_SCOPES)
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -55,22 +65,40 @@ if hasattr(os, "register_at_fork"):
 def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
     """Complete what a turn gives with what earlier turns gave, and remember the result."""
     with _lock:
-        policy = given.policy or _policies.get(path)
-        inputs = (_inputs.get(path) or {}) | given.inputs
+        policies = given.policies or _policies.get(path) or ()
+        earlier = _inputs.get(path) or _Inputs(has_unreported_loss=_inputs.has_lost(path))
+        inputs = _Inputs(
+            earlier.sources | given.inputs,
+            earlier.given_in | given.given_in,
+            earlier.has_unreported_loss,
+        )
         outputs = given.outputs or _outputs.get(path)
-        policy_is_lost = policy is None and _policies.has_lost(path)
-        inputs_are_lost = _inputs.has_lost(path)
+        policy_is_lost = not policies and _policies.has_lost(path)
         outputs_are_lost = outputs is None and _outputs.has_lost(path)
         records: list[object] = []
-        if policy is not None:
-            records.append(_policies.put(path, _interned(policy)))
-        if inputs:
-            records.append(_inputs.put(path, inputs, _weight(inputs)))
+        if policies:
+            records.append(_policies.put(path, _interned(policies)))
+        if inputs.sources:
+            records.append(_inputs.put(path, inputs, _weight(inputs.sources)))
         if outputs is not None:
             records.append(_outputs.put(path, outputs))
     return ScopeConfig(
-        policy, inputs, outputs, policy_is_lost, inputs_are_lost, outputs_are_lost, tuple(records)
+        policies=policies,
+        inputs=inputs.sources,
+        outputs=outputs,
+        given_in=inputs.given_in,
+        policy_is_lost=policy_is_lost,
+        inputs_are_lost=inputs.has_unreported_loss,
+        outputs_are_lost=outputs_are_lost,
+        records=tuple(records),
     )
+
+
+def mark_input_loss_reported(path: ScopePath) -> None:
+    with _lock:
+        inputs = _inputs.get(path)
+        if inputs is not None:
+            inputs.has_unreported_loss = False
 
 
 def forget(path: ScopePath) -> None:
@@ -82,9 +110,9 @@ def forget(path: ScopePath) -> None:
 
 
 @lru_cache(maxsize=256)
-def _interned(policy: Policy) -> Policy:
+def _interned(policies: tuple[Policy, ...]) -> tuple[Policy, ...]:
     """Most conversations have equal policies, and one object can serve them all."""
-    return policy
+    return policies
 
 
 def _weight(inputs: NamedInputs) -> int:

@@ -52,7 +52,10 @@ class IdleFreezer:
 
     async def _freeze_if_idle(self) -> None:
         """A guest that lies about waiting harms only itself."""
-        if self._host_is_quiet() and not await self._guest_is_waiting():
+        if not self._host_is_quiet():
+            self._check_later()
+            return
+        if not await self._guest_is_waiting():
             return
         # A timer means that something was sent to the guest while it was being asked.
         if self._timer is None and self._host_is_quiet() and not self._is_stopped:

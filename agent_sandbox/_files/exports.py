@@ -8,15 +8,18 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
 
-from agent_sandbox._bridge import in_thread, run_to_completion
+from agent_sandbox._bridge import NoMoreThreads, in_thread, run_to_completion
 from agent_sandbox._files.atomic import PendingFile, pending_file
 from agent_sandbox._files.names import available_name
+
+T = TypeVar("T")
 
 _OPEN_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 # Each level holds one of the application's file descriptors.
@@ -111,15 +114,15 @@ class Exporter:
         """`save_as` is the path to give it, where that cannot be the guest's own."""
         parent, _, name = (save_as or relative).rpartition("/")
         with ExitStack() as opened:
-            folder, pending = await run_to_completion(in_thread(_begin, root, parent, opened))
+            folder, pending = await _off_the_loop(partial(_begin, root, parent, opened))
             export = Export(pending.file)
             yield export
-            publishing = in_thread(self._publish, folder, pending, name, root / relative)
-            export.path = await run_to_completion(publishing)
+            publish = partial(self._publish, folder, pending, name, root / relative)
+            export.path = await _off_the_loop(publish)
 
     async def make_folder(self, root: Path, relative: str) -> None:
         with ExitStack() as opened:
-            await run_to_completion(in_thread(_open_folder, root, relative, opened))
+            await _off_the_loop(partial(_open_folder, root, relative, opened))
 
     def _publish(self, folder: _Folder, pending: PendingFile, wanted: str, key: Path) -> Path:
         # This comes first, or a full disk would leave the reserved name behind as an empty file.
@@ -136,6 +139,14 @@ class Exporter:
         if fingerprint is not None and folder.fingerprint(name) == fingerprint:
             return name
         return None
+
+
+async def _off_the_loop(job: Callable[[], T]) -> T:
+    try:
+        return await run_to_completion(in_thread(job))
+    except NoMoreThreads:
+        # From Python 3.12 on, an exit handler gets no new thread, and may still download files.
+        return job()
 
 
 def _begin(root: Path, relative: str, opened: ExitStack) -> tuple[_Folder, PendingFile]:

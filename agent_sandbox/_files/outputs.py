@@ -29,6 +29,9 @@ _MAX_NOTES = 5
 _MAX_DELIVERY_SECONDS = 600
 # The host will never take a file of that name, so it is not tried again.
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
+# A full disk is waited out. Any other fault of the host's may be for good, so it gets a few tries.
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+_MAX_ATTEMPTS = 3
 
 
 @dataclass
@@ -37,6 +40,12 @@ class _Item:
     is_new: bool = True
     """False for a file that an earlier call changed."""
     copy: OutputFile | None = None
+    failed_attempts: int = 0
+
+    def is_worth_retrying(self, error: OSError) -> bool:
+        if error.errno in _DISK_IS_FULL:
+            return True
+        return error.errno not in _BAD_NAME and self.failed_attempts < _MAX_ATTEMPTS
 
 
 @dataclass
@@ -73,11 +82,13 @@ class Outputs:
         self._lock = asyncio.Lock()
 
     def set_folder(self, folder: Path | None) -> None:
-        """Each folder has the whole of the policy's total."""
+        """A new folder has the whole of the policy's total, and receives what is owed."""
         if folder != self._folder:
             self._folder = folder
             self._charges = {}
             self._charged_bytes = 0
+            for item in self._owed.values():
+                item.copy = None
 
     def note_unread_report(self, stream_id: int | None) -> None:
         """For a cancelled call, whose list of changed files may have been on its way."""
@@ -172,7 +183,8 @@ class Outputs:
                 report.add_failure(item, _reason(error), retry=False)
         except OSError as error:
             reason = _reason(host_file_error(error, f"write to {folder}"))
-            report.add_failure(item, reason, retry=error.errno not in _BAD_NAME)
+            item.failed_attempts += 1
+            report.add_failure(item, reason, retry=item.is_worth_retrying(error))
 
     async def _copy(self, guest: Guest, folder: Path, entry: FileEntry) -> OutputFile:
         """Raises FileError for a fault in the guest, and a plain OSError for one on the host."""

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from agent_sandbox import _settings
 from agent_sandbox._config.inputs import host_tree
 
 _SECOND_NS = 1_000_000_000
@@ -34,7 +35,7 @@ def take_fingerprint(source: Path) -> Fingerprint:
     recent_files = {}
     now = time.time_ns()
     try:
-        for relative, path in sorted(host_tree(source)):
+        for relative, path in sorted(host_tree(source, skip=_settings.home())):
             status = path.stat()
             metadata.update(os.fsencode(relative) + b"\0")
             if stat.S_ISDIR(status.st_mode):

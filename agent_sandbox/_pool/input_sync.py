@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
 
 from agent_sandbox._bridge import in_thread
@@ -21,50 +21,80 @@ class InputSync:
     def __init__(self, session: Session) -> None:
         self.missing: list[str] = []
         """The inputs that were deleted from the host before this sandbox had a copy."""
+        self.outdated: list[str] = []
+        """The inputs whose replacements were deleted from the host before they were copied."""
         self._session = session
-        self._sources: NamedInputs = {}
+        self._examined: NamedInputs = {}
+        self._copied: NamedInputs = {}
+        self._given_in: dict[str, str] = {}
         self._fingerprints: dict[str, Fingerprint] = {}
         self._revisions: deque[Hashable] = deque(maxlen=_MAX_REVISIONS)
         self._lock = asyncio.Lock()
 
-    async def update(self, inputs: NamedInputs, revision: Hashable) -> bool:
-        """Copy in what is new or has changed. Returns False if there was no need to look."""
-        if self._is_current(inputs, revision):
-            return False
+    def is_current(self, inputs: NamedInputs, revision: Hashable) -> bool:
+        return revision in self._revisions and inputs.items() <= self._examined.items()
+
+    async def update(
+        self,
+        inputs: NamedInputs,
+        revision: Hashable,
+        given_in: Mapping[str, str],
+        current_turns: Collection[str],
+    ) -> None:
+        """Copy in what is new or has changed.
+
+        `given_in` names the turn that passed each input. What a past turn passed is copied once
+        and not read again, since the application may have reused its path for another user.
+        """
         async with self._lock:
-            if self._is_current(inputs, revision):
-                return False
-            await self._copy_changes(inputs)
+            if self.is_current(inputs, revision):
+                return
+            due = {
+                name: source
+                for name, source in inputs.items()
+                if not self._is_final(name, given_in.get(name), current_turns)
+            }
+            deleted = await self._copy_changes(due)
+            self._examined |= inputs
             self._revisions.append(revision)
-            return True
+            for name in due.keys() - deleted:
+                self._given_in[name] = given_in.get(name, "")
+            self.missing = [name for name in deleted if name not in self._copied]
+            self.outdated = [
+                name for name in deleted if self._copied.get(name, due[name]) != due[name]
+            ]
 
-    def _is_current(self, inputs: NamedInputs, revision: Hashable) -> bool:
-        return revision in self._revisions and inputs.items() <= self._sources.items()
+    def _is_final(self, name: str, turn: str | None, current_turns: Collection[str]) -> bool:
+        is_from_past_turn = turn is not None and turn not in current_turns
+        return is_from_past_turn and self._given_in.get(name) == turn
 
-    async def _copy_changes(self, inputs: NamedInputs) -> None:
-        if not inputs:
-            return
+    async def _copy_changes(self, inputs: NamedInputs) -> list[str]:
+        """Returns the names of those that are no longer on the host."""
         if any(self._is_slow_to_compare(name, source) for name, source in inputs.items()):
             changed, fingerprints = await in_thread(self._find_changes, inputs)
         else:
             changed, fingerprints = self._find_changes(inputs)
         if changed:
             await self._session.add_inputs(changed)
-        self._sources |= inputs
         self._fingerprints |= fingerprints
-        paths = [name for name, source in inputs.items() if isinstance(source, Path)]
-        self.missing = [name for name in paths if name not in self._fingerprints]
+        deleted = []
+        for name, source in inputs.items():
+            if isinstance(source, Path) and name not in fingerprints:
+                deleted.append(name)
+            else:
+                self._copied[name] = source
+        return deleted
 
     def _is_slow_to_compare(self, name: str, source: Path | bytes) -> bool:
         """A path needs the disk, and bytes that were passed again may be large."""
-        return isinstance(source, Path) or self._sources.get(name, source) is not source
+        return isinstance(source, Path) or self._copied.get(name, source) is not source
 
     def _find_changes(self, inputs: NamedInputs) -> tuple[NamedInputs, dict[str, Fingerprint]]:
         """Fingerprints precede the copy, so an edit during the copy is found the next time."""
         changed: NamedInputs = {}
         fingerprints = {}
         for name, source in inputs.items():
-            is_new = source != self._sources.get(name)
+            is_new = source != self._copied.get(name)
             if isinstance(source, Path):
                 # Applications delete an upload after its turn. The sandbox keeps its copy.
                 if not os.path.exists(source):

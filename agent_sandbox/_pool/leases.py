@@ -222,7 +222,8 @@ class Leases:
                 await self._changed.wait()
 
     def _is_busy(self, seconds: float) -> bool:
-        return any(lease.session.activity.idle_seconds < seconds for lease in self._using_capacity)
+        activities = (lease.session.activity for lease in self._using_capacity)
+        return any(activity.was_working_within(seconds) for activity in activities)
 
     def _has_capacity(self, config: SandboxConfig) -> bool:
         if self._max_live is not None:

@@ -42,8 +42,7 @@ class Forwards:
             self._stop(server)
             session.check_open()
         session.on_close(partial(self._stop, server))
-        # A client may connect at any moment, so the sandbox is never idle from now on.
-        session.lifecycle.resources.enter_context(session.activity)
+        session.activity.start_listening()
         host_port: int = server.sockets[0].getsockname()[1]
         return host_port
 

@@ -121,6 +121,9 @@ class Session:
         self.lifecycle.resources.callback(callback)
 
     async def suspend(self) -> int | None:
+        if guest := self.running_guest:
+            # A restored guest numbers its streams anew, and could no longer tell those reports.
+            await self.outputs.recover_unread_reports(guest)
         return await self.lifecycle.suspend()
 
     def start_closing(self, reason: str | None = None) -> asyncio.Task[None]:

@@ -60,6 +60,10 @@ class Reporter:
         """Keep the next call from reporting the files that are in /outputs now."""
         self._outputs.take_changes()
 
+    def forget_reports(self) -> None:
+        """After a restore, the streams that they name are numbered anew."""
+        self._outputs.forget_reports()
+
     async def report_outputs_again(self, stream: Stream, request: ReportOutputsAgain) -> None:
         self._outputs.put_back(request.streams)
         stream.write_reply(request, Done())

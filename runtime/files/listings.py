@@ -31,6 +31,9 @@ class ChangedOutputs:
                 for path, _, _ in files:
                     self._versions.pop(path, None)
 
+    def forget_reports(self) -> None:
+        self._recent_reports.clear()
+
     def take_changes(self, stream_id: int = 0) -> Iterable[FileBatch]:
         """Return the files that are new or changed since this was last called."""
         previous = self._versions

@@ -49,7 +49,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("given_to", ["every turn", "the first turn", "the tool"])
+@pytest.mark.parametrize("given_to", ["every turn", "the tool"])
 def test_every_change_in_a_folder_reaches_the_next_turn(make_tool, agent, key, data, given_to):
     tool = make_tool(inputs=[data] if given_to == "the tool" else None)
     with scope(key, inputs=None if given_to == "the tool" else [data]):
@@ -59,6 +59,49 @@ def test_every_change_in_a_folder_reaches_the_next_turn(make_tool, agent, key, d
         with scope(key, inputs=[data] if given_to == "every turn" else None):
             result = tool(f"assert x; {READ}", agent())
         assert (result.value, result.state_lost) == (on_the_host(data), False)
+
+
+def test_a_path_that_is_reused_for_another_user_does_not_reach_an_earlier_one(tool, key, data):
+    upload = data / "a.csv"
+    read = "open('/inputs/a.csv').read()"
+    with scope(key, inputs=[upload]):
+        tool("1")
+    upload.write_text("bob's")
+    with scope(key):
+        assert tool(read).value == "'old'"
+
+
+def test_an_input_that_was_passed_again_in_a_turn_without_calls_arrives_later(tool, key, data):
+    with scope(key, inputs=[data]):
+        tool("1")
+    (data / "a.csv").write_text("new")
+    with scope(key, inputs=[data]):
+        pass
+    with scope(key):
+        assert tool(READ).value == on_the_host(data)
+
+
+def test_the_model_is_told_when_a_replacement_was_deleted_before_it_was_copied(tool, key, data):
+    with scope(key, inputs={"table": data / "a.csv"}):
+        tool("1")
+    with scope(key, inputs={"table": data / "deep/b.csv"}):
+        (data / "deep/b.csv").unlink()
+        assert "older versions" in tool("1").notes[0]
+
+
+@pytest.mark.contract
+def test_small_changes_beside_large_files_never_cost_the_sandbox(tool, key, data, backend):
+    """Three copies of the large files would pass a quarter of the guest's memory."""
+    for large in (data / "large", data / "deep/large"):
+        large.write_bytes(b"x" * (12 << 20))
+    look = "cd /inputs/data; cat a.csv deep/b.csv; stat -c ' %s' large deep/large"
+    for turn, name in enumerate(["a.csv", "a.csv", "deep/b.csv", "a.csv"]):
+        (data / name).write_text(str(turn))
+        with scope(key, inputs=[data]):
+            result = tool.reply({"code": look, "language": "bash"}).result
+        small = (data / "a.csv").read_text() + (data / "deep/b.csv").read_text()
+        assert result.text == f"{small} 12582912\n 12582912\n"
+        assert not result.state_lost
 
 
 def test_a_scope_object_that_is_entered_again_sees_a_changed_file(tool, key, data):

@@ -55,6 +55,33 @@ def test_other_users_uploads_never_push_out_a_policy(make_tool, key, inner_key):
         other.close()
 
 
+def test_a_key_inside_itself_passes_on_both_policies(key):
+    with scope(key, policy=PUBLIC_ONLY), scope(key, policy=Policy(timeout=5)):
+        pass
+    inherited = enter(key).policy
+    assert list(inherited.visible_inputs(FILES)) == ["public.csv"]
+    assert inherited.policy.timeout == 5
+
+
+def test_scopes_that_cannot_be_entered_again_push_nothing_out(small_tables, key):
+    enter(key, policy=PUBLIC_ONLY)
+    for _ in range(5):
+        with scope(), scope("researcher", policy=Policy(timeout=5)):
+            pass
+    gc.collect()
+    assert not enter(key).policy_is_lost
+
+
+def test_a_loss_of_inputs_waits_for_a_call_to_report_it(small_tables, tool, key):
+    enter(key, inputs={"first": b""})
+    crowd_out(inputs={"upload": b""})
+    enter(key, inputs={"second": b""})
+    with scope(key):
+        assert "earlier turns" in tool("1").notes[0]
+    with scope(key):
+        assert tool("1").notes == []
+
+
 def test_a_forked_child_keeps_every_policy(make_tool, key):
     tool = make_tool(inputs=FILES)
     with scope(key, policy=PUBLIC_ONLY):

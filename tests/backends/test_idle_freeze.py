@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
+from agent_sandbox._client.idle_freeze import IdleFreezer
 from agent_sandbox._supervisor import procfs
 
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
@@ -50,6 +52,23 @@ def test_an_idle_guest_is_frozen_until_it_is_needed_for_anything(frozen, eventua
         eventually(frozen)
         assert sandbox.run_code("x * 2, open('file').read()").value == "(42, 'text')"
         assert sandbox.run_code("echo $y", language="bash").text == "2\n"
+
+
+async def test_a_guest_is_never_frozen_without_being_asked():
+    """The host may become quiet between two looks, since that depends on the clock."""
+    looks = iter([False, True, True])
+    frozen_states = []
+
+    async def has_a_job_running():
+        return False
+
+    machine = SimpleNamespace(set_frozen=frozen_states.append)
+    freezer = IdleFreezer(machine, lambda: next(looks), has_a_job_running)
+    freezer._timer.cancel()
+    freezer._timer = None
+    await freezer._freeze_if_idle()
+    freezer.stop()
+    assert frozen_states == []
 
 
 def test_a_warm_guest_is_frozen_too(frozen, eventually):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret
+from agent_sandbox._agents.narrowing import narrowed
 from agent_sandbox._gateway.masking import Mask, spellings
-from agent_sandbox._pool.narrowing import narrowed
 
 VALUE = f"key/{os.urandom(12).hex()}+="
 HIDDEN = "*" * len(VALUE)
@@ -157,7 +157,10 @@ def test_it_is_nowhere_in_the_guests_environment_files_memory_or_save(agent, web
     assert web.https.requests[0].headers["Authorization"] == VALUE
     assert VALUE not in agent.exec("env; cat /proc/[0-9]*/environ").text
     agent.save(tmp_path / "save")
-    everything = [tmp_path / "save", *agent._session.lifecycle._latest_snapshot.snapshot.folder.iterdir()]
+    everything = [
+        tmp_path / "save",
+        *agent._session.lifecycle._latest_snapshot.snapshot.folder.iterdir(),
+    ]
 
     def places_of(*texts):
         patterns = [argument for text in texts for argument in (b"-e", text)]

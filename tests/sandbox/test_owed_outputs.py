@@ -65,6 +65,13 @@ def test_what_the_next_call_changes_or_removes_is_delivered_as_it_then_is(make_s
     assert (folder / "changed").read_text() == "22\n"
 
 
+def test_a_folder_that_never_takes_files_is_not_tried_for_ever(make_sandbox, tmp_path):
+    sandbox = make_sandbox(outputs=tmp_path / "blocked/outputs")
+    (tmp_path / "blocked").touch()
+    results = [sandbox.exec(command) for command in ("echo 1 >/outputs/a", "true", "true", "true")]
+    assert [len(result.notes) for result in results] == [1, 1, 1, 0]
+
+
 def test_a_file_past_the_limit_is_mentioned_once(make_sandbox, tmp_path):
     sandbox = make_sandbox(outputs=tmp_path, max_outputs_mb=1)
     assert "max_outputs_mb" in sandbox.exec("head -c 2M /dev/zero >/outputs/large").notes[0]
