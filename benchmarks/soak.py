@@ -80,7 +80,7 @@ class Tally:
             self.count(f"errors: {type(error).__name__}")
 
 
-class AuditLog:
+class TokenHistory:
     """What one sandbox must hold: every token that it was given since its last announced loss."""
 
     def __init__(self, tally: Tally, possible: frozenset[str] = frozenset({""})) -> None:
@@ -164,7 +164,7 @@ class Soak:
             assert isinstance(call, Call)
             return call.finish(Allow()).result
 
-        history = AuditLog(self.tally)
+        history = TokenHistory(self.tally)
         with scope(key) as conversation:
             for token in tokens:
                 with self.tally.allowing_errors():
@@ -172,7 +172,7 @@ class Soak:
         conversation.close()
 
     def use(self, sandbox: Sandbox, rng: random.Random, tokens: Iterator[str]) -> None:
-        history = AuditLog(self.tally)
+        history = TokenHistory(self.tally)
         for token in tokens:
             with self.tally.allowing_errors():
                 if rng.random() < 0.1:
@@ -189,15 +189,15 @@ class Soak:
                 elif roll < 0.05:
                     self.transfer(sandbox, history, token, rng.randbytes(rng.randrange(1 << 19)))
 
-    def fork(self, sandbox: Sandbox, history: AuditLog, token: str) -> None:
+    def fork(self, sandbox: Sandbox, history: TokenHistory, token: str) -> None:
         copy = sandbox.fork()
         try:
             self.tally.count("forks")
-            AuditLog(self.tally, history.possible).step(copy.run_code, f"fork-of-{token}")
+            TokenHistory(self.tally, history.possible).step(copy.run_code, f"fork-of-{token}")
         finally:
             copy.close()
 
-    def transfer(self, sandbox: Sandbox, history: AuditLog, token: str, data: bytes) -> None:
+    def transfer(self, sandbox: Sandbox, history: TokenHistory, token: str, data: bytes) -> None:
         sandbox.files.write(token, data)
         copy = self.scratch / token
         try:

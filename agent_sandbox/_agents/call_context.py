@@ -245,7 +245,7 @@ class CallContext:
         if inputs.outdated:
             names = ", ".join(inputs.outdated)
             notices.append(
-                f"/inputs has older versions of these, as the new were deleted: {names}."
+                f"/inputs has older versions of these deleted inputs: {names}."
             )
         if self.entry is not None and self.entry.inputs_are_lost:
             notices.append(_INPUTS_LOST)

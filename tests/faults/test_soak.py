@@ -34,9 +34,9 @@ def test_a_tiny_soak_finds_no_fault(backend):
     ids=["kept", "announced", "silent loss", "another's state", "another's output"],
 )
 def test_the_soak_tells_right_answers_from_wrong(second, is_fault):
-    audit_log = soak.AuditLog(tally := soak.Tally())
-    audit_log.step(lambda _: Result(status="ok", stdout="a\n", value="'a'"), "a")
-    audit_log.step(lambda _: Result(status="ok", **second), "b")
+    history = soak.TokenHistory(tally := soak.Tally())
+    history.step(lambda _: Result(status="ok", stdout="a\n", value="'a'"), "a")
+    history.step(lambda _: Result(status="ok", **second), "b")
     assert bool(tally.faults) == is_fault
 
 

@@ -62,7 +62,7 @@ def test_an_agent_builds_a_repository_mends_it_and_returns_a_patch(backend, tmp_
         agent = Caller(Run("tests", nested=False), ("coder",))
 
         def bash(code):
-            call = tool.read({"code": code, "language": "bash"}, tool.binding.visit(agent))
+            call = tool.parse({"code": code, "language": "bash"}, agent)
             return call.finish(Allow()).result
 
         assert "Debian, with gcc, libc6-dev, make, git." in tool.description
