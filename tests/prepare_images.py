@@ -11,7 +11,7 @@ from hostile.image import HOSTILE
 from images import samples
 
 from agent_sandbox import Image
-from agent_sandbox._backends import backend_named
+from agent_sandbox._backends.registry import backend_named
 from agent_sandbox._cli.console import showing_progress
 
 if __name__ == "__main__":

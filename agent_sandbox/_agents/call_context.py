@@ -244,9 +244,7 @@ class CallContext:
             notices.append(f"These inputs were deleted, and are not in /inputs: {names}.")
         if inputs.outdated:
             names = ", ".join(inputs.outdated)
-            notices.append(
-                f"/inputs has older versions of these deleted inputs: {names}."
-            )
+            notices.append(f"/inputs has older versions of these deleted inputs: {names}.")
         if self.entry is not None and self.entry.inputs_are_lost:
             notices.append(_INPUTS_LOST)
             for entry in self.entry.outwards():

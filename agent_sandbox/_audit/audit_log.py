@@ -67,7 +67,7 @@ class AuditLog:
         return self._sink is not None or spans.are_enabled()
 
     @property
-    def has_a_guest(self) -> bool:
+    def has_guest(self) -> bool:
         """Whether a `start` was recorded that has no `end` yet."""
         return self in _logs_with_guest
 
@@ -114,7 +114,7 @@ class AuditLog:
         try:
             yield result
         except BaseException as error:
-            result |= fields_of_failure(error)
+            result |= failure_fields(error)
             raise
         finally:
             with suppress(ValueError):
@@ -136,7 +136,7 @@ class AuditLog:
             if isinstance(error, FileError):
                 # The sink never got the first event, so the result only closes the span.
                 operation.client = _Client(self, operation.client.actor, None)
-            self.finish(operation, **fields_of_failure(error))
+            self.finish(operation, **failure_fields(error))
             raise
         return operation
 
@@ -230,7 +230,7 @@ class AuditLog:
         return delivery
 
 
-def fields_of_failure(error: BaseException) -> Event:
+def failure_fields(error: BaseException) -> Event:
     """Return the `result` fields of an operation that raised `error`."""
     if isinstance(error, asyncio.CancelledError):
         return {"status": "cancelled"}

@@ -17,7 +17,7 @@ class Line:
     number: int
     event: Event | None
     """None if the line cannot be read."""
-    flaw: str | None = None
+    problem: str | None = None
     """Why the chain is broken here, if it is."""
 
 
@@ -41,7 +41,7 @@ def read(path: Path) -> Iterator[Line]:
             continue
         if first_unreadable is not None and not _accounts_for(event, unreadable_hash.hexdigest()):
             yield Line(first_unreadable, None, "it is not an event")
-        yield Line(number, event, _flaw(data, event, previous))
+        yield Line(number, event, _chain_problem(data, event, previous))
         previous = event.get("hash")
         has_events = True
         unreadable_hash = hashlib.sha256()
@@ -106,7 +106,7 @@ def _parse_event(data: bytes, number: int, path: Path) -> Event | None:
     return event if is_valid else None
 
 
-def _flaw(data: bytes, event: Event, previous: str | None) -> str | None:
+def _chain_problem(data: bytes, event: Event, previous: str | None) -> str | None:
     match = chain.HASH_SUFFIX.search(data)
     if match is None or match[1].decode() != chain.digest(data[: match.start()]):
         return "it was changed after it was written"

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._policy import ISOLATION_STRENGTH, Isolation, Policy
-from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.network import parse_rule
 
 
@@ -86,7 +86,7 @@ def needed_by(policy: Policy) -> tuple[Capability, ...]:
     needed: list[Capability] = [*LIMITS]
     if policy.allow_programs is not None:
         needed.append(Capability.MOUNTS)
-    addresses = (literal(parse_rule(entry).host) for entry in policy.network)
+    addresses = (parse_ip(parse_rule(entry).host) for entry in policy.network)
     if any(address and not address.is_loopback for address in addresses):
         needed.append(Capability.ADDRESSES)
     return tuple(needed)

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Self
 
 from agent_sandbox import _settings
-from agent_sandbox._cache.integrity import Seal
-from agent_sandbox._cache.pins import Build, Pin, lock_if_unpinned
+from agent_sandbox._cache.integrity import Checksums
+from agent_sandbox._cache.pins import BuiltEntry, Pin, lock_if_unpinned
 from agent_sandbox._errors import ImageError, InvalidArgumentError, host_files
 from agent_sandbox._privacy import find_exposure, make_private
 
@@ -33,7 +33,7 @@ _KINDS_BUILT_FROM_TREES = ("layers", "images", "drives")
 _CHECKSUMS_KEY = "seal"
 
 
-class DamageFound(ImageError):
+class DamagedEntryError(ImageError):
     """A cache entry was damaged and has been removed, so a second attempt will rebuild it."""
 
 
@@ -62,7 +62,7 @@ class Record:
     bytes: int = 0
     sources: list[str] = field(default_factory=list)
     """The names of the entries that were pinned when this one was built."""
-    seal: Seal | None = None
+    checksums: Checksums | None = None
 
     @classmethod
     def of(cls, entry: Path) -> Self:
@@ -71,7 +71,7 @@ class Record:
             fields = json.loads(entry.with_suffix(".json").read_text())
             if fields.pop("version") == _FORMAT:
                 stored = fields.pop(_CHECKSUMS_KEY, None)
-                return cls(**fields, seal=Seal(**stored) if stored else None)
+                return cls(**fields, checksums=Checksums(**stored) if stored else None)
         return cls()
 
     def save(self, entry: Path) -> None:
@@ -80,7 +80,7 @@ class Record:
             "label": self.label,
             "bytes": self.bytes,
             "sources": self.sources,
-            _CHECKSUMS_KEY: asdict(self.seal) if self.seal else None,
+            _CHECKSUMS_KEY: asdict(self.checksums) if self.checksums else None,
         }
         entry.with_suffix(".json").write_text(json.dumps(fields))
 
@@ -140,15 +140,15 @@ def cached(kind: str, key: str, build: Callable[[Path], object], label: str = ""
     This blocks while another thread or process builds the same entry.
     """
     entry = section(kind) / key
-    seal = Record.of(entry).seal
-    if seal and seal.files <= _MAX_FILES_TO_CHECK_ALWAYS:
+    checksums = Record.of(entry).checksums
+    if checksums and checksums.files <= _MAX_FILES_TO_CHECK_ALWAYS:
         _discard_if_damaged(entry)
     while True:
         if not entry.is_dir():
             _build(entry, build, label)
         with suppress(FileNotFoundError):  # Another process has just pruned it, so build it again.
             if this_thread.context:
-                this_thread.context.pin.add(Build.at(entry))
+                this_thread.context.pin.add(BuiltEntry.at(entry))
             return entry
 
 
@@ -172,8 +172,8 @@ def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
                 context.added = True
                 sources = [name_of(pinned.path) for pinned in context.pin.builds]
             # A snapshot is as large as a guest's memory, so hashing it costs as much as rebuilding.
-            seal = Seal.of(partial, with_content=kind != "snapshots")
-            Record(label, sum(disk_use(partial).values()), sources, seal).save(entry)
+            checksums = Checksums.of(partial, with_content=kind != "snapshots")
+            Record(label, sum(disk_use(partial).values()), sources, checksums).save(entry)
             # Without this, a power cut could leave the entry in place with empty files.
             if sys.platform == "linux":
                 subprocess.run(["/bin/sync", "--file-system", partial], check=False)
@@ -183,17 +183,17 @@ def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
 
 
 def check(entries: Iterable[Path], *, thoroughly: bool = False) -> None:
-    """Remove the entries that are damaged, and raise DamageFound if there were any."""
+    """Remove the entries that are damaged, and raise DamagedEntryError if there were any."""
     damaged = [entry for entry in entries if _discard_if_damaged(entry, thoroughly)]
     if damaged:
-        raise DamageFound(f"{damaged[0]} was damaged, and has been removed. Try again.")
+        raise DamagedEntryError(f"{damaged[0]} was damaged, and has been removed. Try again.")
 
 
 def _discard_if_damaged(entry: Path, thoroughly: bool = False) -> bool:
     with suppress(FileNotFoundError):
-        build = Build.at(entry)
-        seal = Record.of(entry).seal
-        if seal is not None and not seal.matches(entry, thoroughly=thoroughly):
+        build = BuiltEntry.at(entry)
+        checksums = Record.of(entry).checksums
+        if checksums is not None and not checksums.matches(entry, thoroughly=thoroughly):
             if build.exists:  # Another process may have replaced it already.
                 logger.warning("%s is damaged, so it is made again.", entry)
                 discard(entry)

@@ -11,7 +11,7 @@ _Listing = list[tuple[str, os.stat_result]]
 
 
 @dataclass(frozen=True)
-class Seal:
+class Checksums:
     """Checksums of an entry. The field names are stored on disk, where other releases read them."""
 
     files: int

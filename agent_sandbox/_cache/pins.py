@@ -21,7 +21,7 @@ if sys.platform != "win32":
 
 
 @dataclass(frozen=True)
-class Build:
+class BuiltEntry:
     """One particular build of an entry. A rebuild can differ, as a drive's block layout does."""
 
     path: Path
@@ -50,7 +50,7 @@ class _Locks:
 
     def __init__(self) -> None:
         self.mutex = threading.Lock()
-        self.open: dict[Build, _SharedLock] = {}
+        self.open: dict[BuiltEntry, _SharedLock] = {}
 
     def forget_parent(self) -> None:
         for lock in self.open.values():
@@ -66,9 +66,9 @@ after_fork(_locks.forget_parent)
 class Pin:
     """Keeps entries from being pruned until `release` is called or the process ends."""
 
-    def __init__(self, builds: Iterable[Build] = ()) -> None:
+    def __init__(self, builds: Iterable[BuiltEntry] = ()) -> None:
         """Pin all of `builds`, or none: raise FileNotFoundError if one has been removed."""
-        self.builds: list[Build] = []
+        self.builds: list[BuiltEntry] = []
         try:
             for build in builds:
                 self.add(build)
@@ -76,7 +76,7 @@ class Pin:
             self.release()
             raise
 
-    def add(self, build: Build) -> None:
+    def add(self, build: BuiltEntry) -> None:
         if build in self.builds or sys.platform == "win32":
             return
         with _locks.mutex:
@@ -118,7 +118,7 @@ def lock_if_unpinned(entry: Path) -> Iterator[bool]:
         os.close(folder)
 
 
-def _lock_shared(build: Build) -> int:
+def _lock_shared(build: BuiltEntry) -> int:
     folder = os.open(build.path, os.O_RDONLY)
     try:
         # Where folders cannot be locked, `lock_if_unpinned` fails too, so nothing is ever pruned.

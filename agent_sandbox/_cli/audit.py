@@ -34,7 +34,7 @@ def _verify(file: Path) -> None:
     count = 0
     last_hash = None
     for line in read(file):
-        if line.flaw or line.event is None:
+        if line.problem or line.event is None:
             raise InvalidArgumentError(_broken(file, line))
         if line.event["event"] == "torn":
             stderr.print(f"A write was cut short before line {line.number}.", style="yellow")
@@ -51,7 +51,7 @@ def _show(file: Path, tree: Tree) -> None:
     first_flawed = None
     first_unreadable = None
     for line in read(file):
-        if line.flaw and first_flawed is None:
+        if line.problem and first_flawed is None:
             first_flawed = line
         if line.event is None:
             first_unreadable = first_unreadable or line
@@ -73,4 +73,4 @@ def _show(file: Path, tree: Tree) -> None:
 
 
 def _broken(file: Path, line: Line) -> str:
-    return f"The chain of {file} breaks at line {line.number}: {line.flaw}."
+    return f"The chain of {file} breaks at line {line.number}: {line.problem}."

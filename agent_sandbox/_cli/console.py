@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from agent_sandbox._cli.escapes import harmless
+from agent_sandbox._cli.escapes import escape_for_terminal
 
 stdout = Console(soft_wrap=True, highlight=False, markup=False)
 stderr = Console(soft_wrap=True, highlight=False, markup=False, stderr=True)
@@ -16,7 +16,7 @@ stderr = Console(soft_wrap=True, highlight=False, markup=False, stderr=True)
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else "dim"
-        stderr.print(Text(harmless(record.getMessage()), style=style))
+        stderr.print(Text(escape_for_terminal(record.getMessage()), style=style))
 
 
 @contextmanager
@@ -40,13 +40,13 @@ def showing_progress(doing: str) -> Iterator[None]:
 
 
 def show_note(text: str) -> None:
-    stderr.print(Text(harmless(text), style="dim"))
+    stderr.print(Text(escape_for_terminal(text), style="dim"))
 
 
 def show_warning(text: str) -> None:
-    stderr.print(Text.assemble(("warning: ", "bold yellow"), harmless(text)))
+    stderr.print(Text.assemble(("warning: ", "bold yellow"), escape_for_terminal(text)))
 
 
 def show_error(error: Exception | str) -> None:
     message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    stderr.print(Text.assemble(("error: ", "bold red"), harmless(message)))
+    stderr.print(Text.assemble(("error: ", "bold red"), escape_for_terminal(message)))

@@ -63,6 +63,6 @@ class Screen:
         return found["drawing"] or ""
 
 
-def harmless(text: str) -> str:
+def escape_for_terminal(text: str) -> str:
     """Make text safe to print on a terminal."""
     return PlainText(redraws=False)(text.encode(errors="backslashreplace")).decode()

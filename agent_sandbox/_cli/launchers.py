@@ -162,12 +162,12 @@ class Launch:
         if requirement:
             self.packages.append(requirement)
             return [path.resolve().name]
-        language = scripts.evident_language(path)
+        language = scripts.detect_language(path)
         if language:
             self.programs += scripts.programs_for(language)
             return [scripts.INTERPRETERS[language], self._script(path)]
         # It is copied as an input, since Image(programs=...) would run the host's loader on it.
-        return [scripts.place_of(path, self.inputs, self._policy)]
+        return [scripts.add_as_input(path, self.inputs, self._policy)]
 
     def _script(self, path: Path) -> str:
         if not path.is_file():
@@ -175,7 +175,7 @@ class Launch:
                 return str(path)
             raise InvalidArgumentError(f"There is no script {path}. Give its absolute path.")
         self.packages += scripts.dependencies_of(path)
-        return scripts.place_of(path, self.inputs, self._policy)
+        return scripts.add_as_input(path, self.inputs, self._policy)
 
     def _arguments(self, words: tuple[str, ...] | list[str]) -> list[str]:
         return [self._argument(word) for word in words]
@@ -189,7 +189,7 @@ class Launch:
             option = name + equals
         if not (("/" in path or path == ".") and os.path.exists(path)):
             return word
-        place = scripts.place_among(Path(path), self.inputs)
+        place = scripts.guest_path_among(Path(path), self.inputs)
         if place:
             return option + place
         if path not in ("/", "/tmp", "/workspace") and not path.startswith("/dev/"):

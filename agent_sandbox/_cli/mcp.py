@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note, showing_log
-from agent_sandbox._cli.endings import STOPPING_SIGNALS
+from agent_sandbox._cli.exit_codes import STOPPING_SIGNALS
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._pool.pool import Pool
 

@@ -9,8 +9,8 @@ import typer
 from agent_sandbox._bridge import run
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note, show_warning
-from agent_sandbox._cli.endings import ending_cleanly
 from agent_sandbox._cli.escapes import PlainText
+from agent_sandbox._cli.exit_codes import exiting_cleanly
 from agent_sandbox._cli.launchers import Launch
 from agent_sandbox._cli.starting import check_alive, started
 from agent_sandbox._cli.streams import STDOUT, attach, filter_for
@@ -36,7 +36,7 @@ def mcp_wrap(
     Its package is installed into the image from wheels, and none of it runs on the host. It has no
     network, files or variables but those that --policy, --input and --env give it.
     """
-    with ending_cleanly():
+    with exiting_cleanly():
         policy = options.policy_from(policy_file)
         environment = options.environment_from(variables, policy)
         launch = Launch(command, packages or [], options.inputs_from(inputs), policy)

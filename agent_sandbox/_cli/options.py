@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from agent_sandbox._backends import NAMES
+from agent_sandbox._backends.registry import backend_names
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
@@ -39,7 +39,8 @@ Minimal = Annotated[
     bool, typer.Option("--minimal", help="Leave out numpy, pandas, matplotlib and openpyxl.")
 ]
 BackendName = Annotated[
-    str, typer.Option("--backend", metavar="NAME", help=f"One of auto, {', '.join(NAMES)}.")
+    str,
+    typer.Option("--backend", metavar="NAME", help=f"One of auto, {', '.join(backend_names())}."),
 ]
 AuditFile = Annotated[
     Path | None, typer.Option("--audit", metavar="FILE", help="Append an audit log to this file.")

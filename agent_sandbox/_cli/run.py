@@ -12,7 +12,7 @@ import typer
 from agent_sandbox import _bridge
 from agent_sandbox._cli import options, scripts
 from agent_sandbox._cli.console import show_error, show_note, show_warning
-from agent_sandbox._cli.endings import KILLED, OUR_FAILURE, TIMED_OUT, ending_cleanly
+from agent_sandbox._cli.exit_codes import KILLED, SANDBOX_FAILED, TIMED_OUT, exiting_cleanly
 from agent_sandbox._cli.starting import show_files, started
 from agent_sandbox._cli.streams import (
     STDERR,
@@ -73,14 +73,14 @@ def run(
         raise typer.BadParameter("give one of FILE, - and -c CODE.")
     if arguments and file == "-":
         raise typer.BadParameter("only a FILE takes arguments.")
-    with ending_cleanly():
+    with exiting_cleanly():
         policy = options.policy_from(policy_file)
         input_paths = options.inputs_from(inputs)
         script = None if file is None or file == "-" else _script(file)
         language = scripts.language_of(script, language)
         command = None
         if script is not None:
-            place = scripts.place_of(script, input_paths, policy)
+            place = scripts.add_as_input(script, input_paths, policy)
             command = [scripts.INTERPRETERS[language], place, *(arguments or ())]
         sandbox = Sandbox(
             policy,
@@ -105,7 +105,7 @@ def run(
             _report(result, guest, outputs)
         if code is not None and _input_is_waiting():
             show_warning("Standard input was not read: only a FILE gets it.")
-    fallback = OUR_FAILURE if result.exit_code is None else result.exit_code
+    fallback = SANDBOX_FAILED if result.exit_code is None else result.exit_code
     raise typer.Exit(_EXIT_CODES.get(result.status, fallback))
 
 

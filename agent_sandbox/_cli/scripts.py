@@ -21,7 +21,7 @@ _METADATA = re.compile(r"^# /// script\n((?:#(?: .*)?\n)*?)# ///$", re.MULTILINE
 
 
 def language_of(script: Path | None, named: str | None = None) -> str:
-    name = named or ("python" if script is None else evident_language(script))
+    name = named or ("python" if script is None else detect_language(script))
     if name is None:
         raise InvalidArgumentError(
             f"Neither a suffix nor a #! line tells the language of {script}. "
@@ -30,7 +30,7 @@ def language_of(script: Path | None, named: str | None = None) -> str:
     return language_named(name, tuple(INTERPRETERS))
 
 
-def evident_language(script: Path) -> str | None:
+def detect_language(script: Path) -> str | None:
     """Detect a script's language from its suffix or its #! line."""
     language = _SUFFIXES.get(script.suffix.lower())
     if language:
@@ -60,7 +60,7 @@ def dependencies_of(script: Path) -> list[str]:
     return listed
 
 
-def place_among(path: Path, inputs: list[Path]) -> str | None:
+def guest_path_among(path: Path, inputs: list[Path]) -> str | None:
     """Return the guest's path for a host path that is one of the inputs, or is inside one."""
     for given in inputs:
         if path.resolve().is_relative_to(given.resolve()):
@@ -68,12 +68,12 @@ def place_among(path: Path, inputs: list[Path]) -> str | None:
     return None
 
 
-def place_of(script: Path, inputs: list[Path], policy: Policy) -> str:
+def add_as_input(script: Path, inputs: list[Path], policy: Policy) -> str:
     """Return the guest's path for a script, adding it to `inputs` if it is not among them.
 
     Only the script is added, since its folder may contain anything.
     """
-    place = place_among(script, inputs)
+    place = guest_path_among(script, inputs)
     if place is None:
         inputs.append(script.absolute())
         place = f"/inputs/{script.name}"

@@ -14,8 +14,8 @@ import typer
 from agent_sandbox._bridge import run, schedule
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note
-from agent_sandbox._cli.endings import Stopped, ending_cleanly
 from agent_sandbox._cli.escapes import Screen
+from agent_sandbox._cli.exit_codes import SignalExit, exiting_cleanly
 from agent_sandbox._cli.starting import check_alive, show_files, started
 from agent_sandbox._cli.streams import STDIN, STDOUT, attach, write_all
 from agent_sandbox._errors import FileError, InvalidArgumentError
@@ -41,7 +41,7 @@ def shell(
 
     It has no time limit but the policy's max_lifetime. Its exit code is passed on.
     """
-    with ending_cleanly():
+    with exiting_cleanly():
         if not (os.isatty(STDIN) and os.isatty(STDOUT)):
             raise InvalidArgumentError(
                 "shell needs a terminal. In a pipeline, use `agent-sandbox run --language bash -`."
@@ -108,7 +108,7 @@ def _raw_terminal() -> Iterator[Screen]:
         tty.setraw(STDIN, termios.TCSANOW)
         yield screen
     finally:
-        with suppress(FileError, Stopped, termios.error):  # The terminal may be gone.
+        with suppress(FileError, SignalExit, termios.error):  # The terminal may be gone.
             write_all(STDOUT, screen.reset())
             # Discard unread input, so that replies to the guest do not reach the host's shell.
             termios.tcsetattr(STDIN, termios.TCSAFLUSH, modes)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from agent_sandbox._bridge import in_thread
-from agent_sandbox._cli.endings import Stopped
 from agent_sandbox._cli.escapes import PlainText
+from agent_sandbox._cli.exit_codes import SignalExit
 from agent_sandbox._client.capture import StreamName
 from agent_sandbox._errors import host_files
 from agent_sandbox._sandbox.process import Process
@@ -47,7 +47,7 @@ def write_all(fd: int, data: bytes) -> None:
             except BlockingIOError:
                 select.select([], [fd], [])
             except ConnectionError:
-                raise Stopped(signal.SIGPIPE) from None
+                raise SignalExit(signal.SIGPIPE) from None
 
 
 def filter_for(fd: int) -> Filter:
@@ -149,4 +149,4 @@ def _stop_when_nobody_reads() -> None:
     watch = select.poll()
     watch.register(STDOUT, 0)
     watch.poll()
-    raise Stopped(signal.SIGPIPE)
+    raise SignalExit(signal.SIGPIPE)

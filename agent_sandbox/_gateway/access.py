@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 from agent_sandbox._policy import Policy
-from agent_sandbox._policy.addresses import classify_address, is_loopback, literal
+from agent_sandbox._policy.addresses import classify_address, is_loopback, parse_ip
 from agent_sandbox._policy.network import WEB_PORTS, Rule, canonical_host, host_and_port, parse_rule
 from agent_sandbox._policy.secrets import including_withheld
 
@@ -86,7 +86,7 @@ class Access:
         raise Blocked("it has a link-local, metadata or reserved address, which is never allowed")
 
     def may_be_private(self, host: str) -> bool:
-        return literal(host) is not None or host in self._private_hosts
+        return parse_ip(host) is not None or host in self._private_hosts
 
 
 def check_name(what: str, given: str, host: str) -> None:

@@ -16,8 +16,8 @@ from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._gateway import proxies, trust
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
 from agent_sandbox._gateway.proxies import Scheme
-from agent_sandbox._gateway.wires import ServerWire
-from agent_sandbox._policy.addresses import is_loopback, literal
+from agent_sandbox._gateway.streams import ServerStream
+from agent_sandbox._policy.addresses import is_loopback, parse_ip
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 
 _TIMEOUT_SECONDS = 30
@@ -40,9 +40,9 @@ def look_up(name: str) -> list[str]:
     return [address for address in alternating if address]
 
 
-async def connect(address: str, port: int) -> ServerWire:
+async def connect(address: str, port: int) -> ServerStream:
     reader, writer = await asyncio.open_connection(address, port, limit=MAX_PAYLOAD)
-    return ServerWire(reader, writer)
+    return ServerStream(reader, writer)
 
 
 class Dialer:
@@ -50,17 +50,17 @@ class Dialer:
         self._access = access
         self._lookups = asyncio.Semaphore(_MAX_CONCURRENT_LOOKUPS)
 
-    async def dial(self, host: str, port: int, scheme: Scheme) -> ServerWire:
+    async def dial(self, host: str, port: int, scheme: Scheme) -> ServerStream:
         """Connect to the host. For "https", also start TLS and verify its certificate."""
         with _as_unreachable():
             async with asyncio.timeout(_TIMEOUT_SECONDS):
-                wire = await self._reach(host, port, scheme)
+                stream = await self._reach(host, port, scheme)
                 if scheme == "https":
-                    with _closed_on_failure(wire):
-                        await _start_tls(wire, host)
-                return wire
+                    with _closed_on_failure(stream):
+                        await _start_tls(stream, host)
+                return stream
 
-    async def _reach(self, host: str, port: int, scheme: Scheme) -> ServerWire:
+    async def _reach(self, host: str, port: int, scheme: Scheme) -> ServerStream:
         proxy = proxies.proxy_for(host, port, scheme)
         try:
             addresses = self._access.permitted_addresses(host, await self._addresses_of(host))
@@ -70,18 +70,18 @@ class Dialer:
             addresses = []  # Behind a proxy, a host often cannot resolve outside names.
         if proxy is None or any(map(is_loopback, addresses)):
             return await self._connect_to_one(host, addresses, port)
-        wire = await connect(proxy.host, proxy.port)
-        with _closed_on_failure(wire):
+        stream = await connect(proxy.host, proxy.port)
+        with _closed_on_failure(stream):
             if proxy.uses_tls:
-                await _start_tls(wire, proxy.host)
+                await _start_tls(stream, proxy.host)
             if scheme == "http":
-                wire.proxy_headers = proxy.headers
+                stream.proxy_headers = proxy.headers
             else:
-                await proxy.tunnel(wire, host, port)
-        return wire
+                await proxy.tunnel(stream, host, port)
+        return stream
 
     async def _addresses_of(self, host: str) -> list[str]:
-        if literal(host) is not None:
+        if parse_ip(host) is not None:
             return [host]
         await self._lookups.acquire()
         # A lookup cannot be cancelled, so its slot is released only once its thread has ended.
@@ -89,7 +89,7 @@ class Dialer:
         lookup.add_done_callback(lambda _: self._lookups.release())
         return await asyncio.shield(lookup)
 
-    async def _connect_to_one(self, host: str, addresses: list[str], port: int) -> ServerWire:
+    async def _connect_to_one(self, host: str, addresses: list[str], port: int) -> ServerStream:
         for address in addresses[:-1]:
             try:
                 async with asyncio.timeout(_FALLBACK_SECONDS):
@@ -98,27 +98,27 @@ class Dialer:
                 continue
         return self._reject_own_address(host, await connect(addresses[-1], port))
 
-    def _reject_own_address(self, host: str, wire: ServerWire) -> ServerWire:
+    def _reject_own_address(self, host: str, stream: ServerStream) -> ServerStream:
         """Block the host's own public address, which bypasses its firewall as loopback does."""
-        local = wire.writer.get_extra_info("sockname") or ("",)
-        remote = wire.writer.get_extra_info("peername") or ("",)
+        local = stream.writer.get_extra_info("sockname") or ("",)
+        remote = stream.writer.get_extra_info("peername") or ("",)
         if local[0] == remote[0] and not self._access.may_be_private(host):
-            wire.close()
+            stream.close()
             raise Blocked("it is the host itself, and is not in the policy's private_hosts")
-        return wire
+        return stream
 
 
-async def _start_tls(wire: ServerWire, name: str) -> None:
+async def _start_tls(stream: ServerStream, name: str) -> None:
     context = await run_to_completion(in_thread(trust.verifying_context))
-    await wire.writer.start_tls(context, server_hostname=name)
+    await stream.writer.start_tls(context, server_hostname=name)
 
 
 @contextmanager
-def _closed_on_failure(wire: ServerWire) -> Iterator[None]:
+def _closed_on_failure(stream: ServerStream) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        wire.close()
+        stream.close()
         raise
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from agent_sandbox._bridge import in_background, in_thread
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
-from agent_sandbox._gateway.pacing import Pace
+from agent_sandbox._gateway.rate_limit import RateLimiter
 from agent_sandbox._gateway.reports import Attempt, Log, Reports
-from agent_sandbox._gateway.wires import GuestWire
+from agent_sandbox._gateway.streams import GuestStream
 from agent_sandbox._policy import Policy
-from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.network import canonical_host
 from agent_sandbox._policy.secrets import placeholder
 from agent_sandbox._protocol.codec import ProtocolError
@@ -27,7 +27,7 @@ from agent_sandbox._protocol.messages import (
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
 if TYPE_CHECKING:
-    from agent_sandbox._gateway.authority import Authority
+    from agent_sandbox._gateway.certificate_authority import CertificateAuthority
     from agent_sandbox._gateway.connections import Connections
     from agent_sandbox._gateway.index.service import Index
 
@@ -52,14 +52,14 @@ class Gateway:
     """One sandbox's gateway. The parts that only some policies need are loaded on first use."""
 
     def __init__(self, policy: Policy, log: Log) -> None:
-        self.authority: Authority | None = None
+        self.authority: CertificateAuthority | None = None
         self._policy = policy
         self._access = Access(policy)
         self._reports = Reports(log)
         kbps = policy.bandwidth_kbps
         bytes_per_second = None if kbps is None else kbps * 1000 / 8
-        self._upload_limit = Pace(bytes_per_second)
-        self._download_limit = Pace(bytes_per_second)
+        self._upload_limit = RateLimiter(bytes_per_second)
+        self._download_limit = RateLimiter(bytes_per_second)
         self._connections: Connections | None = None
         self._index: Index | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,7 +75,7 @@ class Gateway:
         # Clients never look up localhost or an address, so the guest listens from the start.
         listeners: dict[tuple[str, int], str] = {}
         for rule in sorted(self._access.rules, key=lambda rule: rule.host != "localhost"):
-            if rule.host == "localhost" or literal(rule.host):
+            if rule.host == "localhost" or parse_ip(rule.host):
                 address = "127.0.0.1" if rule.host == "localhost" else rule.host
                 for port in rule.ports:
                     listeners[address, port] = rule.host
@@ -114,19 +114,19 @@ class Gateway:
     def _prepare_connections(self) -> str:
         """Returns the certificates that the guest must trust."""
         from agent_sandbox._gateway import trust
-        from agent_sandbox._gateway.authority import Authority
+        from agent_sandbox._gateway.certificate_authority import CertificateAuthority
         from agent_sandbox._gateway.connections import Connections
 
-        self.authority = self.authority or Authority()
+        self.authority = self.authority or CertificateAuthority()
         self._connections = self._connections or Connections(
             self._policy, self._access, self.authority
         )
         has_tls_passthrough = any(rule.is_plain_tcp for rule in self._access.rules)
-        extra = trust.certificates_that_guests_lack() if has_tls_passthrough else ""
+        extra = trust.extra_certificates() if has_tls_passthrough else ""
         return self.authority.certificate + extra
 
-    def _wire_for(self, stream: Stream) -> GuestWire:
-        return GuestWire(stream, self._upload_limit, self._download_limit)
+    def _wire_for(self, stream: Stream) -> GuestStream:
+        return GuestStream(stream, self._upload_limit, self._download_limit)
 
     async def _serve(self, stream: Stream) -> None:
         try:
@@ -151,15 +151,15 @@ class Gateway:
                 stream.write_message(AllowedPorts(ports=ports))
                 await stream.drain()
             elif self._connections is not None:
-                await self._connections.carry(self._wire_for(stream), attempt)
+                await self._connections.forward(self._wire_for(stream), attempt)
         except (Blocked, Unreachable) as error:
             await attempt.failed(error)
 
-    async def _serve_packages(self, wire: GuestWire) -> None:
+    async def _serve_packages(self, guest_stream: GuestStream) -> None:
         from agent_sandbox._gateway.index.service import Index
 
         self._index = self._index or Index(self._policy)
-        await self._index.serve(wire, Attempt(self._reports, "the package index"))
+        await self._index.serve(guest_stream, Attempt(self._reports, "the package index"))
 
 
 def _destination_of(request: GatewayRequest) -> _Destination | None:

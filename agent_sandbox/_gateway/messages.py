@@ -8,7 +8,7 @@ import h11
 
 from agent_sandbox._gateway.access import Blocked, Unreachable
 from agent_sandbox._gateway.reports import Attempt
-from agent_sandbox._gateway.wires import Wire
+from agent_sandbox._gateway.streams import AsyncStream
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -36,8 +36,8 @@ _REASONS = {200: "OK", 403: "Blocked by the sandbox", 404: "Not Found", 502: "Ba
 class Peer:
     """An HTTP connection with the guest, a server or a proxy. `role` is the gateway's own."""
 
-    def __init__(self, wire: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
-        self.wire = wire
+    def __init__(self, stream: AsyncStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
         self._http = h11.Connection(role, max_incomplete_event_size=_MAX_HEAD_BYTES)
         self._buffer = b""
 
@@ -52,7 +52,7 @@ class Peer:
 
     async def read_ahead(self) -> bool:
         """Buffer one read, unless one is buffered already. Return False at the stream's end."""
-        self._buffer = self._buffer or await self.wire.read()
+        self._buffer = self._buffer or await self.stream.read()
         return bool(self._buffer)
 
     def _feed(self) -> None:
@@ -75,7 +75,7 @@ class Peer:
     async def send(self, event: h11.Event) -> None:
         data = self._http.send(event)
         if data:
-            await self.wire.write(data)
+            await self.stream.write(data)
 
     async def reply(
         self, status: int, body: str, content_type: str = "text/plain", *, close: bool = False
@@ -108,10 +108,12 @@ class Peer:
 
 
 async def serve(
-    wire: Wire, answer: Callable[[Peer, h11.Request, Attempt], Awaitable[None]], start: Attempt
+    stream: AsyncStream,
+    answer: Callable[[Peer, h11.Request, Attempt], Awaitable[None]],
+    start: Attempt,
 ) -> None:
     """Answer the guest's requests in turn, until one of them fails or either side closes."""
-    guest = Peer(wire, h11.SERVER)
+    guest = Peer(stream, h11.SERVER)
     while True:
         attempt = start.next_request()
         try:
@@ -135,14 +137,14 @@ async def serve(
             await guest.reply(status, f"{message}\n", close=True)
         if not guest.start_next():
             break
-    await _linger(wire)
+    await _linger(stream)
 
 
-async def _linger(wire: Wire) -> None:
+async def _linger(stream: AsyncStream) -> None:
     """Closing with a request's body unread would reset the connection, and lose the reply."""
-    await wire.finish()
+    await stream.finish()
     async with asyncio.timeout(_LINGER_SECONDS):
-        while await wire.read():
+        while await stream.read():
             pass
 
 

@@ -10,7 +10,7 @@ import h11
 
 from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.messages import Peer
-from agent_sandbox._gateway.wires import ServerWire
+from agent_sandbox._gateway.streams import ServerStream
 from agent_sandbox._policy.network import host_and_port
 
 Scheme = Literal["http", "https", "tcp"]
@@ -26,9 +26,9 @@ class Proxy:
     uses_tls: bool
     headers: list[tuple[bytes, bytes]] = field(repr=False)
 
-    async def tunnel(self, wire: ServerWire, host: str, port: int) -> None:
+    async def tunnel(self, stream: ServerStream, host: str, port: int) -> None:
         """Turn a connection to the proxy into one to the host, with CONNECT."""
-        proxy = Peer(wire, h11.CLIENT)
+        proxy = Peer(stream, h11.CLIENT)
         target = host_and_port(host, port).encode()
         headers = [(b"Host", target), *self.headers]
         await proxy.send(h11.Request(method="CONNECT", target=target, headers=headers))
@@ -40,7 +40,7 @@ class Proxy:
         if not isinstance(reply, h11.Response) or reply.status_code // 100 != 2:
             status = getattr(reply, "status_code", "no answer")
             raise Unreachable(f"the host's proxy refused it ({status})")
-        wire.put_back(proxy.trailing_data)
+        stream.put_back(proxy.trailing_data)
 
 
 def proxy_for(host: str, port: int, scheme: Scheme) -> Proxy | None:

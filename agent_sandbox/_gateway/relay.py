@@ -13,7 +13,7 @@ from agent_sandbox._gateway.messages import Headers, Peer, end_to_end, values, w
 from agent_sandbox._gateway.proxies import Scheme
 from agent_sandbox._gateway.reports import Attempt
 from agent_sandbox._gateway.request_filter import filter_request
-from agent_sandbox._gateway.wires import ServerWire, Traffic, stop
+from agent_sandbox._gateway.streams import ServerStream, Traffic, stop
 from agent_sandbox._policy.network import host_and_port
 
 # A client that has closed its end has nearly always given up, but a few still wait for the reply.
@@ -30,18 +30,18 @@ class Relay:
         self._dialer = dialer
         self._credentials = credentials
         self._over_tls = over_tls
-        self._server: tuple[ServerWire, Peer] | None = None
+        self._server: tuple[ServerStream, Peer] | None = None
 
-    def use(self, wire: ServerWire) -> tuple[ServerWire, Peer]:
+    def use(self, stream: ServerStream) -> tuple[ServerStream, Peer]:
         """Send the next requests over this connection, and close any earlier one."""
         self.close()
-        self._server = wire, Peer(wire, h11.CLIENT)
+        self._server = stream, Peer(stream, h11.CLIENT)
         return self._server
 
     def close(self) -> None:
         if self._server is not None:
-            wire, _ = self._server
-            wire.close()
+            stream, _ = self._server
+            stream.close()
         self._server = None
 
     async def answer(self, guest: Peer, request: h11.Request, attempt: Attempt) -> None:
@@ -53,14 +53,14 @@ class Relay:
         hidden = injected.hidden if filtered.is_masked else set()
         exchange = _Exchange(guest, is_masked=filtered.is_masked)
         try:
-            wire, server = await self._connection_to(host, port)
+            stream, server = await self._connection_to(host, port)
             target = request.target
             headers = injected.headers
-            if wire.proxy_headers is not None:
+            if stream.proxy_headers is not None:
                 target = f"http://{host_and_port(host, port)}".encode() + target
-                headers = headers + wire.proxy_headers
+                headers = headers + stream.proxy_headers
                 # A proxy's error page may quote the request.
-                hidden |= {value.split()[-1] for _, value in wire.proxy_headers}
+                hidden |= {value.split()[-1] for _, value in stream.proxy_headers}
             await exchange.run(server, request.method, target, headers, Mask(hidden))
             if not server.start_next() or server.trailing_data:
                 self.close()
@@ -69,11 +69,11 @@ class Relay:
                 status=exchange.status, bytes_sent=exchange.sent, bytes_received=exchange.received
             )
 
-    async def _connection_to(self, host: str, port: int) -> tuple[ServerWire, Peer]:
+    async def _connection_to(self, host: str, port: int) -> tuple[ServerStream, Peer]:
         if self._server is not None:
-            wire, server = self._server
-            if await wire.is_silent():
-                return wire, server
+            stream, server = self._server
+            if await stream.is_silent():
+                return stream, server
         scheme: Scheme = "https" if self._over_tls else "http"
         return self.use(await self._dialer.dial(host, port, scheme))
 
@@ -111,9 +111,9 @@ class _Exchange(Traffic):
             await stop(sending)
             await stop(receiving)
         if self.status == 101:
-            await self._guest.wire.write(server.trailing_data)
-            await server.wire.write(self._guest.trailing_data)
-            await self.join(self._guest.wire, server.wire)
+            await self._guest.stream.write(server.trailing_data)
+            await server.stream.write(self._guest.trailing_data)
+            await self.join(self._guest.stream, server.stream)
 
     async def _send_body(self, server: Peer) -> None:
         while True:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from agent_sandbox._bridge import run_to_completion
 from agent_sandbox._gateway.access import Blocked, Unreachable
-from agent_sandbox._gateway.pacing import Pace
+from agent_sandbox._gateway.rate_limit import RateLimiter
 from agent_sandbox._policy.network import WEB_PORTS, host_and_port
 
 _MAX_NOTES = 5
@@ -30,7 +30,7 @@ class Reports:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._limiter = Pace(_EVENTS_PER_SECOND, _BURST_SECONDS)
+        self._limiter = RateLimiter(_EVENTS_PER_SECOND, _BURST_SECONDS)
         self._notes: dict[str, None] = {}  # This is a set that keeps its order.
         self._dropped_notes = 0
 

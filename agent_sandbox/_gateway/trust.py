@@ -20,12 +20,12 @@ def verifying_context() -> ssl.SSLContext:
     return _context(_bundle(), os.environ.get("SSL_CERT_DIR"))
 
 
-def certificates_that_guests_lack() -> str:
+def extra_certificates() -> str:
     """Return, as PEM, the authorities that the host trusts and an image does not.
 
     The guest needs them where its TLS passes through unread, and its own client verifies.
     """
-    return _extra_certificates(_bundle())
+    return _read_extra_certificates(_bundle())
 
 
 def _bundle() -> str:
@@ -52,7 +52,7 @@ def _context(bundle: str, folder: str | None) -> ssl.SSLContext:
 
 
 @lru_cache(maxsize=4)
-def _extra_certificates(bundle: str) -> str:
+def _read_extra_certificates(bundle: str) -> str:
     known = _certificates(certifi.where())
     return "".join(f"{pem}\n" for body, pem in _certificates(bundle).items() if body not in known)
 

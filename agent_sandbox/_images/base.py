@@ -78,7 +78,7 @@ def base_layer() -> Path:
         tree.copy_libraries(_binaries(tools))
         for library in wheel_libraries():
             tree.copy(library)
-        tree.open_to_all()
+        tree.make_world_readable()
 
     # The libraries are part of the key too, so that a security update to one rebuilds the layer.
     listing = cached("libraries", digest(sources), list_libraries) / "list.json"

@@ -29,7 +29,7 @@ def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
             private.unlink()  # direct_url.json can contain an index's address and password.
         if python.accepts_host_bytecode:
             tree.compile(python.packages)
-        tree.open_to_all()
+        tree.make_world_readable()
 
     abi = sysconfig.get_config_var("SOABI")
     key = digest(recipes_digest("packages"), sorted(packages), abi, astuple(python))

@@ -35,7 +35,7 @@ def pip_layer(python: Python) -> Path:
         add_pip_commands(tree, python)
         if python.accepts_host_bytecode:
             tree.compile(python.packages)
-        tree.open_to_all()
+        tree.make_world_readable()
 
     source = (file_fingerprints([package / "__init__.py"]), pip.version)
     return cached("layers", digest(recipes_digest("pip"), source, astuple(python)), build)

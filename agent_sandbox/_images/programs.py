@@ -76,7 +76,7 @@ def _layer(name: str, source: Path) -> Path:
         progress(f"Copying {name} into an image")
         tree = Tree(entry)
         recipe.add_to(tree, f"/usr/bin/{name}")
-        tree.open_to_all()
+        tree.make_world_readable()
 
     return cached(
         "layers", digest(recipes_digest("programs", "recipes"), name, recipe.identity()), build

@@ -87,7 +87,7 @@ def _stack(image: Image) -> RootFS:
                     f"A link in the image leads a file to {f'/{name}/{hidden[0]}'!r}, where the "
                     f"sandbox's own /{name} would hide it. Choose another place, such as /opt."
                 )
-        tree.open_to_all()
+        tree.make_world_readable()
         tree.write("/etc/sandbox-programs.json", list_programs(tree.root))
 
     key = digest(recipes_digest("rootfs", "runtime", "executables"), system.identity, own_files)

@@ -55,7 +55,7 @@ def toolkit_layer() -> Path:
         for program in map(tree.resolve, programs):
             run_tool(patchelf, "--force-rpath", "--set-rpath", f"{_PREFIX}/lib", program)
             run_tool(patchelf, "--set-interpreter", loader, program)
-        tree.open_to_all()
+        tree.make_world_readable()
 
     return cached("layers", digest(recipes_digest("toolkit"), base.name, customize), build)
 

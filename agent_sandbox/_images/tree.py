@@ -167,7 +167,7 @@ class Tree:
         # Status 1 is for files that are not valid Python, which some packages ship as data.
         run_tool(sys.executable, "-I", "-S", "-m", "compileall", *options, folder, accept=(0, 1))
 
-    def open_to_all(self) -> None:
+    def make_world_readable(self) -> None:
         """Undo the host's umask, since the guest's code does not run as the files' owner."""
         run_tool("/bin/chmod", "-R", "u+w,a+rX,go-w", self.root)
 

@@ -29,7 +29,7 @@ _TRANSLATED = tuple(map(ip_network, ("::/96", "::ffff:0:0/96", "::ffff:0:0:0/96"
 _LOCALLY_TRANSLATED = ip_network("64:ff9b:1::/48")
 
 
-def literal(host: str) -> Address | None:
+def parse_ip(host: str) -> Address | None:
     """Return the host as an IP address, or None if it is not one."""
     try:
         return ip_address(host)
@@ -38,7 +38,7 @@ def literal(host: str) -> Address | None:
 
 
 def is_loopback(host: str) -> bool:
-    address = literal(host)
+    address = parse_ip(host)
     return address is not None and address.is_loopback
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import unquote
 
-from agent_sandbox._policy.addresses import classify_address, literal
+from agent_sandbox._policy.addresses import classify_address, parse_ip
 
 WEB_PORTS = (80, 443)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "PROPFIND")
@@ -78,7 +78,7 @@ def host_and_port(host: str, port: int | None = None) -> str:
 
 def canonical_host(text: str) -> str | None:
     """Return the canonical spelling of a name or an address, or None if it is neither."""
-    address = literal(text.removeprefix("[").removesuffix("]"))
+    address = parse_ip(text.removeprefix("[").removesuffix("]"))
     if address is not None:
         has_zone = "%" in text
         return None if has_zone else str(address)
@@ -108,7 +108,7 @@ def parse_rule(entry: str) -> Rule:
         raise ValueError(f"{entry!r} has an unknown method. Use one of {', '.join(_METHODS)}")
     if port is not None and not 0 < port < 65536:
         raise ValueError(f"{entry!r} has a port that is not from 1 to 65535")
-    if path and literal(host) and re.fullmatch(r"/[0-9]{1,3}", path):
+    if path and parse_ip(host) and re.fullmatch(r"/[0-9]{1,3}", path):
         raise ValueError(f"{entry!r} is a range of addresses. List each address with its port")
     if path and (not _PATH.fullmatch(path) or _may_traverse(path)):
         raise ValueError(
@@ -126,9 +126,9 @@ def _parse_host(entry: str, text: str) -> str:
     if not name.isascii():
         raise ValueError(f"{entry!r} is not ASCII. Write the name in its 'xn--' form")
     host = canonical_host(name)
-    if host is None or (is_wildcard and literal(host)):
+    if host is None or (is_wildcard and parse_ip(host)):
         raise ValueError(f"{entry!r} is not a host. Write it like {_EXAMPLES}")
-    address = literal(host)
+    address = parse_ip(host)
     if address is not None and classify_address(address) == "forbidden":
         raise ValueError(f"{entry!r} is a link-local, metadata or reserved address: never allowed")
     return f"*.{host}" if is_wildcard else host

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.errors import FieldConflictError
 from agent_sandbox._policy.network import canonical_host, parse_rule
 from agent_sandbox._policy.packages import parse_entry
@@ -42,7 +42,7 @@ def _checked_by(check: Callable[[str], object]) -> AfterValidator:
 
 def _exact_name(entry: str) -> str:
     name = canonical_host(entry)
-    if name is None or literal(name):
+    if name is None or parse_ip(name):
         raise ValueError(
             f"{entry!r} is not an exact name, like 'db.internal'. It takes no '*' and no port, "
             "and an address needs only its entry in `network`"

@@ -23,7 +23,7 @@ from agent_sandbox._ray import uploads
 from agent_sandbox._supervisor.client import supervisor
 from agent_sandbox._supervisor.messages import Exit, MemoryPressure
 from agent_sandbox._templates import selection
-from agent_sandbox._templates.template import START_FAILURES, explain_start_failure
+from agent_sandbox._templates.failures import START_FAILURES, explain_start_failure
 from agent_sandbox._warnings import past_warnings
 
 # Below 100 KiB, Ray puts a value in the message itself and not in its object store.

@@ -292,7 +292,7 @@ class Lifecycle:
             raise
 
     def _emit_end(self, guest: Guest) -> None:
-        if guest is not self._guest or not self._audit_log.has_a_guest:
+        if guest is not self._guest or not self._audit_log.has_guest:
             return
         if guest.ran_out_of_memory:
             self._audit_log.emit_limit("memory_mb", self._config.policy.memory_mb)

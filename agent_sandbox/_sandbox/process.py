@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 
-from agent_sandbox._audit.audit_log import fields_of_failure
+from agent_sandbox._audit.audit_log import failure_fields
 from agent_sandbox._audit.events import Event, request_fields
 from agent_sandbox._bridge import arun, first_of, in_background, run, schedule
 from agent_sandbox._client.deadlines import ANSWER_SECONDS
@@ -150,9 +150,9 @@ class _Relay(BoundToHostProcess):
 
     def _result_fields(self) -> Event:
         if self._task.cancelled():
-            return fields_of_failure(asyncio.CancelledError())
+            return failure_fields(asyncio.CancelledError())
         if error := self._task.exception():
-            return fields_of_failure(error)
+            return failure_fields(error)
         return {"status": "error" if self.exit_code else "ok", "exit_code": self.exit_code}
 
     def _end_outputs(self, *_: object) -> None:

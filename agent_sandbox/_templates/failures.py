@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from agent_sandbox._backends.base import Backend, Machine, MachineFailed
-from agent_sandbox._cache.cache import DamageFound
+from agent_sandbox._cache.cache import DamagedEntryError
 from agent_sandbox._client.deadlines import DeadlineMissed
 from agent_sandbox._client.guest import GuestRefused
 from agent_sandbox._errors import BackendUnavailableError, SandboxError, SandboxLostError
@@ -74,7 +74,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 def _allowed_retries(error: Exception) -> int:
-    if isinstance(error, DamageFound):
+    if isinstance(error, DamagedEntryError):
         # One repairs an image, and another the layer that it is made from.
         return 2
     if isinstance(error, BootFailed) and error.is_transient:

@@ -17,7 +17,7 @@ from agent_sandbox._backends.base import (
 )
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._cache.cache import cached, check, digest, progress
-from agent_sandbox._cache.pins import Build, Pin
+from agent_sandbox._cache.pins import BuiltEntry, Pin
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._client.calls import Call
 from agent_sandbox._client.deadlines import (
@@ -45,7 +45,7 @@ class Template:
     resources: Resources
     snapshot: Path | None
     """None where the backend has no snapshots, and each guest starts afresh."""
-    builds: tuple[Build, ...]
+    builds: tuple[BuiltEntry, ...]
     """Its entries in the cache. A guest pins them; while there is none, they may be pruned."""
 
     async def restore(self, on_stream: OnStream = None) -> Guest:

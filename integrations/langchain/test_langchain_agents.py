@@ -56,6 +56,7 @@ def test_a_scopes_key_wins_over_the_thread(options, make_agent, invoke, plans):
 
 
 @pytest.mark.parametrize("batch", ["batch", pytest.param("abatch", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_twenty_users_of_one_agent_see_only_their_own(
     batch, options, make_agent, plans, nothing_left
 ):

@@ -62,6 +62,7 @@ async def test_connections_share_nothing_and_mistakes_are_told(connect):
             await one.call_tool("other")
 
 
+@pytest.mark.slow
 async def test_a_cancelled_call_stops_its_code(connect):
     async with connect("mcp", "--minimal") as client:
         await run(client, "x = 1")
@@ -78,6 +79,7 @@ async def test_a_host_that_cannot_run_guests_tells_the_client_why(connect):
 
 
 @pytest.mark.parametrize(("ending", "exit_code"), [("input", 0), ("signal", 143)])
+@pytest.mark.slow
 def test_the_server_ends_with_its_guest_in_mid_call(
     ending, exit_code, tmp_path, running_guests, eventually
 ):

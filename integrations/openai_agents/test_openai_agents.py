@@ -96,6 +96,7 @@ def test_a_session_finds_its_state_under_a_key_and_another_does_not(
     assert turn(SQLiteSession("bob"), plans.LOOK) == [plans.NOTHING]
 
 
+@pytest.mark.slow
 async def test_twenty_users_of_one_agent_and_one_context_see_only_their_own(
     options, make_agent, plans, nothing_left
 ):

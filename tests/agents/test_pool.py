@@ -55,6 +55,7 @@ def test_every_policy_of_one_shape_takes_the_same_warm_guests(running_guests):
         assert warm not in running_guests()
 
 
+@pytest.mark.guest
 async def test_a_burst_past_the_pool_falls_back_to_restores():
     async with Pool(warm=1) as pool:
         await pool.aprewarm(**SMALL)
@@ -63,6 +64,7 @@ async def test_a_burst_past_the_pool_falls_back_to_restores():
         assert len(draws) == 3
 
 
+@pytest.mark.guest
 async def test_at_max_live_a_caller_waits_with_a_deadline():
     async with Pool(warm=0, max_live=1) as pool:
         first = await pool.aacquire(**SMALL)
@@ -111,6 +113,7 @@ async def test_more_agents_than_capacity_take_turns_and_keep_their_state(make_to
         assert await asyncio.gather(*map(work, range(5))) == list("01234")
 
 
+@pytest.mark.guest
 def test_without_max_live_the_hosts_memory_is_the_bound(pool, monkeypatch):
     assert memory.is_available(1, 0) and not memory.is_available(1 << 40, 0)
     monkeypatch.setattr(memory, "_available_bytes", lambda: [100 << 20])

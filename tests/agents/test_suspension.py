@@ -10,6 +10,8 @@ from agent_sandbox._backends.base import MachineFailed
 from agent_sandbox._backends.gvisor.backend import GVisorMachine
 from agent_sandbox._sandbox.states import State
 
+pytestmark = pytest.mark.guest
+
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
 ON_DISK = PoolStats(warm=0, live=0, suspended=1)
 

@@ -183,6 +183,7 @@ def test_an_event_from_the_background_goes_to_the_call_under_way(audited):
     ]
 
 
+@pytest.mark.guest
 def test_a_sandbox_that_is_left_open_ends_with_its_process(log):
     program = f"from agent_sandbox import *; s = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend='gvisor', audit={str(log.path)!r}); s.run_code('1')"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -26,7 +26,7 @@ async def write(path, count):
 
 
 def flaws(log):
-    return [(line.number, line.flaw) for line in read(log.path) if line.flaw]
+    return [(line.number, line.problem) for line in read(log.path) if line.problem]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from agent_sandbox import BackendUnavailableError, Image, Policy, Pool
 
-pytestmark = [pytest.mark.only_on("bubblewrap"), pytest.mark.quick]
+pytestmark = pytest.mark.only_on("bubblewrap")
 
 AS_A_USER = """
 import os

@@ -27,6 +27,8 @@ def gvisor():
         yield sandbox
 
 
+@pytest.mark.contract
+@pytest.mark.only_on("firecracker", "gvisor")
 def test_without_root_the_vmm_has_namespaces_of_its_own(without_root, make_sandbox, running_guests):
     before = set(running_guests())
     assert make_sandbox(inputs={"a": b"in"}).exec("cat /inputs/a").stdout == "in"
@@ -41,6 +43,8 @@ def test_without_root_the_vmm_has_namespaces_of_its_own(without_root, make_sandb
 
 
 @pytest.mark.slow
+@pytest.mark.contract
+@pytest.mark.only_on("firecracker", "gvisor")
 def test_a_guests_root_cannot_change_an_input_or_the_image(backend, tmp_path):
     original = tmp_path / "a"
     original.write_text("kept ")
@@ -51,6 +55,7 @@ def test_a_guests_root_cannot_change_an_input_or_the_image(backend, tmp_path):
 
 
 @pytest.mark.parametrize("as_user", [False, True])
+@pytest.mark.guest
 def test_nor_can_it_on_gvisor_with_or_without_root(request, as_user, tmp_path):
     if as_user:
         request.getfixturevalue("without_root")

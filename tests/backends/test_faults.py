@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from agent_sandbox import Image, Policy, Sandbox, _settings
 
 TRY = """
@@ -47,6 +49,7 @@ def test_auto_gives_each_backends_reason_when_none_works(tmp_path):
     assert "\ngVisor cannot start: AGENT_SANDBOX_RUNSC" in output
 
 
+@pytest.mark.guest
 def test_auto_says_in_one_line_why_it_fell_to_gvisor(tmp_path):
     done = attempt("auto", FIRECRACKER=tmp_path / "gone")
     assert done.stdout.startswith("userspace-kernel 42")
@@ -54,6 +57,8 @@ def test_auto_says_in_one_line_why_it_fell_to_gvisor(tmp_path):
     assert line.startswith("Using gVisor (userspace-kernel). Firecracker cannot start: ")
 
 
+@pytest.mark.contract
+@pytest.mark.only_on("firecracker", "gvisor")
 def test_auto_takes_the_strongest_backend_that_works(backend):
     options = {} if backend == "firecracker" else {"BACKEND": "gvisor"}
     done = attempt("auto", **options)

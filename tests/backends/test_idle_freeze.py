@@ -14,6 +14,8 @@ from agent_sandbox import Image, Policy, Pool, Sandbox
 from agent_sandbox._client.idle_freeze import IdleFreezer
 from agent_sandbox._supervisor import procfs
 
+pytestmark = pytest.mark.guest
+
 SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "gvisor"}
 
 
@@ -94,6 +96,8 @@ def test_forks_still_share_a_snapshot_across_a_freeze(frozen, eventually):
         "import subprocess; subprocess.Popen(f'sleep 3; curl {URL}', shell=True)",
     ],
 )
+@pytest.mark.uses_curl
+@pytest.mark.slow
 def test_a_thread_or_process_that_sleeps_wakes_on_its_own(code):
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = f"127.0.0.1:{server.getsockname()[1]}"

@@ -10,7 +10,7 @@ from agent_sandbox import BackendUnavailableError, Image
 from agent_sandbox._backends.gvisor.binary import find_runsc
 from agent_sandbox._supervisor import procfs
 
-pytestmark = [pytest.mark.only_on("ray"), pytest.mark.quick]
+pytestmark = pytest.mark.only_on("ray")
 
 CALLER = """
 import os, sys, time

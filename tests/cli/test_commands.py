@@ -4,6 +4,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 
 def agent_sandbox(*arguments, **variables):
     environment = os.environ | {f"AGENT_SANDBOX_{k}": str(v) for k, v in variables.items()}
@@ -11,6 +13,7 @@ def agent_sandbox(*arguments, **variables):
     return subprocess.run([command, *arguments], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.guest
 def test_doctor_exits_0_and_says_what_auto_uses(tmp_path):
     done = agent_sandbox("doctor", FIRECRACKER=tmp_path / "gone")
     assert done.returncode == 0
@@ -25,6 +28,7 @@ def test_doctor_exits_1_with_remedies_where_nothing_works(tmp_path):
     assert "gone, which is not a file. Correct it, or unset it." in done.stdout
 
 
+@pytest.mark.guest
 def test_prepare_says_what_is_ready():
     done = agent_sandbox("prepare", "--backend", "gvisor", "--minimal")
     assert (done.returncode, done.stdout) == (

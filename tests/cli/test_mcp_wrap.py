@@ -4,6 +4,8 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 
 def test_bytes_pass_both_ways_and_the_log_is_plain_text(cli, backend):
     cli.policy("max_output_bytes = 1000")
@@ -53,6 +55,7 @@ def test_a_signal_ends_it_while_its_output_is_stuck(cli):
     assert (process.wait(), process.stderr.read()) == (143, b"")
 
 
+@pytest.mark.slow
 def test_it_says_which_limit_ended_the_sandbox(cli):
     cli.policy("max_lifetime = 2")
     done = cli("mcp-wrap", "bash", "-c", "sleep 1000")

@@ -25,6 +25,7 @@ def test_a_timeout_interrupts_and_keeps_output_and_state(sandbox):
         "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)",
     ],
 )
+@pytest.mark.slow
 def test_code_that_cannot_be_interrupted_is_killed(sandbox, code):
     sandbox.files.write("kept", "")
     result = sandbox.run_code(f'print("start")\n{code}', timeout=1)
@@ -51,6 +52,7 @@ def test_the_policy_gives_the_default_timeout(make_sandbox):
 
 
 @pytest.mark.parametrize("how", ["bash", "exec", "python"])
+@pytest.mark.slow
 def test_a_timeout_ends_that_calls_processes_and_no_others(sandbox, sleepers, how):
     sandbox.run_code("sleep 1000 & kept=yes", language="bash")
     sandbox.run_code("import subprocess")
@@ -113,6 +115,7 @@ def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox, lacks):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_a_fork_bomb_is_contained(make_sandbox):
     sandbox = make_sandbox(max_processes=16)
     small_case = sandbox.run_code(

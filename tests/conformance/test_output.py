@@ -91,6 +91,7 @@ def test_output_past_the_limit_keeps_its_head_and_tail(make_sandbox):
     assert f"[... {result.dropped_bytes} bytes dropped ...]" in result.text
 
 
+@pytest.mark.slow
 def test_an_endless_flood_times_out_in_flat_memory(make_sandbox):
     sandbox = make_sandbox(max_output_bytes=100_000)
     assert sandbox.exec("yes | head -c 200000").dropped_bytes == 100_000

@@ -220,6 +220,7 @@ def test_timing_magics_run_the_code_and_time_it(shared, code):
 
 
 @pytest.mark.parametrize("code", ["%pip install --no-index x", "!pip install --no-index x"])
+@pytest.mark.slow
 def test_pip_install_fails_in_words(shared, code):
     result = shared.run_code(code)
     assert result.error is None

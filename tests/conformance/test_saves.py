@@ -234,6 +234,7 @@ def test_what_is_no_save_of_ours_is_named_as_such(saved, backend, tmp_path):
 
 
 @on_gvisor
+@pytest.mark.slow
 def test_a_save_replaces_only_a_save_and_only_with_a_whole_one(
     sandbox, tmp_path, monkeypatch, eventually
 ):

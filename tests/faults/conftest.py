@@ -9,7 +9,7 @@ from leaks import Leaks, adopting_orphans
 from agent_sandbox import Sandbox, _settings
 from agent_sandbox._bridge import run
 from agent_sandbox._cache.cache import Record
-from agent_sandbox._cache.integrity import Seal
+from agent_sandbox._cache.integrity import Checksums
 from agent_sandbox._supervisor.client import supervisor
 
 OWNER = """
@@ -51,10 +51,10 @@ def own_cache(template, tmp_path):
                 (home / kind).mkdir(mode=0o700, exist_ok=True)
                 if kind in copied:
                     subprocess.run(["cp", "-a", entry, home / kind], check=True)
-                    seal = Seal.of(
+                    checksums = Checksums.of(
                         copy := home / kind / entry.name, with_content=kind != "snapshots"
                     )
-                    Record(seal=seal).save(copy)
+                    Record(checksums=checksums).save(copy)
                 else:
                     (home / kind / entry.name).symlink_to(entry)
         return home

@@ -8,7 +8,7 @@ import pytest
 
 from agent_sandbox import Image, Policy
 from agent_sandbox._bridge import run
-from agent_sandbox._cache.cache import DamageFound, cached, check
+from agent_sandbox._cache.cache import DamagedEntryError, cached, check
 from agent_sandbox._cache.pruning import building
 
 ANSWER = """
@@ -65,7 +65,7 @@ def test_a_small_entry_is_checked_at_each_use(home, kind, damage, caplog):
 @pytest.mark.parametrize("damage", [truncate, flip, Path.unlink])
 def test_nothing_is_made_from_a_damaged_layer(home, damage):
     damage(entry_of("layers", files=100) / "0")
-    with pytest.raises(DamageFound, match="Try again"), building():
+    with pytest.raises(DamagedEntryError, match="Try again"), building():
         entry_of("layers", files=100)
         entry_of("images")
     assert (entry_of("layers", files=100) / "0").read_text() == "whole"
@@ -74,7 +74,7 @@ def test_nothing_is_made_from_a_damaged_layer(home, damage):
 def test_what_only_the_content_shows_is_found_by_a_thorough_check(home):
     rot((entry := entry_of("programs")) / "0")
     check([entry])
-    with pytest.raises(DamageFound):
+    with pytest.raises(DamagedEntryError):
         check([entry], thoroughly=True)
 
 

@@ -179,7 +179,7 @@ def test_a_host_process_killed_in_a_build_leaves_nothing_that_the_next_uses_or_k
 ):
     home = own_cache(without=["images", "snapshots"])
     for place, kind in [
-        ("_images.tree.Tree.open_to_all", "images"),
+        ("_images.tree.Tree.make_world_readable", "images"),
         (BOOT, "snapshots"),
         (SNAPSHOT, "snapshots"),
     ]:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_sandbox._policy import network, packages
-from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.addresses import parse_ip
 from runtime import dns
 from tests.fuzz.strategies import any_text, damaged, mostly, spelled
 
@@ -60,7 +60,7 @@ def test_a_name_has_one_spelling_and_never_hides_an_address(text):
         assert network.canonical_host(host) == host and host.isascii() and host.isprintable()
         with suppress(OSError):
             socket.inet_aton(host)  # which only parses
-            assert literal(host)
+            assert parse_ip(host)
 
 
 @given(st.lists(entries, max_size=3), st.lists(entries, max_size=3))

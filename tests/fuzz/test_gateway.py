@@ -15,12 +15,12 @@ from agent_sandbox._gateway.access import Access, Blocked
 from agent_sandbox._gateway.credentials import Credentials
 from agent_sandbox._gateway.masking import Mask, spellings
 from agent_sandbox._gateway.messages import serve
-from agent_sandbox._gateway.openings import opening_of
 from agent_sandbox._gateway.relay import Relay
 from agent_sandbox._gateway.reports import Attempt, Reports
+from agent_sandbox._gateway.sniffing import sniff
 from agent_sandbox._policy.secrets import placeholder
 from tests.fuzz.strategies import cut_up, damaged, mostly, spelled
-from tests.fuzz.wires import NO_LOG, Script
+from tests.fuzz.streams import NO_LOG, Script
 from tests.gateway.test_parsers import hello
 
 VALUE = b"the-real-value"
@@ -151,7 +151,7 @@ def test_another_host_is_never_sent_the_secret(data):
 def test_a_verdict_on_a_tls_opening_does_not_change_with_later_bytes(opening, data):
     def verdict(start):
         try:
-            return opening_of(start)
+            return sniff(start)
         except Blocked:
             return ("tls", "blocked")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import Policy, Sandbox
-from agent_sandbox._backends import backend_named
+from agent_sandbox._backends.registry import backend_named
 from tests.images.samples import clients_image, postgres_programs
 
 pytestmark = pytest.mark.slow

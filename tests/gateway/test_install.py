@@ -135,6 +135,7 @@ def test_by_default_pip_reaches_nothing_and_the_model_is_told(make_sandbox, inde
     assert index.connections == 0
 
 
+@pytest.mark.slow
 def test_a_source_package_is_built_in_the_guest_and_never_on_the_host(options, index, tmp_path):
     name, content = wheel("built", [])
     builder = f"""

@@ -10,14 +10,14 @@ import pytest
 from agent_sandbox._bridge import run_to_completion
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.messages import Peer
-from agent_sandbox._gateway.openings import Opening, opening_of
-from agent_sandbox._gateway.wires import Wire
+from agent_sandbox._gateway.sniffing import Sniffed, sniff
+from agent_sandbox._gateway.streams import AsyncStream
 
 HEAD = b"POST / HTTP/1.1\r\nHost: a\r\n"
 CHUNKED = HEAD + b"Transfer-Encoding: chunked\r\n\r\n"
 
 
-class Recording(Wire):
+class Recording(AsyncStream):
     def __init__(self, *pieces):
         self.pieces = list(pieces)
 
@@ -81,13 +81,13 @@ def test_a_tls_name_is_found_however_the_hello_is_cut(name):
     parts = whole[5:7], whole[7:90], whole[90:]
     in_records = b"".join(whole[:3] + len(part).to_bytes(2) + part for part in parts)
     for data in (whole, in_records):
-        assert {opening_of(data[:size]) for size in range(len(data))} == {None}
-        assert opening_of(data) == Opening("tls", name)
+        assert {sniff(data[:size]) for size in range(len(data))} == {None}
+        assert sniff(data) == Sniffed("tls", name)
 
 
 def test_a_hello_that_cannot_be_read_is_blocked():
     with pytest.raises(Blocked):
-        opening_of(hello("a.example").replace(b"\0\x09a.example", b"\xff\x09a.example"))
+        sniff(hello("a.example").replace(b"\0\x09a.example", b"\xff\x09a.example"))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_hello_that_cannot_be_read_is_blocked():
     [(b"GET /a HTTP/1.1", "http"), (b"\r\nget / HTTP/1.0", "http"), (b"GET key\r\n", "other")],
 )
 def test_http_is_told_from_other_protocols(data, kind):
-    assert opening_of(data).kind == kind
+    assert sniff(data).kind == kind
 
 
 async def test_a_guest_that_hangs_up_does_not_free_its_place_before_the_work_ends():

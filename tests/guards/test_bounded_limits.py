@@ -26,17 +26,20 @@ def source_and_fork(small):
         yield source, fork
 
 
+@pytest.mark.contract
 def test_max_processes_holds_in_a_sandbox_and_its_fork(source_and_fork):
     for sandbox in source_and_fork:
         assert int(sandbox.run_code(START_TWENTY).value) in (11, 12)
 
 
+@pytest.mark.contract
 def test_disk_mb_holds_in_a_sandbox_and_its_fork(source_and_fork):
     for sandbox in source_and_fork:
         filled = sandbox.exec("head -c 9M /dev/zero >full; stat -c %s full; rm full")
         assert int(filled.stdout) == 8 * 2**20
 
 
+@pytest.mark.contract
 def test_memory_mb_holds_in_a_sandbox_and_its_fork(source_and_fork):
     for sandbox in source_and_fork:
         result = sandbox.run_code("import time; big = b'x' * 300 * 2**20; time.sleep(20)")

@@ -26,6 +26,7 @@ time.sleep(300)
 """
 
 
+@pytest.mark.contract
 def test_no_guest_outlives_an_owner_whose_child_keeps_its_descriptors(backend, eventually):
     """A fork from C runs none of Python's hooks, so no pipe or socket closes with its parent."""
     with subprocess.Popen(

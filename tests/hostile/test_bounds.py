@@ -26,14 +26,14 @@ from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.index.pages import Distribution
 from agent_sandbox._gateway.index.service import Index
 from agent_sandbox._gateway.messages import serve
-from agent_sandbox._gateway.openings import read_opening
 from agent_sandbox._gateway.reports import Attempt, Reports
+from agent_sandbox._gateway.sniffing import sniff_stream
 from agent_sandbox._protocol.byte_stream import SocketStream
 from agent_sandbox._protocol.channel import HostChannel
 from agent_sandbox._protocol.codec import encode_message
 from agent_sandbox._protocol.frames import VERSION, Kind, encode
 from agent_sandbox._protocol.messages import Hello
-from tests.fuzz.wires import NO_LOG, Script
+from tests.fuzz.streams import NO_LOG, Script
 from tests.images.samples import file, layer
 
 
@@ -121,7 +121,7 @@ async def test_a_request_head_past_its_bound_is_refused_in_words():
 
 async def test_a_tls_hello_past_its_bound_is_refused_in_words():
     with pytest.raises(Blocked, match="first message is too long"):
-        await read_opening(Script([b"\x16\x03\x01\xff\xff", *[bytes(4096)] * 9]))
+        await sniff_stream(Script([b"\x16\x03\x01\xff\xff", *[bytes(4096)] * 9]))
 
 
 async def test_a_package_larger_than_the_guests_memory_is_cut_off():
@@ -133,9 +133,9 @@ async def test_a_package_larger_than_the_guests_memory_is_cut_off():
             yield bytes(1000)
 
     index, reports = Index(Policy(memory_mb=128, allow_install=["*"])), Reports(NO_LOG)
-    assert index._largest_file == 128 * 2**20
+    assert index._max_file_bytes == 128 * 2**20
     index._sources = SimpleNamespace(files_of=files_of, content_of=content_of)
-    index._largest_file = 5000
+    index._max_file_bytes = 5000
     wire = Script([b"GET /files/a/a-1.zip HTTP/1.1\r\nHost: a\r\n\r\n"])
     await index.serve(wire, Attempt(reports, "the package index"))
     assert not wire.heard.endswith(b"0\r\n\r\n")
@@ -186,7 +186,7 @@ async def test_past_a_burst_a_guests_audit_events_wait_their_turn(monkeypatch):
     delays, recorded = [], []
     clock = SimpleNamespace(time=lambda: 1000.0)
     still = SimpleNamespace(sleep=sleep, get_running_loop=lambda: clock)
-    monkeypatch.setattr("agent_sandbox._gateway.pacing.asyncio", still)
+    monkeypatch.setattr("agent_sandbox._gateway.rate_limit.asyncio", still)
     reports = Reports(SimpleNamespace(is_on=True, record=record))
     for _ in range(1100):
         await reports.record("denial")

@@ -11,6 +11,8 @@ from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._images.runtime import runtime_folder
 from agent_sandbox._images.tree import SITE_PACKAGES
 
+pytestmark = pytest.mark.guest
+
 
 def test_nothing_of_the_hosts_home_etc_or_packages_gets_in():
     tree = build_rootfs(Image.minimal()).tree
@@ -53,6 +55,7 @@ def test_packages_come_from_pips_index_and_leave_no_trace_of_it(index):
     assert search.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_minimal_image_has_a_pip_that_installs_and_names_no_host_path(index):
     (wheel,) = index.glob("*.whl")
     policy = Policy(memory_mb=256)
@@ -66,6 +69,7 @@ def test_the_minimal_image_has_a_pip_that_installs_and_names_no_host_path(index)
     assert subprocess.run(["grep", "-rlF", Path(pip.__file__).parent, site]).returncode == 1
 
 
+@pytest.mark.slow
 def test_building_does_not_count_against_a_calls_timeout():
     never_cached = f"import time; time.sleep(2)  # {os.urandom(4).hex()}".encode()
     image = Image([], preload=["slow"], files={f"{SITE_PACKAGES}/slow.py": never_cached})

@@ -8,7 +8,7 @@ from agent_sandbox import Image, InvalidArgumentError, Policy, Sandbox
 from agent_sandbox._backends.gvisor.binary import find_runsc
 from agent_sandbox._cache import pruning
 from agent_sandbox._cache.cache import cached
-from agent_sandbox._cache.pins import Build, Pin
+from agent_sandbox._cache.pins import BuiltEntry, Pin
 
 MIB = 1024 * 1024
 HOLDER = """
@@ -91,7 +91,7 @@ def test_another_process_keeps_its_entry_until_it_dies():
 
 
 def test_an_entry_is_held_until_its_last_holder_lets_go(use):
-    first, second = (Pin([Build.at(use("a"))]) for _ in range(2))
+    first, second = (Pin([BuiltEntry.at(use("a"))]) for _ in range(2))
     first.release(), first.release()
     assert pruning.shrink(0) == []
     second.release()
@@ -99,11 +99,11 @@ def test_an_entry_is_held_until_its_last_holder_lets_go(use):
 
 
 def test_a_later_build_of_the_same_name_is_not_taken_for_the_first(use):
-    first = Build.at(use("a"))
+    first = BuiltEntry.at(use("a"))
     pruning.shrink(0)
     use("b"), use("a")
     with pytest.raises(FileNotFoundError):
-        Pin([Build.at(use("b")), first])
+        Pin([BuiltEntry.at(use("b")), first])
     assert not any(entry.in_use for entry in pruning.entries())
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from agent_sandbox import ImageError
-from agent_sandbox._cache.cache import DamageFound
+from agent_sandbox._cache.cache import DamagedEntryError
 from agent_sandbox._templates.failures import BootFailed, with_retries
 
 
@@ -10,7 +10,7 @@ from agent_sandbox._templates.failures import BootFailed, with_retries
     [
         (BootFailed("its VMM was killed", is_transient=True), 2),
         (BootFailed("the guest program refused"), 1),
-        (DamageFound("an image is damaged"), 3),
+        (DamagedEntryError("an image is damaged"), 3),
         (ImageError("it cannot be built"), 1),
     ],
 )

@@ -15,7 +15,7 @@ from agent_sandbox._gateway.index.dependencies import Allowlist, requirements_in
 from agent_sandbox._gateway.index.pages import Distribution, write_page
 from agent_sandbox._gateway.messages import Peer, serve
 from agent_sandbox._gateway.reports import Attempt
-from agent_sandbox._gateway.wires import Wire
+from agent_sandbox._gateway.streams import AsyncStream
 from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._policy.packages import is_valid_name, normalize_name
 from agent_sandbox._provision.pip_config import PipConfigError
@@ -35,14 +35,14 @@ class Index:
     def __init__(self, policy: Policy) -> None:
         self._entries = policy.allow_install
         self._allowlist = Allowlist(policy.allow_install)
-        self._largest_file = policy.memory_mb * MIB  # The guest has nowhere to put more.
+        self._max_file_bytes = policy.memory_mb * MIB  # The guest has nowhere to put more.
         self._sources: Sources | None = None
         self._sources_lock = asyncio.Lock()
         self._pages: dict[str, dict[str, Distribution]] = {}
         self._request_slots = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
 
-    async def serve(self, wire: Wire, start: Attempt) -> None:
-        await serve(wire, self._answer, start)
+    async def serve(self, stream: AsyncStream, start: Attempt) -> None:
+        await serve(stream, self._answer, start)
 
     async def close(self) -> None:
         if self._sources is not None:
@@ -107,7 +107,7 @@ class Index:
             async with aclosing(sources.content_of(file)) as content:
                 async for data in content:
                     size += len(data)
-                    if size > self._largest_file:
+                    if size > self._max_file_bytes:
                         raise Blocked("it is larger than the sandbox's memory")
                     if guest.awaits_a_reply:
                         await guest.send(h11.Response(status_code=200, headers=[], reason="OK"))

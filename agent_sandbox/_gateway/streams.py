@@ -5,14 +5,14 @@ import ssl
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from agent_sandbox._gateway.pacing import Pace
+from agent_sandbox._gateway.rate_limit import RateLimiter
 from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind
 from agent_sandbox._protocol.stream import Stream
 
 _MAX_UNSENT_TLS_BYTES = 64 * 1024
 
 
-class Wire(ABC):
+class AsyncStream(ABC):
     @abstractmethod
     async def read(self) -> bytes:
         """Return the next bytes, which are empty at the end. Cancelling it loses nothing."""
@@ -25,7 +25,7 @@ class Wire(ABC):
         """Write no more, but go on reading."""
 
 
-class PeekableWire(Wire):
+class PeekableStream(AsyncStream):
     _put_back = b""
 
     async def read(self) -> bytes:
@@ -44,8 +44,10 @@ class PeekableWire(Wire):
     async def _read(self) -> bytes: ...
 
 
-class GuestWire(PeekableWire):
-    def __init__(self, stream: Stream, upload_limit: Pace, download_limit: Pace) -> None:
+class GuestStream(PeekableStream):
+    def __init__(
+        self, stream: Stream, upload_limit: RateLimiter, download_limit: RateLimiter
+    ) -> None:
         self._stream = stream
         self._upload_limit = upload_limit
         self._download_limit = download_limit
@@ -73,7 +75,7 @@ class GuestWire(PeekableWire):
         await self._stream.send(b"")
 
 
-class ServerWire(PeekableWire):
+class ServerStream(PeekableStream):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self.writer = writer
@@ -109,10 +111,10 @@ class ServerWire(PeekableWire):
         self.writer.transport.abort()
 
 
-class TlsWire(Wire):
+class TlsStream(AsyncStream):
     """The server's end of the guest's TLS."""
 
-    def __init__(self, inner: Wire, context: ssl.SSLContext) -> None:
+    def __init__(self, inner: AsyncStream, context: ssl.SSLContext) -> None:
         self._inner = inner
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
@@ -167,7 +169,7 @@ class Traffic:
         self.sent = 0
         self.received = 0
 
-    async def join(self, guest: Wire, server: Wire) -> None:
+    async def join(self, guest: AsyncStream, server: AsyncStream) -> None:
         """Copy both ways until both have ended, passing a half-close on."""
 
         async def copy_to_server() -> None:

@@ -8,7 +8,7 @@ _STEP_SECONDS = 0.02
 _MIN_STEP = 16
 
 
-class Pace:
+class RateLimiter:
     """A token bucket. `rate` is in units a second, and None means no limit."""
 
     def __init__(self, rate: float | None, burst_seconds: float = 2 * _STEP_SECONDS) -> None:

@@ -3,12 +3,12 @@
 import asyncio
 from types import SimpleNamespace
 
-from agent_sandbox._gateway.wires import Wire
+from agent_sandbox._gateway.streams import AsyncStream
 
 NO_LOG = SimpleNamespace(is_on=False)
 
 
-class Script(Wire):
+class Script(AsyncStream):
     """Says its pieces, and keeps what it is told."""
 
     proxy_headers = None

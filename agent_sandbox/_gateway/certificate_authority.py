@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from agent_sandbox._policy.addresses import literal
+from agent_sandbox._policy.addresses import parse_ip
 
 _PEM = serialization.Encoding.PEM
 _MAX_HOSTS = 64
@@ -29,7 +29,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 )
 
 
-class Authority:
+class CertificateAuthority:
     """Signs certificates with keys that stay in this process's memory.
 
     Creating one blocks briefly, and so does `context_for`.
@@ -97,7 +97,7 @@ class Authority:
 
 
 def _alternative_name(host: str) -> x509.GeneralName:
-    address = literal(host)
+    address = parse_ip(host)
     return x509.DNSName(host) if address is None else x509.IPAddress(address)
 
 

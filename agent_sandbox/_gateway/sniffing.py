@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from agent_sandbox._gateway.access import Blocked
-from agent_sandbox._gateway.wires import GuestWire
+from agent_sandbox._gateway.streams import GuestStream
 
 _MAX_SNIFFED_BYTES = 32 * 1024
 _MAX_RECORDS = 64
@@ -23,25 +23,25 @@ _START_OF_REQUEST_LINE = re.compile(
 _UNDECIDED_SECONDS = 1
 
 
-class Opening(NamedTuple):
+class Sniffed(NamedTuple):
     kind: Literal["tls", "http", "other"]
     tls_name: str | None = None
 
 
-def opening_of(data: bytes) -> Opening | None:
+def sniff(data: bytes) -> Sniffed | None:
     """Identify the protocol, or return None if more bytes are needed."""
     if b"\x16\x03".startswith(data[:2]):
-        return _tls_opening(data)
+        return _sniff_tls(data)
     if _REQUEST_LINE.match(data):
-        return Opening("http")
-    return None if _START_OF_REQUEST_LINE.fullmatch(data) else Opening("other")
+        return Sniffed("http")
+    return None if _START_OF_REQUEST_LINE.fullmatch(data) else Sniffed("other")
 
 
-async def read_opening(wire: GuestWire) -> Opening:
+async def sniff_stream(stream: GuestStream) -> Sniffed:
     """Read enough to identify the protocol, and then put it all back."""
     data = b""
-    opening = None
-    while opening is None:
+    sniffed = None
+    while sniffed is None:
         if len(data) > _MAX_SNIFFED_BYTES:
             raise Blocked("its first message is too long")
         # TLS is always waited for, or a slow hello would escape the check of its name.
@@ -49,14 +49,14 @@ async def read_opening(wire: GuestWire) -> Opening:
         more = b""
         with suppress(TimeoutError):
             async with asyncio.timeout(None if may_be_tls else _UNDECIDED_SECONDS):
-                more = await wire.read()
+                more = await stream.read()
         data += more
-        opening = opening_of(data) if more else Opening("other")
-    wire.put_back(data)
-    return opening
+        sniffed = sniff(data) if more else Sniffed("other")
+    stream.put_back(data)
+    return sniffed
 
 
-def _tls_opening(data: bytes) -> Opening | None:
+def _sniff_tls(data: bytes) -> Sniffed | None:
     """Reassemble the ClientHello, which may be split over several records, and read its name."""
     hello = bytearray()
     start = 0
@@ -73,7 +73,7 @@ def _tls_opening(data: bytes) -> Opening | None:
             with suppress(ValueError):
                 names = list(_names_in(bytes(hello[_HANDSHAKE_HEADER_BYTES:size])))
                 if len(names) <= 1:
-                    return Opening("tls", names[0] if names else None)
+                    return Sniffed("tls", names[0] if names else None)
             break
         start = end
     raise Blocked("its TLS hello cannot be read")

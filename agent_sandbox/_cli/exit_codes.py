@@ -11,12 +11,12 @@ from agent_sandbox._errors import SandboxError
 
 # These follow the conventions of `timeout` and `docker run`.
 TIMED_OUT = 124
-OUR_FAILURE = 125
+SANDBOX_FAILED = 125
 KILLED = 137
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-class Stopped(Exception):
+class SignalExit(Exception):
     """The command must exit as if this signal had killed it, as SIGPIPE does when a pipe closes."""
 
     def __init__(self, number: int) -> None:
@@ -24,7 +24,7 @@ class Stopped(Exception):
 
 
 @contextmanager
-def ending_cleanly() -> Iterator[None]:
+def exiting_cleanly() -> Iterator[None]:
     """Turn signals and errors into exits that close the sandbox and restore the terminal."""
 
     def stop(number: int, _: object) -> None:
@@ -36,8 +36,8 @@ def ending_cleanly() -> Iterator[None]:
             signal.signal(number, stop)
     try:
         yield
-    except Stopped as stopped:
-        raise typer.Exit(128 + stopped.number) from None
+    except SignalExit as signal_exit:
+        raise typer.Exit(128 + signal_exit.number) from None
     except SandboxError as error:
         show_error(error)
-        raise typer.Exit(OUR_FAILURE) from None
+        raise typer.Exit(SANDBOX_FAILED) from None
