@@ -51,7 +51,7 @@ def pytest_addoption(parser):
         "--fuzz",
         type=int,
         metavar="N",
-        help="N random inputs for each property, not 100 fixed ones",
+        help="N random inputs for each property, in place of 20 fixed ones (100 with --slow)",
     )
 
 
@@ -60,9 +60,10 @@ def pytest_configure(config):
         from hypothesis import HealthCheck, settings
 
         count = config.getoption("--fuzz")
+        fixed_count = 100 if config.getoption("--slow") else 20
         settings.register_profile(
             "ours",
-            max_examples=count or 100,
+            max_examples=count or fixed_count,
             derandomize=not count,
             database=None,
             deadline=None,
@@ -252,7 +253,8 @@ def running_guests():
         guests = [pid for supervisor in supervisors for pid in procfs.children(supervisor)]
         # A container is no child of ours, but its inputs are in our supervisor's folder.
         for supervisor in supervisors:
-            folder = b"/%s/" % os.path.basename(read(supervisor, "cmdline").split(b"\0")[-2])
+            last_argument = read(supervisor, "cmdline").rstrip(b"\0").rpartition(b"\0")[2]
+            folder = b"/%s/" % os.path.basename(last_argument)
             inits = running(b"sandbox-init\0pipes", filter(str.isdigit, os.listdir("/proc")))
             guests += [int(pid) for pid in inits if folder in read(pid, "mountinfo")]
         return guests

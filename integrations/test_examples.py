@@ -33,6 +33,7 @@ def python(openai_server, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_answers_from_the_users_csv(framework, python, tmp_path):
     (tmp_path / "pets.csv").write_text("name,kind\nRex,dog\nTom,cat\nFido,dog\n")
     printed = python(HERE / framework / "example.py", "--csv", "pets.csv")

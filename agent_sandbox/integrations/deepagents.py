@@ -14,7 +14,7 @@ from agent_sandbox._agents.runs import APPLICATION
 from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope, scope_group
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import arun, run
-from agent_sandbox._config.options import reject_unknown
+from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._policy import Policy
 from agent_sandbox._pool.leases import close_group
 from agent_sandbox._result import Result
@@ -69,17 +69,20 @@ class SandboxBackend(BaseSandbox):
 
     Calls that the application makes outside any agent or `scope()` reach one more sandbox, which
     no agent sees and `close()` ends.
-
-    Args:
-        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
-        **options: Those of `sandbox_tool` from `image` to `per`.
-
-    Raises:
-        InvalidArgumentError: If an option is invalid.
-        FileError: If an input does not exist.
     """
 
+    @lists_options
     def __init__(self, policy: Policy | None = None, **options: Unpack[SlotOptions]) -> None:
+        """Check the options. Nothing starts yet.
+
+        Args:
+            policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+            **options
+
+        Raises:
+            InvalidArgumentError: If an option is invalid.
+            FileError: If an input does not exist.
+        """
         reject_unknown(options, SlotOptions)
         self._config = ToolConfig("deepagents", policy, options)
         self._application_entry = ScopeEntry(scope(), None)

@@ -38,6 +38,7 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
     return _SandboxTool(CodeTool(policy, **options))
 
 
+@lists_options
 def code_executor(
     policy: Policy | None = None, **options: Unpack[TextOptions]
 ) -> Callable[[str], Awaitable[str]]:
@@ -47,7 +48,7 @@ def code_executor(
 
     Args:
         policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
-        **options: Those of `sandbox_tool` from `image` to `model`.
+        **options
 
     Returns:
         An async function that runs Python code and returns what the model reads.

@@ -95,6 +95,7 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
     )
 
 
+@lists_options
 def shell_executor(
     policy: Policy | None = None, **options: Unpack[TextOptions]
 ) -> Callable[[ShellCommandRequest], Awaitable[ShellResult]]:
@@ -104,7 +105,7 @@ def shell_executor(
 
     Args:
         policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
-        **options: Those of `sandbox_tool` from `image` to `model`.
+        **options
 
     Returns:
         An async function that runs the commands of one request.

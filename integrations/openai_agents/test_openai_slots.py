@@ -60,6 +60,7 @@ async def test_a_sandbox_agent_works_on_its_manifest(options, model, plans, tmp_
     nothing_left()
 
 
+@pytest.mark.slow
 async def test_a_resumed_session_has_its_files_and_another_session_does_not(
     options, tmp_path, nothing_left
 ):

@@ -44,6 +44,7 @@ def test_an_idle_conversation_goes_to_disk_and_its_next_call_brings_it_back(
     assert (life.count("start"), life.count("end")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_one_with_an_open_process_or_forward_is_not_idle(pool, eventually):
     serving, forwarding, idle = (pool.acquire(**SMALL) for _ in range(3))
     process = serving.spawn("cat")

@@ -74,6 +74,7 @@ def test_blocked_user_namespaces_are_named_with_their_remedy():
     assert "sysctl -w user.max_user_namespaces" in output
 
 
+@pytest.mark.slow
 def test_a_long_cache_path_with_spaces_works(backend, tmp_path):
     home = tmp_path / ("a long name " * 17).strip()
     home.mkdir()

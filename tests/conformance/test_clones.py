@@ -37,6 +37,7 @@ def test_a_backend_without_them_refuses_by_name(sandbox, lacks, tmp_path):
 
 @pytest.mark.contract
 @pytest.mark.needs("pause")
+@pytest.mark.slow
 def test_a_paused_sandbox_does_nothing_until_it_is_resumed_or_called(sandbox):
     sandbox.run_code("""
 import random, threading, time
@@ -140,6 +141,7 @@ def test_a_fork_waits_for_running_calls_and_later_ones_wait_for_it(sandbox, take
 
 
 @pytest.mark.only_on("gvisor")
+@pytest.mark.slow
 def test_numpys_generator_differs_in_a_fork_unless_the_code_seeded_it(notebook):
     def draws():
         with notebook.fork() as child:

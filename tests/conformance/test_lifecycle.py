@@ -282,6 +282,7 @@ print(sandbox.run_code("x").value)
     assert owner.stdout.read().split() == ["refused" if backend == "ray" else "3", "1"]
 
 
+@pytest.mark.slow
 async def test_cancelling_while_a_timeout_interrupts_spares_the_sandbox(sandbox):
     await sandbox.files.awrite("kept", "")
     interrupted = asyncio.Event()

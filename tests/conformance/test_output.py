@@ -116,6 +116,7 @@ def test_a_gigabyte_of_output_raises_the_hosts_memory_by_less_than_100_mb(sandbo
     assert growth < 100
 
 
+@pytest.mark.slow
 def test_what_a_budget_cuts_can_be_searched_in_the_sandbox(shared):
     result = shared.run_code(
         "print(*range(100_000), sep='\\n'); raise KeyError('the end')", timeout=600
@@ -132,6 +133,7 @@ def test_short_output_has_no_file(shared):
     assert shared.run_code("print(1)").output_path is None
 
 
+@pytest.mark.slow
 def test_output_files_are_capped_and_the_oldest_go_first(sandbox):
     results = [sandbox.exec("echo head; head -c 9M /dev/zero; echo tail") for _ in range(3)]
     assert sum(entry.size for entry in sandbox.files.list("/run/sandbox/output")) <= 16 * 2**20

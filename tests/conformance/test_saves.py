@@ -209,6 +209,7 @@ def test_a_strangers_save_fetches_no_package_that_was_not_allowed(
 
 
 @on_gvisor
+@pytest.mark.slow
 def test_a_load_warns_as_the_start_did_where_allow_programs_holds_in_part(
     make_sandbox, tmp_path, monkeypatch
 ):
@@ -260,6 +261,7 @@ def test_a_save_replaces_only_a_save_and_only_with_a_whole_one(
 
 
 @on_gvisor
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_saving_leaves_no_part_of_it(backend, tmp_path):
     program = f"""
 import os

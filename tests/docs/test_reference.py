@@ -57,6 +57,7 @@ def members(kind):
     return {name for name in names if not name.startswith("_")}
 
 
+@pytest.mark.guest
 def test_the_api_reference_has_every_public_name_and_no_other():
     real = {*agent_sandbox.__all__, *OF_INSTANCES}
     for owner in (*agent_sandbox.__all__, *PARTS):
@@ -72,11 +73,13 @@ def test_the_api_reference_has_every_public_name_and_no_other():
 
 
 @pytest.mark.parametrize("span", [span for span in API if "(" in span])
+@pytest.mark.guest
 def test_a_signature_is_the_real_one(span):
     name, _, rest = span.partition("(")
     assert parameters(eval(f"lambda {rest[:-1]}: None")) == parameters(find(name))
 
 
+@pytest.mark.guest
 def test_every_function_is_listed_with_its_signature():
     bare = {span for span in API if "(" not in span}
     for name in bare:

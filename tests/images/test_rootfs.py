@@ -46,6 +46,7 @@ def test_an_image_is_cached_by_its_content(tmp_path):
     assert (first.tree / "opt/a").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_packages_come_from_pips_index_and_leave_no_trace_of_it(index):
     image = Image([index.name], preload=[index.name], files={"/opt/note": b"note"})
     with Sandbox(Policy(memory_mb=256), image=image, backend="gvisor") as sandbox:

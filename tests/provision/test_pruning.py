@@ -23,8 +23,9 @@ with building():
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("AGENT_SANDBOX_RUNSC", str(find_runsc().path))
+def home(request, tmp_path, monkeypatch):
+    if not request.node.get_closest_marker("unit"):
+        monkeypatch.setenv("AGENT_SANDBOX_RUNSC", str(find_runsc().path))
     monkeypatch.setenv("AGENT_SANDBOX_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("AGENT_SANDBOX_CACHE_GB", raising=False)
     return tmp_path / "cache"

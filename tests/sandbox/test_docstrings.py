@@ -3,6 +3,8 @@
 import inspect
 import re
 
+import pytest
+
 from agent_sandbox import Sandbox
 from agent_sandbox._sandbox.process_pipes import ProcessInput, ProcessOutput
 from tests.compatibility import surface
@@ -51,6 +53,7 @@ def faults_of_class(name, cls):
     return faults
 
 
+@pytest.mark.guest
 def test_every_public_name_has_a_docstring_with_its_arguments():
     parts = {
         "Sandbox.files": type(Sandbox().files),

@@ -21,6 +21,7 @@ async def cancel_once_copying(sandbox, folder, count):
 
 
 @pytest.mark.only_on("gvisor")
+@pytest.mark.slow
 async def test_after_a_cancellation_in_mid_copy(make_sandbox, tmp_path):
     sandbox = make_sandbox(outputs=tmp_path)
     await cancel_once_copying(sandbox, tmp_path, 1000)

@@ -21,7 +21,7 @@ from agent_sandbox._agents.options import SlotOptions
 from agent_sandbox._agents.runs import Caller, Run
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import arun
-from agent_sandbox._config.options import reject_unknown
+from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError
 from agent_sandbox._policy import Policy
 from agent_sandbox._pool.leases import close_group
@@ -39,21 +39,23 @@ class _State(SandboxSessionState):
 
 
 class SandboxClient(BaseSandboxClient[None]):
-    """A client for `SandboxRunConfig(client=...)`. Each session that the SDK opens is one sandbox.
-
-    Args:
-        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
-        **options: Those of `sandbox_tool` from `image` to `pool`.
-
-    Raises:
-        InvalidArgumentError: If an option is invalid.
-        FileError: If an input does not exist.
-    """
+    """A client for `SandboxRunConfig(client=...)`. Each session of the SDK's is one sandbox."""
 
     backend_id = "agent_microvm"
     supports_default_options = True
 
+    @lists_options
     def __init__(self, policy: Policy | None = None, **options: Unpack[SlotOptions]) -> None:
+        """Check the options. `per` is refused, since the SDK opens the sessions.
+
+        Args:
+            policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+            **options
+
+        Raises:
+            InvalidArgumentError: If an option is invalid.
+            FileError: If an input does not exist.
+        """
         reject_unknown(options, SlotOptions)
         if options.get("per", "agent") != "agent":
             raise InvalidArgumentError("SandboxClient takes no `per`: the SDK opens the sessions.")
