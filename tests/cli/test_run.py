@@ -68,6 +68,8 @@ def test_a_timeout_is_124_and_names_the_remedy(cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGPIPE])
 @pytest.mark.slow
 def test_a_signal_or_a_closed_pipe_ends_the_guest_quietly(cli, number, running_guests):
+    # A shell's background job ignores this signal, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = cli.start("run", "-c", "import time\nwhile True: print('on'); time.sleep(0.05)")
     assert process.stdout.readline() == b"on\n"
     [guest] = running_guests(process.pid)

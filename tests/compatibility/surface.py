@@ -5,6 +5,7 @@ imports no private name. A description maps each public name to its `kind`, and 
 or `bases` where it has any.
 """
 
+import collections.abc
 import importlib
 import importlib.metadata
 import inspect
@@ -68,9 +69,18 @@ def parameters_of(function):
     return found
 
 
+def is_awaited(function):
+    """A plain function that returns a coroutine is called just as an async one is."""
+    unwrapped = inspect.unwrap(function)
+    returns = getattr(unwrapped, "__annotations__", {}).get("return")
+    if typing.get_origin(returns) is collections.abc.Coroutine:
+        return True
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(unwrapped)
+
+
 def describe_function(function):
     kind = "class method" if inspect.ismethod(function) else "function"
-    if any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+    if is_awaited(function):
         kind = f"async {kind}"
     return {"kind": kind, "parameters": parameters_of(function)}
 
