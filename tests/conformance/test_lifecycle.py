@@ -217,7 +217,9 @@ def test_closing_during_a_call_ends_it(sandbox):
 
 
 @pytest.mark.contract
+@pytest.mark.only_on("firecracker", "gvisor", "bubblewrap", "container")
 def test_no_guest_outlives_a_killed_owner(start_owner, eventually):
+    """On Ray the guest is not the host process's descendant, and test_ray.py has this case."""
     owner = start_owner(
         """
 sandbox.spawn("while :; do :; done")

@@ -56,7 +56,7 @@ def test_the_interpreters_still_run_and_restart(restricted):
 @pytest.mark.contract
 def test_nothing_that_is_written_or_given_can_be_run(restricted):
     warned = any("holds only in part" in message for message in past_warnings())
-    old_gvisor = warned and restricted.backend == "gvisor"
+    old_gvisor = warned and restricted.isolation == "userspace-kernel"
     places = ["/workspace/x", "/outputs/x", "/tmp/x", "/dev/shm/x", "/run/sandbox/python.state"]
     for place in places:
         assert restricted.run_code(COPY.format(place)).ok
