@@ -89,7 +89,7 @@ def test_the_model_is_told_when_a_replacement_was_deleted_before_it_was_copied(t
         assert "older versions" in tool("1").notes[0]
 
 
-@pytest.mark.contract
+@pytest.mark.slow
 def test_small_changes_beside_large_files_never_cost_the_sandbox(tool, key, data, backend):
     """Three copies of the large files would pass a quarter of the guest's memory."""
     for large in (data / "large", data / "deep/large"):
