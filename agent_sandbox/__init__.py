@@ -1,6 +1,8 @@
 """Run the code that AI agents write in Firecracker microVMs on your own host."""
 
-from agent_sandbox._agents.scope import Scope, scope
+import importlib as _importlib
+import typing as _typing
+
 from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._errors import (
     BackendUnavailableError,
@@ -16,12 +18,15 @@ from agent_sandbox._errors import (
 from agent_sandbox._gate import Allow, Ask, Deny, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy, Secret
-from agent_sandbox._pool.pool import Pool, PoolStats, default_pool
-from agent_sandbox._rendering.counting import count_tokens
-from agent_sandbox._rendering.cutting import truncate
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
+
+if _typing.TYPE_CHECKING:
+    from agent_sandbox._agents.scope import Scope, scope
+    from agent_sandbox._pool.pool import Pool, PoolStats, default_pool
+    from agent_sandbox._rendering.counting import count_tokens
+    from agent_sandbox._rendering.cutting import truncate
 
 __all__ = [
     "Allow",
@@ -56,3 +61,29 @@ __all__ = [
     "scope",
     "truncate",
 ]
+
+# A program that only uses `Sandbox` does not pay for importing these.
+_IMPORTED_AT_FIRST_USE = {
+    "Pool": "agent_sandbox._pool.pool",
+    "PoolStats": "agent_sandbox._pool.pool",
+    "Scope": "agent_sandbox._agents.scope",
+    "count_tokens": "agent_sandbox._rendering.counting",
+    "default_pool": "agent_sandbox._pool.pool",
+    "scope": "agent_sandbox._agents.scope",
+    "truncate": "agent_sandbox._rendering.cutting",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# This is hidden from type checkers, so that they still report a misspelt name.
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_AT_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(_importlib.import_module(_IMPORTED_AT_FIRST_USE[name]), name)
+        globals()[name] = value
+        return value

@@ -1,27 +1,26 @@
 """The backends, by name. Each is imported at its first use, so a host pays only for its own."""
 
-from dataclasses import dataclass
-from pkgutil import resolve_name
+from importlib import import_module
+from typing import NamedTuple
 
 from agent_sandbox._backends.base import Backend
 
 
-@dataclass(frozen=True)
-class _Entry:
-    location: str
+class _Entry(NamedTuple):
+    module: str
     is_automatic: bool
 
 
 _entries: dict[str, _Entry] = {}
 
 
-def register(name: str, location: str, *, automatic: bool = False) -> None:
-    """Add the backend at `module:attribute`. `auto` tries the automatic ones in this order."""
-    _entries[name] = _Entry(location, automatic)
+def register(name: str, module: str, *, automatic: bool = False) -> None:
+    """Add the `BACKEND` of that module. `auto` tries the automatic ones in this order."""
+    _entries[name] = _Entry(module, automatic)
 
 
 def backend_named(name: str) -> Backend:
-    backend: Backend = resolve_name(_entries[name].location)
+    backend: Backend = import_module(_entries[name].module).BACKEND
     return backend
 
 
@@ -33,8 +32,8 @@ def automatic_backend_names() -> tuple[str, ...]:
     return tuple(name for name, entry in _entries.items() if entry.is_automatic)
 
 
-register("firecracker", "agent_sandbox._backends.firecracker.backend:BACKEND", automatic=True)
-register("gvisor", "agent_sandbox._backends.gvisor.backend:BACKEND", automatic=True)
-register("bubblewrap", "agent_sandbox._backends.bubblewrap.backend:BACKEND")
-register("container", "agent_sandbox._backends.container.backend:BACKEND")
-register("ray", "agent_sandbox._ray.backend:BACKEND")
+register("firecracker", "agent_sandbox._backends.firecracker.backend", automatic=True)
+register("gvisor", "agent_sandbox._backends.gvisor.backend", automatic=True)
+register("bubblewrap", "agent_sandbox._backends.bubblewrap.backend")
+register("container", "agent_sandbox._backends.container.backend")
+register("ray", "agent_sandbox._ray.backend")

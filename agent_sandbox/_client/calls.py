@@ -93,8 +93,8 @@ class Call:
             )
         self._duration = time.perf_counter() - started
 
-    def result(self) -> Result:
-        """A Result with the fields that this call alone decides."""
+    def result(self, sandbox_id: str = "", scope: tuple[str, ...] = ()) -> Result:
+        """A Result with what this call alone decides, and no files yet."""
         output = self._capture.finish()
         status, error = self._status()
         value = self._texts.get("value")
@@ -108,7 +108,10 @@ class Call:
             error=error,
             exit_code=None if status == "timeout" else self._ended.exit_code,
             duration=self._duration,
+            sandbox_id=sandbox_id,
+            scope=scope,
             displays=self._displays,
+            files=[],
             output_path=self._ended.output_path,
             state_lost=self._ended.state_lost,
             dropped_bytes=output.dropped_bytes,

@@ -5,8 +5,7 @@ import errno
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from agent_sandbox._client.deadlines import ANSWER_SECONDS, deadline
 from agent_sandbox._client.guest import Guest, GuestRefused, as_reply, receive_reply
@@ -54,8 +53,7 @@ _ACTIONS: dict[type[Request[Done]], str] = {
 }
 
 
-@dataclass(frozen=True)
-class _Transfer:
+class _Transfer(NamedTuple):
     stream: Stream
     timer: asyncio.Timeout
 

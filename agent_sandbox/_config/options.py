@@ -8,7 +8,17 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypedDict, TypeVar, Unpack, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    get_origin,
+)
 
 from agent_sandbox._audit.sinks import Audit, Sink
 from agent_sandbox._backends.registry import backend_names
@@ -23,8 +33,7 @@ from agent_sandbox._policy import Policy
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """An option's default and its line in a docstring. It goes in the option's `Annotated`."""
 
     default: object

@@ -8,8 +8,8 @@ import stat
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from agent_sandbox._config.inputs import MAX_DEPTH, NamedInputs, host_tree, is_executable
 from agent_sandbox._errors import file_error, host_files
@@ -23,8 +23,7 @@ Index = dict[Path, os.stat_result]
 """Files and folders by their relative paths, each folder before its content."""
 
 
-@dataclass(frozen=True)
-class InputUpdate:
+class InputUpdate(NamedTuple):
     """What brings a guest's /inputs up to date."""
 
     to_send: list[Path]

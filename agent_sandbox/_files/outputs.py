@@ -7,7 +7,6 @@ the next call delivers whatever a cancellation or a fault of the host's disk lef
 import asyncio
 import errno
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
@@ -34,13 +33,13 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 _MAX_ATTEMPTS = 3
 
 
-@dataclass
 class _Item:
-    entry: FileEntry
-    is_new: bool = True
-    """False for a file that an earlier call changed."""
-    copy: OutputFile | None = None
-    failed_attempts: int = 0
+    def __init__(self, entry: FileEntry) -> None:
+        self.entry = entry
+        self.is_new = True
+        """False for a file that an earlier call changed."""
+        self.copy: OutputFile | None = None
+        self.failed_attempts = 0
 
     def is_worth_retrying(self, error: OSError) -> bool:
         if error.errno in _DISK_IS_FULL:
@@ -48,12 +47,12 @@ class _Item:
         return error.errno not in _BAD_NAME and self.failed_attempts < _MAX_ATTEMPTS
 
 
-@dataclass
 class _Report:
-    files: list[OutputFile] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    still_owed: list[_Item] = field(default_factory=list)
-    hit_limit: bool = False
+    def __init__(self) -> None:
+        self.files: list[OutputFile] = []
+        self.problems: list[str] = []
+        self.still_owed: list[_Item] = []
+        self.hit_limit = False
 
     def add_failure(self, item: _Item, reason: str, *, retry: bool) -> None:
         file = _output_file(item.entry, item.entry.size)
@@ -143,15 +142,17 @@ class Outputs:
     async def _copy_and_audit(
         self, guest: Guest, folder: Path, items: list[_Item], audit_log: AuditLog
     ) -> _Report:
+        report = _Report()
         async with AsyncExitStack() as stack:
             operation = audit_log.operation("transfer", kind="outputs", host_path=folder)
             try:
                 recorded = await stack.enter_async_context(operation)
             except FileError:
-                files = [item.copy or _output_file(item.entry, item.entry.size) for item in items]
+                report.files = [i.copy or _output_file(i.entry, i.entry.size) for i in items]
                 problem = "No file was copied to the host: the audit log cannot be written."
-                return _Report(files, [problem], still_owed=items)
-            report = _Report()
+                report.problems = [problem]
+                report.still_owed = items
+                return report
             give_up_at = asyncio.get_running_loop().time() + _MAX_DELIVERY_SECONDS
             for item in items:
                 await self._deliver_one(guest, folder, item, give_up_at, report)

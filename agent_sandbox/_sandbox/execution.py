@@ -144,27 +144,21 @@ async def _send(
 
 async def _complete_result(session: Session, guest: Guest, call: Call) -> Result:
     """Deliver the call's output files, and add what only the sandbox knows."""
-    result = call.result()
+    result = call.result(session.id, session.scope)
     files, copy_notes = await session.outputs.deliver(
         guest, call.changed_outputs, session.audit_log
     )
-    notes = [*result.notes, *copy_notes, *session.gateway.notes(result.text)]
-    state_lost = result.state_lost
+    result.files.extend(files)
+    result.notes.extend(copy_notes)
+    result.notes.extend(session.gateway.notes(result.text))
     if guest.lost:
-        state_lost = True
         session.state_loss.mark_reported(guest)
-    if notice := session.state_loss.take_notice():
-        state_lost = True
-        notes.append(notice)
-    return result.model_copy(
-        update={
-            "files": files,
-            "notes": notes,
-            "state_lost": state_lost,
-            "sandbox_id": session.id,
-            "scope": session.scope,
-        }
-    )
+    notice = session.state_loss.take_notice()
+    if notice is not None:
+        result.notes.append(notice)
+    if guest.lost or notice is not None:
+        return result.model_copy(update={"state_lost": True})
+    return result
 
 
 def _audit_limits(

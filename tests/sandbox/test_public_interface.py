@@ -5,7 +5,7 @@ import agent_sandbox
 
 
 def test_the_export_list_is_everything_public():
-    public = {name for name in vars(agent_sandbox) if not name.startswith("_")} - {"integrations"}
+    public = {name for name in dir(agent_sandbox) if not name.startswith("_")} - {"integrations"}
     assert public == set(agent_sandbox.__all__)
 
 
