@@ -21,6 +21,7 @@ from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._supervisor import procfs
+from tests.socks_proxy import socks_proxy  # noqa: F401
 
 # Even with the dashboard and usage statistics off, Ray's API server asks for a cloud's metadata.
 # Its nodes are made as `ray.cluster_utils` makes them, but each in a process of its own.

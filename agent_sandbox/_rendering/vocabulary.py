@@ -106,7 +106,7 @@ def find(url: str, sha256: str) -> bytes:
         )
     try:
         data = _download(url)
-    except Exception as error:  # A bad proxy setting alone can raise three unrelated types.
+    except Exception as error:  # Whatever the cause, bytes can still be counted.
         raise UnavailableError(f"the download failed ({error!r}). {remedy}") from error
     if not _matches(data, sha256):
         raise UnavailableError(f"the download has the wrong SHA-256. {remedy}")
@@ -149,11 +149,11 @@ def _download(url: str) -> bytes:
 
 
 def _get(url: str) -> bytes:
-    import httpx
+    from agent_sandbox._outbound.client import new_client
 
     deadline = time.monotonic() + DOWNLOAD_SECONDS
     data = bytearray()
-    with httpx.stream("GET", url, timeout=DOWNLOAD_SECONDS, follow_redirects=True) as response:
+    with new_client(DOWNLOAD_SECONDS) as client, client.stream("GET", url) as response:
         response.raise_for_status()
         for chunk in response.iter_bytes():
             data += chunk
