@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from agent_sandbox._agents.approvals import ReplayCache
+from agent_sandbox._agents.history import History
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._bridge import schedule
 from agent_sandbox._pool.leases import close_group
@@ -93,6 +94,9 @@ class Caller:
         thread: The framework's own name for the conversation.
         is_unknown: An agent calls, but it cannot be identified.
         run_ids: For each name in `path`, the id of its run. They tell parallel runs apart.
+        durable_id: A name for the run that is the same wherever it is resumed or continued, and
+            is unique within its scope or thread. With it, a store keeps the run's sandbox.
+        history: What the conversation shows of earlier calls.
     """
 
     run: Run | None = None
@@ -100,6 +104,8 @@ class Caller:
     thread: str | None = None
     is_unknown: bool = False
     run_ids: tuple[str, ...] = ()
+    durable_id: str | None = None
+    history: History = field(default=History(), compare=False)
 
 
 APPLICATION = Caller()
