@@ -1,4 +1,4 @@
-"""What approval needs in frameworks that resume a paused step by running it again from its top."""
+"""A person's answer, and what is needed where a paused step is resumed by running it again."""
 
 import asyncio
 import threading
@@ -6,27 +6,59 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from agent_sandbox._agents.replies import Reply, failure
 from agent_sandbox._gate import Approved, GateRequest, Rejected
 
 _YES = ("approve", "approved", "yes", "y")
 _CUT_SHORT = "This code was started earlier and cut short. It was not run again: check what it did."
+_BAD_EDIT = (
+    'a person tried to edit it, but gave no code. An edit is {"type": "edit", "edited_action": '
+    '{"args": {"code": "<source code>"}}}'
+)
+
+
+@dataclass(frozen=True)
+class Edited(Rejected):
+    """A no to the code that was shown, and a yes to other code, which `Call.finish` runs.
+
+    Attributes:
+        arguments: The tool's arguments, as the person wrote them.
+        tool: The name of the tool that they are for, if the answer gives one.
+    """
+
+    reason: str = "a person edited it"
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    tool: object = None
 
 
 def parse_answer(answer: object) -> Approved | Rejected:
-    """Read a person's answer. Anything but a clear yes is a no."""
+    """Read a person's answer. Anything but a clear yes or an edit is a no."""
     message = None
     if isinstance(answer, Mapping):
         decisions = answer.get("decisions")
         if isinstance(decisions, list) and len(decisions) == 1:
             return parse_answer(decisions[0])
+        if answer.get("type") == "edit":
+            return _parse_edit(answer)
         message = answer.get("message")
         answer = answer.get("type")
     if answer is True or (isinstance(answer, str) and answer.strip().lower() in _YES):
         return Approved()
     reason = "a person did not approve it"
     return Rejected(f"{reason}: {message}" if message else reason)
+
+
+def _parse_edit(answer: Mapping[str, object]) -> Rejected:
+    """The arguments are in LangChain's `edited_action`, or in the answer's own `args`."""
+    action = answer.get("edited_action", answer)
+    if not isinstance(action, Mapping):
+        return Rejected(_BAD_EDIT)
+    arguments = action.get("args")
+    if not isinstance(arguments, Mapping) or not isinstance(arguments.get("code"), str):
+        return Rejected(_BAD_EDIT)
+    return Edited(arguments=arguments, tool=action.get("name"))
 
 
 class ReplayCache:

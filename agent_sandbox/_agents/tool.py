@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, Field, create_model
 
+from agent_sandbox._agents.approvals import Edited
 from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.description import describe
 from agent_sandbox._agents.operations import call_if_allowed
@@ -21,7 +22,7 @@ from agent_sandbox._config.arguments import of_type
 from agent_sandbox._config.options import reject_unknown
 from agent_sandbox._config.source import language_named, plain_code
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._gate import Decision, GateRequest
+from agent_sandbox._gate import Approved, Decision, Deny, GateRequest, Rejected
 from agent_sandbox._policy import Policy
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.execution import run_code
@@ -29,6 +30,7 @@ from agent_sandbox._sandbox.session import Session
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ARGUMENTS = {"code", "language"}
+_EXTRA_ARGUMENTS = "Arguments other than `code` and `language` were ignored."
 _MAX_FENCE_DEPTH = 8
 # The default is given in words too, because some servers drop a schema's defaults.
 _LANGUAGE = "The language that `code` is written in. The default is python."
@@ -38,10 +40,10 @@ _LANGUAGE = "The language that `code` is written in. The default is python."
 class Call:
     """A model's call, parsed. The gate sees `request`, and exactly that is run."""
 
+    tool: "CodeTool"
     context: CallContext
     request: GateRequest
-    presenter: Presenter
-    has_extra_arguments: bool
+    notes: tuple[str, ...] = ()
 
     def decide(self) -> Decision:
         return self.context.decide(self.request)
@@ -50,18 +52,39 @@ class Call:
         return await self.context.adecide(self.request)
 
     def finish(self, decision: Decision, *, images: bool = True) -> Reply:
-        """Run the code if the decision allows it, and make the reply."""
-        result = run(call_if_allowed(self.context, self.request, decision, self._run))
-        return self.presenter.present(result, images=images)
+        """Run the code, or a person's edit of it, if the decision allows that. Make the reply."""
+        result = run(self._carry_out(decision))
+        return self.tool.presenter.present(result, images=images)
 
     async def afinish(self, decision: Decision, *, images: bool = True) -> Reply:
-        result = await arun(call_if_allowed(self.context, self.request, decision, self._run))
-        return await self.presenter.apresent(result, images=images)
+        result = await arun(self._carry_out(decision))
+        return await self.tool.presenter.apresent(result, images=images)
+
+    async def _carry_out(self, decision: Decision) -> Result:
+        if not isinstance(decision, Edited):
+            return await call_if_allowed(self.context, self.request, decision, self._run)
+        edited = self._apply(decision)
+        if isinstance(edited, Rejected):
+            return await self._carry_out(edited)
+        # This records that the code which was shown has not been approved.
+        await self.context.enforce(self.request, decision)
+        verdict = await edited.adecide()
+        # The person who wrote the code need not be asked about it.
+        return await edited._carry_out(verdict if isinstance(verdict, Deny) else Approved())
+
+    def _apply(self, edit: Edited) -> "Call | Rejected":
+        if edit.tool not in (None, self.tool.name):
+            return Rejected("a person edited it into a call of another tool")
+        arguments = {"language": self.request.language, **edit.arguments}
+        edited = self.tool.parse_in(self.context, arguments)
+        if isinstance(edited, Reply):
+            return Rejected(f"a person's edit of it is invalid: {edited.text}")
+        note = f"A person edited your code. This ran in its place:\n{edited.request.code}"
+        return replace(edited, notes=(note,))
 
     async def _run(self, session: Session) -> Result:
         result = await run_code(session, self.request.code or "", self.request.language or "")
-        if self.has_extra_arguments:
-            result.notes.append("Arguments other than `code` and `language` were ignored.")
+        result.notes.extend(self.notes)
         return result
 
 
@@ -96,7 +119,9 @@ class CodeTool:
         self, arguments: object, caller: Caller, fallback_entry: ScopeEntry | None = None
     ) -> Call | Reply:
         """The call that the arguments ask for, or the reply that says what is wrong with them."""
-        context = CallContext(self.config, caller, fallback_entry)
+        return self.parse_in(CallContext(self.config, caller, fallback_entry), arguments)
+
+    def parse_in(self, context: CallContext, arguments: object) -> Call | Reply:
         if not isinstance(arguments, Mapping):
             return self._invalid("The arguments are not an object.", context)
         code = arguments.get("code")
@@ -113,7 +138,8 @@ class CodeTool:
             stripped = plain_code(code, language, self.languages)
             if stripped == (code, language):
                 request = GateRequest("code", code=code, language=language, scope=context.path)
-                return Call(context, request, self.presenter, bool(arguments.keys() - _ARGUMENTS))
+                notes = (_EXTRA_ARGUMENTS,) if arguments.keys() - _ARGUMENTS else ()
+                return Call(self, context, request, notes)
             code, language = stripped
         return self._invalid("`code` is wrapped in too many Markdown fences.", context)
 

@@ -45,6 +45,52 @@ def test_anything_but_a_yes_is_a_denial(answer, agent, plans):
     assert message.status == "error" and message.artifact.status == "denied"
 
 
+def edit(code, name="run_code", **more):
+    return {"type": "edit", "edited_action": {"name": name, "args": {"code": code, **more}}}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        edit("x = 7  # risky"),
+        {"decisions": [edit("x = 7  # risky")]},
+        {"type": "edit", "args": {"code": "```python\nx = 7  # risky\n```"}},
+    ],
+)
+def test_edited_code_passes_the_gate_and_runs_in_place_of_the_models(
+    answer, agent, gate, invoke, plans
+):
+    invoke(agent, plans.of("x = y = 1  # risky", "x, 'y' in globals()"), "t")
+    told, after = json.loads(invoke(agent, Command(resume=answer), "t"))
+    assert "A person edited your code" in told and "x = 7" in told
+    assert after == "(7, False)"
+    assert gate.seen[-2].code.strip() == "x = 7  # risky"
+
+
+def test_an_edit_keeps_the_language_that_was_shown(agent, invoke, plans):
+    invoke(agent, plans.of([["run_code", {"code": "echo risky", "language": "bash"}]]), "t")
+    (told,) = json.loads(invoke(agent, Command(resume=edit("expr 6 + 36")), "t"))
+    assert told.startswith("42")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (edit("x = 'forbidden'"), "not that"),
+        (edit("x = 2", name="delegate"), "another tool"),
+        (edit("x = 2", language="cobol"), "no such `language`"),
+        (edit(None), "gave no code"),
+        ({"type": "edit", "edited_action": "x = 2"}, "gave no code"),
+    ],
+)
+def test_an_edit_that_is_denied_or_invalid_runs_nothing(answer, reason, agent, plans, pool):
+    config = {"configurable": {"thread_id": "t"}}
+    agent.invoke({"messages": [plans.of(plans.COUNT)]}, config)
+    message = agent.invoke(Command(resume=answer), config)["messages"][-2]
+    assert message.artifact.status == "denied" and reason in message.text
+    assert pool.stats().live == 0
+
+
 def test_with_nobody_to_ask_it_is_a_denial(options, make_agent, gate, invoke, plans, pool):
     run_code = sandbox_tool(**options, gate=gate)
     asked, denied = json.loads(invoke(make_agent(run_code), plans.of(plans.COUNT, "forbidden")))
