@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from agent_sandbox._agents import scope_memory
-from agent_sandbox._agents.narrowing import narrowed
+from agent_sandbox._agents.narrowing import narrowed, without_secret_values
 from agent_sandbox._agents.routing import AgentFacts, CallFacts, Problem, SandboxKey, route
 from agent_sandbox._agents.runs import Caller, new_id
 from agent_sandbox._agents.scope import ScopeEntry, current_entry
@@ -204,11 +204,13 @@ class CallContext:
         request = LeaseRequest(
             key=(key, secrets),
             config=config,
-            policy=policy,
+            policy=without_secret_values(policy),
             loss_key=(key.loss_key(), secrets),
             outlives_groups=not key.is_held_by_scope,
             # To a model, a tool of the same name in a later turn is the same tool.
             lineage=(key.scope, key.kind, key.holder, self.tool.name),
+            role=(key.loss_key(), self.caller.path[-1:], self.tool.name) if secrets else None,
+            made_at=self.tool.made_at,
         )
         agent_run = self.caller.run
         if agent_run is not None:

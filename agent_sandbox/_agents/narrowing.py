@@ -71,3 +71,13 @@ def narrowed(outer: EffectivePolicy | None, inner: Policy) -> EffectivePolicy:
         fields["disk_mb"] = fields["memory_mb"] // 2
     filters = outer.input_filters if outer else frozenset()
     return EffectivePolicy(Policy(**fields), filters | {inner.visible_inputs})
+
+
+@lru_cache(maxsize=256)
+def without_secret_values(effective: EffectivePolicy) -> object:
+    """Equal for two policies if one sandbox can serve both, since no guest holds those values."""
+    fields = set_fields(effective.policy)
+    given = fields.pop("secrets", {})
+    uses = {name: (secret.hosts, secret.header.lower()) for name, secret in given.items()}
+    masked_hosts = {secret.hosts for secret in secrets.including_withheld(given)}
+    return fields, uses, masked_hosts, effective.input_filters

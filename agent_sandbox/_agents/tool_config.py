@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import time
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -27,6 +28,7 @@ class ToolConfig:
         if self._pool is not None:
             of_type("pool", self._pool, Pool)
         self.digest = config_digest(self.sandbox)
+        self.made_at = time.monotonic()
 
     @property
     def pool(self) -> Pool:

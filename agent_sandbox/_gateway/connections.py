@@ -20,7 +20,6 @@ from agent_sandbox._gateway.streams import (
     Traffic,
     stop,
 )
-from agent_sandbox._policy import Policy
 from agent_sandbox._policy.network import canonical_host
 
 if TYPE_CHECKING:
@@ -30,11 +29,13 @@ _HANDSHAKE_SECONDS = 60
 
 
 class Connections:
-    def __init__(self, policy: Policy, access: Access, authority: "CertificateAuthority") -> None:
+    def __init__(
+        self, credentials: Credentials, access: Access, authority: "CertificateAuthority"
+    ) -> None:
         self._access = access
         self._authority = authority
         self._dialer = Dialer(access)
-        self._credentials = Credentials(policy.secrets)
+        self._credentials = credentials
         self._signing = asyncio.Lock()
 
     async def forward(self, stream: GuestStream, attempt: Attempt) -> None:

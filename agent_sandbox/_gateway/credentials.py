@@ -4,23 +4,29 @@ import base64
 import binascii
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from agent_sandbox._gateway.masking import spellings
-from agent_sandbox._gateway.messages import Headers
 from agent_sandbox._gateway.reports import Attempt
 from agent_sandbox._policy import Secret
 from agent_sandbox._policy.addresses import is_loopback
 from agent_sandbox._policy.network import parse_rule
 from agent_sandbox._policy.secrets import including_withheld, placeholder
 
+if TYPE_CHECKING:
+    from agent_sandbox._gateway.messages import Headers
+
 _MAX_HOSTS_SHOWN = 5
+# Each value adds to the time that masking takes.
+_MAX_OLD_VALUES = 64
 
 
 @dataclass
 class Injected:
     """A request's headers, once the secrets are in them."""
 
-    headers: Headers = field(repr=False)
+    headers: "Headers" = field(repr=False)
     hidden: set[bytes] = field(repr=False)
     """What must not come back in the reply."""
     names: list[str] = field(default_factory=list)
@@ -29,14 +35,29 @@ class Injected:
 
 class Credentials:
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
-        self._secrets = secrets
-        self._hidden = {
-            text for secret in including_withheld(secrets) for text in spellings(secret._value)
-        }
+        self._spellings: dict[str, set[bytes]] = {}
+        """For each value, the oldest first."""
+        self._hidden_in_open_replies: WeakValueDictionary[int, set[bytes]] = WeakValueDictionary()
+        self.set_values(secrets)
 
-    def inject(self, headers: Headers, request: Attempt, *, over_tls: bool) -> Injected:
+    def set_values(self, secrets: Mapping[str, Secret]) -> None:
+        """Send these from the next request on. The earlier values stay masked."""
+        self._secrets = secrets
+        values = {secret._value for secret in including_withheld(secrets)}
+        for value in values:
+            self._spellings.pop(value, None)
+            self._spellings[value] = spellings(value)
+        while len(self._spellings) > len(values) + _MAX_OLD_VALUES:
+            del self._spellings[next(iter(self._spellings))]
+        self._hidden: set[bytes] = set().union(*self._spellings.values())
+        # A reply that began earlier, such as a stream of a server's log, may echo a new value.
+        for hidden in self._hidden_in_open_replies.values():
+            hidden.update(self._hidden)
+
+    def inject(self, headers: "Headers", request: Attempt, *, over_tls: bool) -> Injected:
         """Put each secret in at most once. Where one may not go, the model is told why."""
         injected = Injected(list(headers), set(self._hidden))
+        self._hidden_in_open_replies[id(injected.hidden)] = injected.hidden
         for name, secret in self._secrets.items():
             stand_in = placeholder(name).encode()
             for index, (header, value) in enumerate(injected.headers):

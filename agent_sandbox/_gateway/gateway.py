@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from agent_sandbox._bridge import in_background, in_thread
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._gateway.access import Access, Blocked, Unreachable
+from agent_sandbox._gateway.credentials import Credentials
 from agent_sandbox._gateway.rate_limit import RateLimiter
 from agent_sandbox._gateway.reports import Attempt, Log, Reports
 from agent_sandbox._gateway.streams import GuestStream
-from agent_sandbox._policy import Policy
+from agent_sandbox._policy import Policy, Secret
 from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.network import canonical_host
 from agent_sandbox._policy.secrets import placeholder
@@ -55,6 +57,7 @@ class Gateway:
         self.authority: CertificateAuthority | None = None
         self._policy = policy
         self._access = Access(policy)
+        self._credentials = Credentials(policy.secrets)
         self._reports = Reports(log)
         kbps = policy.bandwidth_kbps
         bytes_per_second = None if kbps is None else kbps * 1000 / 8
@@ -67,6 +70,10 @@ class Gateway:
     @property
     def environment(self) -> dict[str, str]:
         return {name: placeholder(name) for name in self._policy.secrets}
+
+    def set_secret_values(self, secrets: Mapping[str, Secret]) -> None:
+        """The names, hosts and headers must be the same. Open connections change over too."""
+        self._credentials.set_values(secrets)
 
     async def guest_settings(self) -> NetworkSettings | None:
         """What the guest needs before its clients can work. It is told no more of the policy."""
@@ -119,7 +126,7 @@ class Gateway:
 
         self.authority = self.authority or CertificateAuthority()
         self._connections = self._connections or Connections(
-            self._policy, self._access, self.authority
+            self._credentials, self._access, self.authority
         )
         has_tls_passthrough = any(rule.is_plain_tcp for rule in self._access.rules)
         extra = trust.extra_certificates() if has_tls_passthrough else ""

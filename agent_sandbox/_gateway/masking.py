@@ -55,11 +55,13 @@ def _base64_spellings(value: str) -> set[bytes]:
 
 
 class Mask:
-    """Overwrites secrets with `*`. The length is kept, so that a reply's framing stays correct."""
+    """Overwrites secrets with `*`. The length is kept, so that a reply's framing stays correct.
+
+    `hidden` may grow between two chunks.
+    """
 
     def __init__(self, hidden: Collection[bytes]) -> None:
         self._hidden = hidden
-        self._max_held_bytes = max(map(len, hidden), default=1) - 1
         self._held = b""
         self._held_masked = b""
 
@@ -77,7 +79,8 @@ class Mask:
             return data
         raw = self._held + data
         masked = self._masked(raw, self._held_masked + data)
-        cut = max(len(raw) - self._max_held_bytes, raw.rfind(b"\n") + 1)
+        max_held_bytes = max(map(len, self._hidden)) - 1
+        cut = max(len(raw) - max_held_bytes, raw.rfind(b"\n") + 1)
         self._held = raw[cut:]
         self._held_masked = masked[cut:]
         return masked[:cut]

@@ -45,6 +45,9 @@ class Lease:
         """What its next result must say."""
         self.generations: dict[Hashable, str] = {}
         """For each lineage that it has served, the latest generation."""
+        self.roles: set[Hashable] = set()
+        self.keyed_at = time.monotonic()
+        """When it got its present key."""
         self.borrowers = 0
         self.close_after_use = False
         """Set this to have the sandbox closed when its last borrower returns it."""
@@ -143,6 +146,8 @@ class Leases:
         self._by_lineage.remove(lease, lease.generations)
         if loss_reason and request.loss_key is not None:
             _losses.put((self._id, request.loss_key), loss_reason, request.groups)
+            for role in lease.roles:
+                _losses.put((self._id, role), loss_reason, request.groups)
 
     async def close(self) -> None:
         self.is_closed = True
@@ -160,6 +165,9 @@ class Leases:
         if lease is None or lease not in self._using_capacity:
             lease = await self._wait_for_capacity(request, timeout)
         lease.request = request
+        lease.session.set_secret_values(request.config.policy)
+        if request.role is not None:
+            lease.roles.add(request.role)
         if request.lineage is not None:
             if request.lineage not in lease.generations:
                 self._by_lineage.add(lease, [request.lineage])
@@ -177,7 +185,7 @@ class Leases:
             self._check_idleness(lease)
 
     def _find(self, request: LeaseRequest) -> Lease | None:
-        lease = self._by_key.get(request.key)
+        lease = self._by_key.get(request.key) or self._take_over(request)
         if lease is None or lease.request.policy == request.policy:
             return lease
         reason = "its policy was changed"
@@ -185,6 +193,28 @@ class Leases:
         if not lease.borrowers:
             self.close_lease(lease, reason)
         return None
+
+    def _take_over(self, request: LeaseRequest) -> Lease | None:
+        """Give the request's key to the sandbox of the tool that its own tool replaces."""
+        candidates = [
+            lease
+            for lease in self._by_lineage.members(request.lineage)
+            if request.role in lease.roles
+            and lease.generations[request.lineage] != request.generation
+            and lease.keyed_at < request.made_at
+        ]
+        if len(candidates) != 1:
+            return None
+        (lease,) = candidates
+        earlier = lease.request
+        del self._by_key[earlier.key]
+        reason = "it was passed on to a newer tool with other secrets"
+        _losses.put((self._id, earlier.loss_key), reason, earlier.groups)
+        _losses.pop((self._id, request.loss_key))
+        lease.request = replace(earlier, key=request.key, loss_key=request.loss_key)
+        lease.keyed_at = time.monotonic()
+        self._by_key[request.key] = lease
+        return lease
 
     async def _wait_for_capacity(self, request: LeaseRequest, timeout: float) -> Lease:
         """Callers are served in the order of their arrival."""
@@ -306,7 +336,8 @@ class Leases:
         return lease
 
     def _take_loss_reason(self, request: LeaseRequest) -> str | None:
-        recorded = _losses.pop((self._id, request.loss_key))
+        recorded_for_role = _losses.pop((self._id, request.role))
+        recorded = _losses.pop((self._id, request.loss_key)) or recorded_for_role
         if recorded is not None:
             return recorded
         for earlier in self._by_lineage.members(request.lineage):

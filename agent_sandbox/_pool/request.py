@@ -33,6 +33,10 @@ class LeaseRequest:
         loss_reason: A loss for a new sandbox to report, if the pool knows of none.
         lineage: A new sandbox reports a loss if another one has served this lineage before.
         generation: Sandboxes that serve one lineage in the same generation are meant to coexist.
+        role: What stays equal when a tool is made again with other values for its secrets. In a
+            later generation, such a tool takes over the sandbox, though its key differs.
+        made_at: When the tool was made, by `time.monotonic`. One that already existed when a
+            sandbox got its key is in use beside that sandbox's tool, and takes nothing over.
         keep_alive: An object to refer to for as long as the sandbox lasts.
     """
 
@@ -46,4 +50,6 @@ class LeaseRequest:
     loss_reason: str | None = None
     lineage: Hashable = None
     generation: str = ""
+    role: Hashable = None
+    made_at: float = 0.0
     keep_alive: object = None

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
@@ -17,7 +18,7 @@ from agent_sandbox._files.exports import Exporter
 from agent_sandbox._files.outputs import Outputs
 from agent_sandbox._files.staging import StagedInputs
 from agent_sandbox._gateway.gateway import Gateway
-from agent_sandbox._policy import MIB
+from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
 from agent_sandbox._sandbox.guest_factory import GuestFactory, GuestSource
 from agent_sandbox._sandbox.lifecycle import Lifecycle
@@ -113,6 +114,12 @@ class Session:
                 folder = await self.inputs.stage(inputs)
                 with writing_cache():
                     await guest.machine.attach_inputs(folder)
+
+    def set_secret_values(self, policy: Policy) -> None:
+        """Change to a policy that differs from the present one in its secrets' values at most."""
+        if policy.secrets != self.config.policy.secrets:
+            self.config = replace(self.config, policy=policy)
+            self.gateway.set_secret_values(policy.secrets)
 
     def set_outputs_folder(self, folder: Path | None) -> None:
         self.outputs.set_folder(folder)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from agent_sandbox import DeniedError, Policy, Secret, scope
+from agent_sandbox import DeniedError, Policy, scope
 from agent_sandbox._agents import operations, scope_memory
 from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.runs import APPLICATION
@@ -161,17 +161,3 @@ def test_lost_inputs_and_a_lost_outputs_folder_are_reported(
     assert "salaries" not in reply.text
     assert "inputs and outputs" in caplog.text
     assert not list(tmp_path.rglob("private"))
-
-
-def test_tools_that_differ_only_in_a_secrets_value_never_share(make_tool, agent, key):
-    def tool_with(value):
-        secrets = {"KEY": Secret(value, ["example.com"])}
-        return make_tool(policy=Policy(memory_mb=256, secrets=secrets))
-
-    with scope(key):
-        tool_with("one")("x = 1", agent())
-    with scope(key):
-        caller = agent()
-        changed = tool_with("two")("globals().get('x')", caller)
-        assert (changed.value, changed.state_lost) == (None, True)
-        assert tool_with("one")("x", caller).value == "1"

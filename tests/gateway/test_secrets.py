@@ -3,13 +3,16 @@ import json
 import logging
 import os
 import subprocess
+import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret
+from agent_sandbox import Allow, InvalidArgumentError, Policy, Pool, Sandbox, Secret, scope
 from agent_sandbox._agents.narrowing import narrowed
+from agent_sandbox._agents.runs import APPLICATION
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._gateway.masking import Mask, spellings
 
 VALUE = f"key/{os.urandom(12).hex()}+="
@@ -238,3 +241,40 @@ def test_what_is_held_back_tells_nothing_of_the_secret_and_a_whole_line_is_not_h
 
     assert passed(b"." * 99 + VALUE[:9].encode()) == passed(b"." * 108) < 108
     assert passed(b"data: 1\n\n") == 9
+
+
+@pytest.mark.parametrize("given_to", ["tool", "scope"])
+def test_a_new_value_is_sent_on_open_connections_and_both_are_masked(small, web, given_to):
+    def turn(value, code):
+        secrets = {"KEY": Secret(value, hosts=["api.example.com"])}
+        policies = {given_to: Policy(memory_mb=256, network=["api.example.com"], secrets=secrets)}
+        tool = CodeTool(**small | {"policy": policies.get("tool")}, pool=pool)
+        with scope("conversation", policy=policies.get("scope")):
+            return tool.parse({"code": code}, APPLICATION).finish(Allow()).result
+
+    def send_log(handler):
+        def lines():
+            yield b"log\n"
+            can_send.wait(60)
+            yield from (bytes([byte]) for byte in f"old-value {VALUE}".encode())
+
+        handler.reply_in_chunks(lines())
+
+    can_send = threading.Event()
+    web.https.pages |= {"/log": send_log, "/release": lambda h: (can_send.set(), h.reply(b""))}
+    connect = """
+peer, tail = (http.client.HTTPSConnection("api.example.com", context=trust) for _ in "12")
+def get(path):
+    peer.request("GET", path, headers={"Authorization": KEY})
+    return peer.getresponse().read().decode()
+tail.request("GET", "/log")
+log = tail.getresponse()
+get("/"), log.readline()"""
+    with Pool(warm=0) as pool:
+        assert turn("old-value", CLIENT + connect).ok
+        result = turn(VALUE, "get('/release'); print(log.read().decode()); print(get('/history'))")
+    sent = [seen.headers["Authorization"] for seen in web.https.requests if seen.path != "/log"]
+    assert sent == ["old-value", VALUE, VALUE]
+    assert web.https.connections == 2
+    assert result.stdout.startswith(f"********* {HIDDEN}\n")
+    assert "old-value" not in result.text and VALUE not in result.text
