@@ -23,6 +23,8 @@ _OOM_KILL_COUNTERS = (
     if PRIVILEGED
     else ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 )
+# multiprocessing and joblib leave this process behind, to wait for the interpreter's end.
+_RESOURCE_TRACKER = b".resource_tracker import main"
 
 
 def new_mark() -> int:
@@ -124,7 +126,7 @@ class Processes:
 
     def kill_largest(self) -> None:
         """Stand in for the out-of-memory killer, in a kernel that has none."""
-        largest = max(_pids(), key=_resident_pages, default=None)
+        largest = max(code_pids(), key=_resident_pages, default=None)
         if largest is not None:
             self._own_memory_kills += 1
             _signal(largest, signal.SIGKILL)
@@ -151,7 +153,7 @@ class Processes:
 
 
 def signal_session(session_id: int | None, number: int) -> None:
-    for pid in _pids():
+    for pid in code_pids():
         with suppress(OSError):
             if os.getsid(pid) == session_id:
                 os.kill(pid, number)
@@ -160,17 +162,26 @@ def signal_session(session_id: int | None, number: int) -> None:
 def are_the_only_threads(pids: set[int]) -> bool:
     """Whether the code has no other process than these, and each of them has one thread."""
     try:
-        return all(pid in pids and len(os.listdir(f"/proc/{pid}/task")) == 1 for pid in _pids())
+        return all(pid in pids and len(os.listdir(f"/proc/{pid}/task")) == 1 for pid in code_pids())
     except OSError:
         return False
 
 
-def _pids() -> Iterator[int]:
+def has_other_processes(pids: set[int]) -> bool:
+    """Whether the code has a living process besides these, and besides Python's own helpers."""
+    for pid in set(code_pids()) - pids:
+        with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            if _resident_pages(pid) and _RESOURCE_TRACKER not in file.read():
+                return True
+    return False
+
+
+def code_pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
 
 
 def _marked(mark: int) -> Iterator[int]:
-    for pid in _pids():
+    for pid in code_pids():
         with suppress(OSError):
             if resource.prlimit(pid, resource.RLIMIT_RSS)[0] == mark:
                 yield pid

@@ -22,11 +22,13 @@ from .calls.reports import Reporter
 from .calls.transcripts import Transcripts
 from .confinement import programs
 from .confinement.seccomp import forbid_user_namespaces
-from .files import archives, inputs, operations
+from .files import archives, operations
+from .files.inputs import Inputs
+from .files.volumes import Volumes
 from .host_link import HostLink
 from .layout import PRIVILEGED
 from .network import PIP_ENVIRONMENT, Network
-from .processes import Processes, are_the_only_threads
+from .processes import Processes, are_the_only_threads, has_other_processes
 
 RequestT = TypeVar("RequestT", bound=messages.Request[Any])
 Handler = Callable[[Stream, RequestT], Awaitable[None]]
@@ -47,6 +49,8 @@ class Server:
         self._reporter = Reporter(self._processes)
         self._interpreters = Interpreters(self._processes, self._reporter)
         self._commands = Commands(self._processes, self._reporter)
+        self._volumes = Volumes(are_drives=own_kernel)
+        self._inputs = Inputs(self._volumes, self._interpreters)
         self._tasks: set[asyncio.Task[None]] = set()
         self._handlers: dict[type[ToGuest], Handler[Any]] = {}
         self._add_handlers()
@@ -68,6 +72,7 @@ class Server:
         add(messages.Configure, self._configure)
         add(messages.Reconfigure, self._reconfigure)
         add(messages.CheckIdle, self._check_idle)
+        add(messages.CheckJobs, self._check_jobs)
         add(messages.RelieveMemory, self._relieve_memory)
         add(messages.RunCode, self._interpreters.run)
         add(messages.Exec, self._commands.exec)
@@ -82,9 +87,11 @@ class Server:
         add(messages.Remove, operations.remove)
         add(messages.PackFiles, archives.pack)
         add(messages.UnpackFiles, self._unpack)
-        add(messages.AddInputFile, inputs.add_file)
-        add(messages.AddInputFolder, inputs.add_folder)
-        add(messages.PublishInputs, inputs.publish)
+        add(messages.ListVolumes, self._inputs.list_volumes)
+        add(messages.MountVolume, self._inputs.mount_volume)
+        add(messages.AddInputFile, self._inputs.add_file)
+        add(messages.AddInputFolder, self._inputs.add_folder)
+        add(messages.PublishInputs, self._inputs.publish)
 
     async def _serve(self, stream: Stream) -> None:
         with stream, suppress(StreamClosed, ChannelBroken):
@@ -116,7 +123,7 @@ class Server:
         changed_variables = self._apply_settings(request.settings)
         self._set_disk_size(request.disk_mb)
         if request.inputs is not None:
-            await system.mount_inputs(request.inputs.device, request.inputs.size)
+            await self._volumes.mount(request.inputs)
         self._processes.limit(request.max_processes)
         if request.allow_programs is not None:
             self._restrict_programs(request.allow_programs)
@@ -145,6 +152,7 @@ class Server:
     def _restrict_programs(self, allowed: list[str]) -> None:
         interpreters = [LANGUAGES[name].argv[0] for name in ("python", "bash")]
         self._processes.hidden_interpreters = programs.restrict(allowed, interpreters)
+        self._volumes.forbids_programs = True
         self._noexec_is_partial = programs.noexec_files_can_be_mapped()
 
     def _set_disk_size(self, disk_mb: int) -> None:
@@ -161,6 +169,11 @@ class Server:
     async def _check_idle(self, stream: Stream, request: messages.CheckIdle) -> None:
         is_idle = are_the_only_threads(self._interpreters.idle_pids())
         stream.write_reply(request, messages.IdleStatus(is_idle=is_idle))
+
+    async def _check_jobs(self, stream: Stream, request: messages.CheckJobs) -> None:
+        has_jobs = has_other_processes(self._interpreters.idle_pids())
+        has_jobs = has_jobs or await self._interpreters.has_working_threads()
+        stream.write_reply(request, messages.JobStatus(has_jobs=has_jobs))
 
     async def _relieve_memory(self, stream: Stream, request: messages.RelieveMemory) -> None:
         self._processes.kill_largest()

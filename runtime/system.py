@@ -1,6 +1,5 @@
 """Sets up the guest's kernel: mounts, limits, the clock and randomness."""
 
-import asyncio
 import ctypes
 import fcntl
 import os
@@ -11,7 +10,7 @@ import struct
 import time
 from contextlib import suppress
 
-from .layout import INPUTS, PRIVATE, PRIVILEGED, USER_ID, WRITABLE
+from .layout import PRIVATE, PRIVILEGED, USER_ID, WRITABLE
 
 # These are flags for `mount`.
 READ_ONLY = 1
@@ -21,6 +20,8 @@ NO_EXEC = 8
 REMOUNT = 32
 BIND = 4096
 RECURSIVE = 16384
+# This one is for `unmount`: the mount lives on, out of sight, while something holds it.
+DETACH = 2
 
 _DISK = f"{PRIVATE}/disk"
 _PR_SET_DUMPABLE = 4
@@ -47,6 +48,12 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     ):
         number = ctypes.get_errno()
         raise OSError(number, f"mount: {os.strerror(number)}", target)
+
+
+def unmount(target: str, flags: int = 0) -> None:
+    if _libc.umount2(os.fsencode(target), flags):
+        number = ctypes.get_errno()
+        raise OSError(number, f"umount: {os.strerror(number)}", target)
 
 
 def mount_tmpfs(target: str, options: str) -> None:
@@ -126,18 +133,6 @@ def mount_writable(disk_mb: int) -> None:
         os.mkdir(part)
         os.chown(part, USER_ID, USER_ID)
         mount(part, folder, flags=BIND)
-
-
-async def mount_inputs(device: str, size: int) -> None:
-    # The kernel learns of the swapped drive by an interrupt, which may still be on its way.
-    while _device_size(device) != size:
-        await asyncio.sleep(0.002)
-    mount(device, INPUTS, "ext4", READ_ONLY | NO_SUID | NO_DEVICES)
-
-
-def _device_size(device: str) -> int:
-    with open(device, "rb", buffering=0) as drive:
-        return drive.seek(0, os.SEEK_END)
 
 
 def set_clock_and_reseed(now: float, entropy: bytes) -> None:

@@ -6,7 +6,7 @@ What only some can do is a further class to inherit from, such as `Snapshottable
 import asyncio
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,6 +129,23 @@ class Snapshottable(ABC):
     @abstractmethod
     async def continue_after_snapshot(self) -> ByteStream:
         """Let the guest run again, even if the snapshot failed, and return its stream."""
+
+
+class SwapsVolumes(ABC):
+    """A machine whose running guest can be given other inputs, at no cost in its memory."""
+
+    volume_slots: int
+    """How many volumes it can have. The guest keeps an earlier one while a file in it is open."""
+    packs_volumes: bool
+    """Whether a volume takes time in proportion to its bytes."""
+
+    @abstractmethod
+    async def attach_volume(self, folder: Path, slot: int) -> Volume:
+        """Put what a staged folder holds now into an empty slot. Snapshots must include it."""
+
+    @abstractmethod
+    async def detach_volumes(self, slots: Collection[int]) -> None:
+        """Empty these slots, some of which may be empty already."""
 
 
 class Pausable(ABC):

@@ -5,11 +5,17 @@ import shutil
 from pathlib import Path
 
 
-def make(machine_folder: Path) -> Path:
-    folder = machine_folder / "inputs"
+def make(parent: Path, name: str = "inputs") -> Path:
+    folder = parent / name
     folder.mkdir()
     folder.chmod(0o755)
     return folder
+
+
+def remove(parent: Path, names: set[str]) -> None:
+    """Remove those of the named folders that exist. This blocks."""
+    for name in names.intersection(os.listdir(parent)):
+        shutil.rmtree(parent / name)
 
 
 def mirror(staged: Path, shown: Path) -> None:

@@ -48,8 +48,8 @@ def unpack(source: Readable, folder: Path, *, links: bool) -> int:
             is_plain = name not in ("", ".", "..") and member.name[0] != "/"
             if parent not in folders or not is_plain or count > _MAX_MEMBERS:
                 raise ValueError("a name outside its folder")
-            # A snapshot holds the inputs in a folder, so it is one level deeper than they are.
-            if member.name.count("/") > MAX_DEPTH:
+            # A snapshot holds the inputs two folders down, so it is deeper than they are.
+            if member.name.count("/") > MAX_DEPTH + 1:
                 raise ValueError("folders that are too deep")
             path = folder / member.name
             if path.parent != folder / parent or os.path.lexists(path):

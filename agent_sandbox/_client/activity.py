@@ -7,7 +7,8 @@ class Activity:
     """A sandbox is idle while the application has nothing under way in it.
 
     A call, a transfer and a spawned process each count as use for as long as they last:
-    `with activity:`. The library's own housekeeping never does.
+    `with activity:`. The library's own housekeeping never does. Nor does a job in the
+    background, of which only the guest knows: a pool asks about that before it suspends.
     """
 
     def __init__(self) -> None:

@@ -27,6 +27,7 @@ from agent_sandbox._protocol.frames import Kind
 from agent_sandbox._protocol.messages import (
     MAX_MESSAGE_BYTES_TO_GUEST,
     CheckIdle,
+    CheckJobs,
     Connect,
     Done,
     Failure,
@@ -46,9 +47,10 @@ MAX_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
 _LONG_LIVED = (Spawn, Connect)
 # The application did not ask for these, so they neither keep a sandbox alive nor use its quota.
-_HOUSEKEEPING = (RelieveMemory, CheckIdle)
+_HOUSEKEEPING = (RelieveMemory, CheckIdle, CheckJobs)
 _NEVER_REFUSED = (Kill, *_HOUSEKEEPING)
 _MAX_PROBLEM_LENGTH = 2000
+_CHECK_JOBS_SECONDS = 5.0
 
 
 class GuestRefused(Exception):
@@ -182,6 +184,27 @@ class Guest:
                 self._calls_ended.clear()
             await self._calls_ended.wait()
 
+    @asynccontextmanager
+    async def between_snapshots(self) -> AsyncIterator[None]:
+        """For changes to a running machine. Calls under way go on, and new ones wait."""
+        async with self._exclusive:
+            self._thaw()
+            await self.set_paused(False)
+            yield
+
+    async def has_jobs(self) -> bool:
+        """Whether the code has left a process or a thread at work. A guest may lie either way."""
+        if self.is_paused or (self._freezer is not None and self._freezer.is_frozen):
+            return False
+        try:
+            # A full pool may be waiting, and a guest that is slow to answer is busy.
+            async with asyncio.timeout(_CHECK_JOBS_SECONDS):
+                status = await self.ask(CheckJobs())
+        except TimeoutError:
+            return True
+        self._idle_check_messages += 2
+        return status.has_jobs
+
     async def pause(self) -> None:
         async with self.exclusive():
             await run_to_completion(self.set_paused(True))
@@ -193,7 +216,7 @@ class Guest:
                 await run_to_completion(self.set_paused(False))
 
     async def set_paused(self, paused: bool) -> None:
-        """Call this only within `exclusive`."""
+        """Call this only within `exclusive` or `between_snapshots`."""
         if paused == self.is_paused:
             return
         if not self.lost:

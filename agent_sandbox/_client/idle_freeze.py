@@ -24,15 +24,15 @@ class IdleFreezer:
         self._machine = machine
         self._host_is_quiet = host_is_quiet
         self._guest_is_waiting = guest_is_waiting
-        self._is_frozen = False
+        self.is_frozen = False
         self._is_stopped = False
         self._timer: asyncio.TimerHandle | None = None
         self._check_later()
 
     def thaw(self) -> None:
         """Call this before the guest is sent anything. It does not wait."""
-        if self._is_frozen:
-            self._is_frozen = False
+        if self.is_frozen:
+            self.is_frozen = False
             self._machine.set_frozen(False)
         self._check_later()
 
@@ -59,7 +59,7 @@ class IdleFreezer:
             return
         # A timer means that something was sent to the guest while it was being asked.
         if self._timer is None and self._host_is_quiet() and not self._is_stopped:
-            self._is_frozen = True
+            self.is_frozen = True
             self._machine.set_frozen(True)
         else:
             self._check_later()

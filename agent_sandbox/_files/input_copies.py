@@ -44,7 +44,7 @@ def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
                 if target.exists():
                     target.rename(old_copy)
                 if isinstance(source, bytes):
-                    target.write_bytes(source)
+                    _write_bytes(source, target, old_copy)
                     continue
                 for relative, path in host_tree(source, skip=folder.parent):
                     _check_depth(name / relative)
@@ -65,11 +65,14 @@ def index_of(folder: Path, inputs: NamedInputs) -> Index:
     return index
 
 
-def plan_update(in_guest: Index, staged: Index) -> InputUpdate:
+def plan_update(in_guest: Index, staged: Index) -> InputUpdate | None:
+    """None if nothing has changed."""
     changed: set[Path] = set()
     for path in in_guest.keys() | staged.keys():
         if _version(in_guest.get(path)) != _version(staged.get(path)):
             changed.update([path, *path.parents])
+    if not changed:
+        return None
     unchanged_bytes: Counter[Path] = Counter()
     for path, status in staged.items():
         if path not in changed:
@@ -102,6 +105,14 @@ def _copy_entry(source: Path, target: Path, old_copy: Path) -> None:
     else:
         shutil.copyfile(source, target)
         target.chmod(0o755 if is_executable(source) else 0o644)
+
+
+def _write_bytes(content: bytes, target: Path, old_copy: Path) -> None:
+    is_similar = old_copy.is_file() and old_copy.stat().st_size == len(content)
+    if is_similar and not is_executable(old_copy) and old_copy.read_bytes() == content:
+        os.link(old_copy, target)
+    else:
+        target.write_bytes(content)
 
 
 def _is_same_file(source: Path, old_copy: Path) -> bool:

@@ -2,16 +2,17 @@
 
 import os
 import shutil
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
+from agent_sandbox._backends import inputs_folder
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
-from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
-from agent_sandbox._config.inputs import NamedInputs, is_executable
-from agent_sandbox._files.input_copies import Index, InputUpdate, copy_inputs, index_of, plan_update
-from agent_sandbox._protocol.messages import AddInputFile, AddInputFolder, PublishInputs
+from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._files.input_copies import InputUpdate, copy_inputs, index_of, plan_update
+from agent_sandbox._files.input_updates import update_guest
 from agent_sandbox._supervisor.client import new_private_folder
 
 
@@ -21,12 +22,11 @@ class StagedInputs:
         self.size = 0
         self._audit_log = audit_log
         self._pending: NamedInputs = {}
-        self._guest_may_differ = False
-        """True after an update that was cut short, so that the next one sends every file."""
 
     def own_folder(self) -> Path:
         if self.folder is None:
             self.folder = new_private_folder()
+            self.folder.chmod(0o755)
         return self.folder
 
     def add_pending(self, inputs: NamedInputs) -> None:
@@ -40,12 +40,7 @@ class StagedInputs:
 
     async def stage(self, inputs: NamedInputs) -> Path:
         """Copy the inputs into the private folder, and return that."""
-        files = [
-            {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
-            for name, source in inputs.items()
-        ]
-        audit_log = self._audit_log
-        async with audit_log.operation("transfer", kind="inputs", files=files, count=len(files)):
+        async with self._audited(inputs):
             self.size = await run_to_completion(in_thread(copy_inputs, inputs, self.own_folder()))
         return self.own_folder()
 
@@ -56,43 +51,44 @@ class StagedInputs:
             with writing_cache():
                 await run_to_completion(in_thread(_link_tree, other.folder, self.own_folder()))
 
-    async def stage_and_send(self, guest: Guest, inputs: NamedInputs, max_bytes: int) -> None:
-        """Add inputs to a running guest, where they take memory.
-
-        A guest that would have more than `max_bytes` of them is ended. The next one has them on
-        its volume.
-        """
-        folder = self.own_folder()
-        in_guest: Index = {}
-        if not self._guest_may_differ:
-            in_guest = await in_thread(index_of, folder, inputs)
-        self._guest_may_differ = True
-        await self.stage(inputs)
-        staged = await in_thread(index_of, folder, inputs)
-        update = await in_thread(plan_update, in_guest, staged)
-        guest.added_input_bytes += update.size
-        if guest.added_input_bytes > max_bytes:
-            await guest.close("its new inputs were too large to add to it")
-        else:
-            await _send(guest, folder, update)
-        self._guest_may_differ = False
+    async def stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
+        """Add inputs to a running guest. It is sent nothing if it has them all already."""
+        async with self._audited(inputs):
+            await run_to_completion(self._stage_and_send(guest, inputs))
 
     async def close(self) -> None:
         if self.folder is not None:
             await in_thread(shutil.rmtree, self.folder, True)
 
+    async def _stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
+        """The folder changes only once the guest has, so it always shows what the guest holds."""
+        with writing_cache():
+            folder = self.own_folder()
+            draft = new_private_folder()
+        try:
+            size, update = await in_thread(_prepare, inputs, folder, draft)
+            if update is not None:
+                await update_guest(guest, draft, update)
+                with writing_cache():
+                    await in_thread(inputs_folder.mirror, draft, folder)
+            self.size = size
+        finally:
+            await in_thread(shutil.rmtree, draft, True)
 
-async def _send(guest: Guest, folder: Path, update: InputUpdate) -> None:
-    for relative in update.to_send:
-        path = folder / relative
-        if path.is_dir():
-            await transfers.perform(guest, AddInputFolder(path=relative.as_posix()))
-            continue
-        request = AddInputFile(path=relative.as_posix(), executable=is_executable(path))
-        with path.open("rb") as file:
-            await transfers.push(guest, request, file)
-    unchanged = [relative.as_posix() for relative in update.to_keep]
-    await transfers.perform(guest, PublishInputs(unchanged=unchanged))
+    def _audited(self, inputs: NamedInputs) -> AbstractAsyncContextManager[object]:
+        files = [
+            {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
+            for name, source in inputs.items()
+        ]
+        return self._audit_log.operation("transfer", kind="inputs", files=files, count=len(files))
+
+
+def _prepare(inputs: NamedInputs, folder: Path, draft: Path) -> tuple[int, InputUpdate | None]:
+    """Fill `draft` with the earlier inputs and the new. Returns its size, and what is new."""
+    with writing_cache():
+        _link_tree(folder, draft)
+    size = copy_inputs(inputs, draft)
+    return size, plan_update(index_of(folder, inputs), index_of(draft, inputs))
 
 
 def _link_tree(source: Path, target: Path) -> None:

@@ -1,6 +1,7 @@
 """Keeps a long-lived sandbox's /inputs in step with the host. Runs on the core."""
 
 import asyncio
+import logging
 import os
 from collections import deque
 from collections.abc import Collection, Hashable, Mapping
@@ -8,8 +9,11 @@ from pathlib import Path
 
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._files.input_updates import InputsDoNotFit
 from agent_sandbox._pool.fingerprints import Fingerprint, has_changed, take_fingerprint
 from agent_sandbox._sandbox.session import Session
+
+logger = logging.getLogger("agent_sandbox")
 
 # Callers that share a sandbox alternate, and each has a revision of its own.
 _MAX_REVISIONS = 64
@@ -54,7 +58,13 @@ class InputSync:
                 for name, source in inputs.items()
                 if not self._is_final(name, given_in.get(name), current_turns)
             }
-            deleted = await self._copy_changes(due)
+            try:
+                deleted = await self._copy_changes(due)
+            except InputsDoNotFit as error:
+                # The call goes ahead, since it may be what makes room. The next one tries again.
+                logger.warning("%s", error)
+                self._session.notices.append(f"{error} /inputs is as it was before.")
+                return
             self._examined |= inputs
             self._revisions.append(revision)
             for name in due.keys() - deleted:

@@ -12,8 +12,9 @@ from dataclasses import replace
 from functools import partial
 
 from agent_sandbox._bridge import after_fork, in_background
+from agent_sandbox._client.guest import GuestRefused
 from agent_sandbox._config.options import SandboxConfig
-from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
+from agent_sandbox._errors import SandboxClosedError, SandboxError, SandboxTimeoutError
 from agent_sandbox._pool import memory
 from agent_sandbox._pool.index import GroupIndex
 from agent_sandbox._pool.input_sync import InputSync
@@ -30,6 +31,10 @@ EVICTION_GRACE_SECONDS = 5.0
 # Nothing signals that the host has more memory, or that a holder is no longer active.
 _POLL_SECONDS = 0.25
 _MAX_LOSSES = 100_000
+_JOB_WAS_STOPPED = (
+    "A background job stood still until this call, as its sandbox was suspended: {reason}. "
+    "It is running again."
+)
 
 
 class Lease:
@@ -57,6 +62,8 @@ class Lease:
         self.suspension: asyncio.Task[None] | None = None
         self.failed_eviction: int | None = None
         """The sandbox's use count when it last could not be suspended to free capacity."""
+        self.has_jobs = False
+        """What its guest said when it was last about to be suspended."""
 
     @property
     def has_active_holder(self) -> bool:
@@ -79,6 +86,11 @@ async def close_group(group: Group, reason: str | None = None) -> None:
             lease.leases.unregister(lease, None)
         closing.append(lease.leases.close_lease(lease, reason))
     await asyncio.gather(*closing)
+
+
+def _eviction_order(lease: Lease) -> tuple[bool, float]:
+    """Those without a job go first, and among them the one that was used least recently."""
+    return lease.has_jobs, lease.session.activity.last_used
 
 
 class Leases:
@@ -278,7 +290,7 @@ class Leases:
         return False
 
     def _choose_eviction(self, *, spare_active: bool) -> Lease | None:
-        """The idle sandbox that was used least recently, unless capacity is about to come free.
+        """The first idle sandbox in the order of eviction, unless capacity is about to come free.
 
         Active holders are evicted too in the end, or a parent could block the children that it
         is waiting for.
@@ -298,7 +310,7 @@ class Leases:
         candidates = [lease for lease in idle if not lease.has_active_holder]
         if not candidates and not spare_active:
             candidates = idle
-        return min(candidates, key=lambda lease: lease.session.activity.last_used, default=None)
+        return min(candidates, key=_eviction_order, default=None)
 
     def _start_suspending(self, lease: Lease, *, is_eviction: bool) -> bool:
         """Returns False if the sandbox cannot be suspended."""
@@ -313,7 +325,13 @@ class Leases:
         session = lease.session
         has_failed = True
         try:
+            if await self._is_spared_for_jobs(lease, is_eviction):
+                has_failed = False
+                return
             has_failed = not await self._suspender.suspend(session, use_count)
+            if lease.has_jobs and session.state is State.SUSPENDED:
+                reason = "the pool was full" if is_eviction else "no call came for too long"
+                session.notices.append(_JOB_WAS_STOPPED.format(reason=reason))
         finally:
             if has_failed and is_eviction:
                 lease.failed_eviction = use_count
@@ -322,6 +340,18 @@ class Leases:
                 self._using_capacity.discard(lease)
             lease.suspension = None
             self._changed.set()
+
+    async def _is_spared_for_jobs(self, lease: Lease, is_eviction: bool) -> bool:
+        """A guest can claim a job for ever, so that only delays an eviction or a timeout."""
+        had_jobs = lease.has_jobs
+        lease.has_jobs = False
+        if guest := lease.session.running_guest:
+            with suppress(SandboxError, GuestRefused):
+                lease.has_jobs = await guest.has_jobs()
+        if is_eviction:
+            # The pool chooses again with what it now knows.
+            return lease.has_jobs and not had_jobs
+        return lease.has_jobs and lease.session.activity.idle_seconds < self._idle_timeout
 
     def _open(self, request: LeaseRequest) -> Lease:
         session = Session(replace(request.config, inputs={}), source=self.warm_pool.take)

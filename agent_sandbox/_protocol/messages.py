@@ -110,10 +110,11 @@ class WarmUp(Request[Done]):
 
 
 class Volume(Message):
-    """A block device that holds the inputs."""
+    """All of a sandbox's inputs, in one of the machine's places for a drive or a folder."""
 
-    device: str
-    size: int
+    slot: int
+    size: int | None
+    """That of the drive. None for a folder."""
 
 
 class NetworkSettings(Message):
@@ -163,6 +164,14 @@ class IdleStatus(ToHost):
 
 class CheckIdle(Request[IdleStatus]):
     """Ask whether every process in the guest is waiting for the host."""
+
+
+class JobStatus(ToHost):
+    has_jobs: bool
+
+
+class CheckJobs(Request[JobStatus]):
+    """Ask whether the code has left a process or a thread at work."""
 
 
 class RelieveMemory(Request[Done]):
@@ -299,6 +308,20 @@ class PackFiles(Request[Done]):
 
 class UnpackFiles(Request[Done]):
     """Unpack such a stream, as the code's own user."""
+
+
+class VolumesInUse(ToHost):
+    slots: list[int]
+
+
+class ListVolumes(Request[VolumesInUse]):
+    """Ask which volumes are mounted, or held by a file that is still open."""
+
+
+class MountVolume(Request[VolumesInUse]):
+    """Show this volume at /inputs, in place of all that is there."""
+
+    volume: Volume
 
 
 class AddInputFile(Request[Done]):

@@ -151,6 +151,8 @@ async def _complete_result(session: Session, guest: Guest, call: Call) -> Result
     result.files.extend(files)
     result.notes.extend(copy_notes)
     result.notes.extend(session.gateway.notes(result.text))
+    result.notes.extend(dict.fromkeys(session.notices))
+    session.notices.clear()
     if guest.lost:
         session.state_loss.mark_reported(guest)
     notice = session.state_loss.take_notice()

@@ -16,6 +16,7 @@ from agent_sandbox._checkpoints.trees import ZeroRunDecoder
 from agent_sandbox._client import transfers
 from agent_sandbox._config import arguments, inputs
 from agent_sandbox._config.options import SandboxConfig, SandboxOptions
+from agent_sandbox._files.input_updates import InputsDoNotFit
 from agent_sandbox._policy import Policy
 from agent_sandbox._protocol.messages import UnpackFiles
 from agent_sandbox._sandbox.session import Session
@@ -34,7 +35,7 @@ async def load(
         backend = None
         if not files_only:
             backend = await in_thread(compatibility.backend_for_memory, save, config)
-        # A restored guest already has its volume, so new inputs are sent to it afterwards.
+        # A restored guest already has its volume, so new inputs are added afterwards.
         session = Session(config if files_only else replace(config, inputs={}))
         try:
             await _stage_saved_inputs(session, save)
@@ -82,10 +83,11 @@ async def _start_from_memory(
         await session.guest()
     except BootFailed as error:
         raise compatibility.memory_refused(save, str(error)) from None
-    await session.add_inputs(new_inputs)
-    if session.running_guest is None:
-        reason = "the new inputs do not fit a quarter of its memory"
-        raise compatibility.memory_refused(save, reason)
+    try:
+        await session.add_inputs(new_inputs)
+    except InputsDoNotFit:
+        reason = "its open files leave no room for the new inputs"
+        raise compatibility.memory_refused(save, reason) from None
 
 
 def _saved_template(save: Save, backend: SnapshotBackend, resources: Resources) -> Template:

@@ -47,6 +47,8 @@ class Session:
         self.inputs.add_pending(visible(config.inputs, config.policy.visible_inputs))
         self.exporter = Exporter()
         self.outputs = Outputs(config.outputs, config.policy.max_outputs_mb, self.exporter)
+        self.notices: list[str] = []
+        """What its next result must say."""
         self.interpreter_lock = asyncio.Lock()
         """Held by each `run_code`, and by whatever must come between two of them."""
         factory = GuestFactory(config, source, self.gateway, self.inputs)
@@ -99,7 +101,7 @@ class Session:
             yield await self.lifecycle.guest()
 
     async def add_inputs(self, inputs: NamedInputs) -> None:
-        """Add or replace inputs, keeping the guest's state if they fit a quarter of its memory."""
+        """Add or replace inputs, and keep the guest's state. It may raise `InputsDoNotFit`."""
         inputs = visible(inputs, self.config.policy.visible_inputs)
         if not inputs:
             return
@@ -108,8 +110,7 @@ class Session:
             return
         async with self.use() as guest:
             if Capability.MOUNTS in self.lifecycle.template.backend.capabilities:
-                max_bytes = self.config.policy.memory_mb * MIB // 4
-                await self.inputs.stage_and_send(guest, inputs, max_bytes)
+                await self.inputs.stage_and_send(guest, inputs)
             else:
                 folder = await self.inputs.stage(inputs)
                 with writing_cache():

@@ -4,6 +4,8 @@ import asyncio
 import os
 import shlex
 import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from agent_sandbox._protocol.frames import Kind
 from agent_sandbox._protocol.messages import MAX_BLOB_BYTES, CallDisplay, RunCode
@@ -13,12 +15,15 @@ from ..change_detection import NewProcessDetector
 from ..drivers import messages as driver_messages
 from ..processes import Processes
 from .driver_process import MAX_REPLY_BYTES, DriverProcess
+from .languages import CHANGE_FOLDER
 from .output import Output
 from .reports import CANNOT_EXECUTE, Outcome, Reporter, shell_status, why_not_started
 
 _INTERRUPT_SECONDS = 2.0
 _INTERRUPT_TRIES = 4
 _OUR_STDERR = 2
+_CHECK_THREADS_SECONDS = 2.0
+_CHANGE_FOLDER_SECONDS = 5.0
 # The host leaves out a display whose type is this long, so nothing valid is cut.
 _MAX_MIME_LENGTH = 256
 
@@ -68,6 +73,43 @@ class Interpreters:
         """The process ids of the interpreters that are waiting for a request."""
         return {driver.process.pid for driver in self._drivers.values() if driver.reply.done()}
 
+    async def has_working_threads(self) -> bool:
+        """An interpreter that is busy, or slow to answer, counts as having one."""
+        python = self._drivers.get("python")
+        if python is None or not python.alive:
+            return False
+        if self._lock.locked() or not python.reply.done():
+            return True
+        python.send(driver_messages.CheckThreads())
+        answer = python.reply
+        await python.wait_for_reply(seconds=_CHECK_THREADS_SECONDS)
+        if not answer.done():
+            return True
+        reply = answer.result()
+        return reply is not None and reply["type"] == "threads" and reply["are_working"]
+
+    @asynccontextmanager
+    async def outside_of(self, top: str) -> AsyncIterator[None]:
+        """Have the interpreters leave a folder while it is mounted anew, and enter it again.
+
+        Otherwise relative paths would still lead to the earlier files.
+        """
+        folders = {}
+        for language, driver in self._drivers.items():
+            with suppress(OSError):
+                folder = os.readlink(f"/proc/{driver.process.pid}/cwd")
+                if f"{folder}/".startswith(f"{top}/"):
+                    folders[language] = folder
+        try:
+            for language in folders:
+                await self._change_folder(language, "/")
+            yield
+        finally:
+            for language, folder in folders.items():
+                while not os.path.isdir(folder):
+                    folder = os.path.dirname(folder)
+                await self._change_folder(language, folder)
+
     async def run(self, stream: Stream, request: RunCode) -> None:
         language = request.language
         transcript = self._reporter.transcripts.begin()
@@ -88,6 +130,14 @@ class Interpreters:
                 # The report is sent first, so that the caller does not wait for the check.
                 self._unchecked_language = language
                 asyncio.get_running_loop().call_soon(self._detach_leftover_processes)
+
+    async def _change_folder(self, language: str, folder: str) -> None:
+        """An interpreter that is busy stays where it is."""
+        driver = self._drivers.get(language)
+        if driver is not None and driver.reply.done():
+            code = CHANGE_FOLDER[language](folder).encode(errors="replace")
+            driver.send(driver_messages.Run(os.devnull, os.devnull, code))
+            await driver.wait_for_reply(seconds=_CHANGE_FOLDER_SECONDS)
 
     async def _start_and_run(self, stream: Stream, request: RunCode, output: Output) -> Outcome:
         try:
@@ -111,7 +161,7 @@ class Interpreters:
         if language not in self._drivers:
             self._drivers[language] = DriverProcess(self._processes, language, stderr)
         driver = self._drivers[language]
-        if not driver.reply.done():
+        while not driver.reply.done():
             await asyncio.wait([driver.reply])
         return driver
 

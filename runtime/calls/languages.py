@@ -1,7 +1,10 @@
 """The languages, and how each one's driver is started. drivers/messages.py has the protocol."""
 
+import json
 import os
+import shlex
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import drivers
@@ -37,4 +40,14 @@ LANGUAGES = {
         (PROGRAMS["node"], *_NODE_OPTIONS, f"{_DRIVERS}/node.js"), interrupted_by_request=True
     ),
     "r": Language((PROGRAMS["Rscript"], "--no-init-file", f"{_DRIVERS}/r.R")),
+}
+
+# For each language, code that changes to a folder and defines no name.
+CHANGE_FOLDER: dict[str, Callable[[str], str]] = {
+    "python": lambda path: f"__import__('os').chdir({path!r})",
+    "bash": lambda path: (
+        f"__sandbox_back=$OLDPWD; builtin cd -- {shlex.quote(path)}; OLDPWD=$__sandbox_back"
+    ),
+    "javascript": lambda path: f"process.chdir({json.dumps(path)})",
+    "r": lambda path: f"invisible(base::setwd({json.dumps(path, ensure_ascii=False)}))",
 }

@@ -7,6 +7,7 @@ of words, the first of which is its type and the last a size, and then a body of
     preload SIZE                        a JSON list     answered by ready or problem; Python only
     configure SIZE                      a JSON object   answered by ready; Python only
     reconfigure SIZE                    a JSON object   answered by ready; Python only
+    threads 0                                           answered by threads; Python only
     interrupt 0                                         not answered; most drivers get SIGINT
 
 It writes replies to the second, starting with a ready. Each is a JSON object on one line, tagged by
@@ -41,6 +42,10 @@ class Reconfigure(NamedTuple):
     environment: dict[str, str]
 
 
+class CheckThreads(NamedTuple):
+    """Ask whether the code has left a thread at work."""
+
+
 class Interrupt(NamedTuple):
     """Stop the code that is running. Its `Run` is then answered."""
 
@@ -71,14 +76,19 @@ class Result(_RequiredInResult, total=False):
     error: Error
 
 
+class Threads(TypedDict):
+    type: Literal["threads"]
+    are_working: bool
+
+
 class Problem(TypedDict):
     type: Literal["problem"]
     message: str
 
 
 # Python 3.9 has no `|` for types.
-Request = Union[Run, Preload, Configure, Reconfigure, Interrupt]
-Reply = Union[Result, Display, Ready, Problem]
+Request = Union[Run, Preload, Configure, Reconfigure, CheckThreads, Interrupt]
+Reply = Union[Result, Display, Ready, Threads, Problem]
 
 
 def encode_request(request: Request) -> bytes:
@@ -90,6 +100,8 @@ def encode_request(request: Request) -> bytes:
         return _with_header("configure", dumps(request.environment).encode())
     if isinstance(request, Reconfigure):
         return _with_header("reconfigure", dumps(request.environment).encode())
+    if isinstance(request, CheckThreads):
+        return _with_header("threads", b"")
     return _with_header("interrupt", b"")
 
 
@@ -112,6 +124,8 @@ def read_request(pipe: BinaryIO) -> "Request | None":
         return Configure(loads(body.decode()))
     if request_type == "reconfigure":
         return Reconfigure(loads(body.decode()))
+    if request_type == "threads":
+        return CheckThreads()
     if request_type == "interrupt":
         return Interrupt()
     raise ValueError(f"There is no request of type {request_type!r}.")

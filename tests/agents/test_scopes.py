@@ -60,19 +60,6 @@ def test_a_later_turn_keeps_policy_and_inputs_and_adds_more_without_losing_state
         assert make_tool()(INPUTS, agent()).value == "{'a.txt': 'changed', 'b.txt': 'new'}"
 
 
-def test_a_later_input_too_large_for_the_running_guest_comes_in_a_fresh_one(
-    tool, agent, key, tmp_path
-):
-    large = tmp_path / "large"
-    with large.open("wb") as file:
-        file.truncate(100 << 20)
-    with scope(key):
-        tool("x = 1", agent())
-    with scope(key, inputs=[large]):
-        result = tool("import os; os.path.getsize('/inputs/large') >> 20", agent())
-    assert result.value == "100" and result.state_lost
-
-
 def test_an_input_that_is_added_later_is_still_filtered(make_tool, agent, key):
     tool = make_tool(policy=Policy(memory_mb=256, visible_inputs=["*.csv"]))
     for inputs in ({"a.csv": b""}, {"b.csv": b"", "secret": b""}):

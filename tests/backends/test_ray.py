@@ -143,7 +143,7 @@ def test_a_caller_that_is_killed_leaves_nothing(backend, running_guests, eventua
             (vmm,) = set(running_guests()) - before
             family = procfs.family(vmm)
             on_the_node = Path(f"/proc/{vmm}/cwd").readlink()
-            assert (staged / "a").exists() and (on_the_node / "inputs/a").exists()
+            assert (staged / "a").exists() and (on_the_node / "inputs/0/a").exists()
         finally:
             caller.kill()
         left = [staged, on_the_node.parent, *(Path(f"/proc/{pid}") for pid in family)]

@@ -67,10 +67,10 @@ def test_a_microvm_is_given_its_size_read_only_drives_and_no_network_card():
     launcher = SimpleNamespace(kernel=SimpleNamespace(files={}))
     machine = SimpleNamespace(_api=SimpleNamespace(call=record), resources=SIZE, _launcher=launcher)
     run(FirecrackerMachine._boot(machine))
-    drives = ["/drives/root", "/drives/inputs"]
+    drives = ["/drives/root", "/drives/inputs", *(f"/drives/inputs_{slot}" for slot in "123")]
     assert list(calls) == ["/machine-config", "/boot-source", *drives, "/vsock", "/actions"]
     assert calls["/machine-config"] == {"vcpu_count": 2, "mem_size_mib": 300}
-    assert [calls[drive]["is_read_only"] for drive in drives] == [True, True]
+    assert [calls[drive]["is_read_only"] for drive in drives] == [True] * 5
 
 
 def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from agent_sandbox import InvalidArgumentError, Sandbox
 from agent_sandbox._bridge import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.only_on("gvisor")]
@@ -27,12 +26,3 @@ def test_suspension_keeps_what_happened_since_the_last_fork(sandbox, eventually)
     run(sandbox._session.suspend())
     assert sandbox._session.lifecycle._restore_from.folder != first
     assert len(sandbox.files.read("ticks").split()) >= seen
-
-
-def test_a_load_is_refused_if_its_new_inputs_would_cost_its_state(sandbox, backend, tmp_path):
-    with (large := tmp_path / "large").open("wb") as file:
-        file.truncate(70 << 20)
-    sandbox.save(tmp_path / "save")
-    with pytest.raises(InvalidArgumentError, match=r"new inputs.*files_only=True"):
-        Sandbox.load(tmp_path / "save", backend=backend, inputs=[large])
-    (tmp_path / "save").unlink()

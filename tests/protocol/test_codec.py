@@ -18,7 +18,7 @@ ABSTRACT = {Message, m.ToGuest, m.ToHost, m.Request, m.GatewayRequest}
 COMMAND = m.Command(args=["ls", "-l"], cwd=None, env={"A": "\udcff"})
 NETWORK = m.NetworkSettings(listen=[("127.0.0.1", 80, "localhost")], certificates="pem")
 SETTINGS = m.GuestSettings(env={"A": "b"}, network=NETWORK, time=1.5, entropy="00ff")
-VOLUME = m.Volume(device="/dev/vdb", size=4096)
+VOLUME = m.Volume(slot=1, size=4096)
 SAMPLES = [
     COMMAND,
     NETWORK,
@@ -36,6 +36,8 @@ SAMPLES = [
     m.Reconfigure(settings=SETTINGS),
     m.CheckIdle(),
     m.IdleStatus(is_idle=True),
+    m.CheckJobs(),
+    m.JobStatus(has_jobs=True),
     m.RelieveMemory(),
     m.RunCode(language="python", code="print('\U0001f600')", timeout=0.5),
     m.Exec(command=m.Command(args="true", cwd="/tmp", env={}), timeout=30),
@@ -57,6 +59,9 @@ SAMPLES = [
     m.Remove(path="a"),
     m.PackFiles(),
     m.UnpackFiles(),
+    m.ListVolumes(),
+    m.MountVolume(volume=VOLUME),
+    m.VolumesInUse(slots=[0, 2]),
     m.AddInputFile(path="a", executable=False),
     m.AddInputFolder(path="a"),
     m.PublishInputs(unchanged=["data/large.bin"]),

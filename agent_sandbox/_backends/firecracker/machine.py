@@ -7,6 +7,7 @@ import signal
 import socket
 import stat
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from agent_sandbox._backends.base import (
     Pausable,
     Resources,
     Snapshottable,
+    SwapsVolumes,
 )
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
@@ -35,6 +37,8 @@ _VSOCK = "vsock"
 # Firecracker connects to this socket when the guest dials the host's port 5000.
 _LISTENER = "vsock_5000"
 _SNAPSHOT_FILES = ("state", "memory")
+# Each slot's name: that of its drive, and of its file in the jail and in a snapshot.
+_VOLUMES = ("inputs", "inputs_1", "inputs_2", "inputs_3")
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd "
     # Huge pages would have a clone copy 2 MiB of the shared snapshot for each byte that it writes.
@@ -57,6 +61,7 @@ class FirecrackerLauncher(Launcher):
             self.binaries.version,
             self.kernel.folder.name,
             BOOT_ARGUMENTS,
+            _VOLUMES,
             drive_layout,
             platform.release(),
             host.cpu(),
@@ -66,14 +71,16 @@ class FirecrackerLauncher(Launcher):
         return FirecrackerMachine(self, resources)
 
 
-class FirecrackerMachine(Machine, Snapshottable, Pausable):
+class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
     process: SupervisedProcess
+    volume_slots = len(_VOLUMES)
+    packs_volumes = True
 
     def __init__(self, launcher: FirecrackerLauncher, resources: Resources) -> None:
         super().__init__(resources)
         self._launcher = launcher
-        # This lies outside the jail, where the VMM cannot swap it.
-        self._inputs = self.folder / "volume"
+        # These lie outside the jail, where the VMM cannot swap them.
+        self._volumes = {name: self.folder / f"volume-{name}" for name in _VOLUMES}
         self._connection = self._cleanup.enter_context(ExitStack())
 
     async def start(self, snapshot: Path | None) -> ByteStream:
@@ -102,13 +109,26 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
         return await self._accept_guest()
 
     async def attach_inputs(self, folder: Path) -> Volume:
+        return await self.attach_volume(folder, 0)
+
+    async def attach_volume(self, folder: Path, slot: int) -> Volume:
+        name = _VOLUMES[slot]
         try:
-            size = await run_to_completion(in_thread(drives.pack, folder, self._inputs))
+            size = await run_to_completion(in_thread(drives.pack, folder, self._volumes[name]))
         except ToolFailed as error:
+            self._volumes[name].unlink(missing_ok=True)
             raise MachineFailed(str(error)) from None
-        os.link(self._inputs, self._root / "inputs")
-        await self._api.call("PATCH", "/drives/inputs", drive_id="inputs", path_on_host="inputs")
-        return Volume(device="/dev/vdb", size=size)
+        os.link(self._volumes[name], self._root / name)
+        await self._api.call("PATCH", f"/drives/{name}", drive_id=name, path_on_host=name)
+        return Volume(slot=slot, size=size)
+
+    async def detach_volumes(self, slots: Collection[int]) -> None:
+        for name in (_VOLUMES[slot] for slot in slots):
+            if self._volumes[name].exists():
+                drive = {"drive_id": name, "path_on_host": "placeholder"}
+                await self._api.call("PATCH", f"/drives/{name}", **drive)
+                (self._root / name).unlink(missing_ok=True)
+                await in_thread(self._volumes[name].unlink)
 
     async def snapshot(self, into: Path) -> None:
         await self._api.call("PATCH", "/vm", state="Paused")
@@ -142,9 +162,10 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
             files |= self._launcher.kernel.files
         else:
             files |= {name: snapshot / name for name in _SNAPSHOT_FILES}
-            if (snapshot / "inputs").exists():
-                os.link(snapshot / "inputs", self._inputs)
-                files["inputs"] = self._inputs
+            for name, volume in self._volumes.items():
+                if (snapshot / name).exists():
+                    os.link(snapshot / name, volume)
+                    files[name] = volume
         for name, path in files.items():
             os.link(path, self._root / name)
 
@@ -165,8 +186,9 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
                 raise MachineFailed(f"its snapshot's {name} is not a file of its own")
             os.chown(taken, os.geteuid(), os.getegid())
             os.chmod(taken, 0o444)
-        if self._inputs.exists():
-            os.link(self._inputs, into / "inputs")
+        for name, volume in self._volumes.items():
+            if volume.exists():
+                os.link(volume, into / name)
 
     async def _wait_for_api(self, path: str) -> None:
         """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""
@@ -197,7 +219,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
         if "initrd" in self._launcher.kernel.files:
             boot_source["initrd_path"] = "initrd"
         await call("PUT", "/boot-source", **boot_source)
-        for drive, path in (("root", "root"), ("inputs", "placeholder")):
+        for drive, path in ({"root": "root"} | dict.fromkeys(_VOLUMES, "placeholder")).items():
             access = {"is_root_device": drive == "root", "is_read_only": True}
             await call("PUT", f"/drives/{drive}", drive_id=drive, path_on_host=path, **access)
         await call("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from agent_sandbox._backends.base import (
     SnapshotBackend,
     Snapshottable,
     SupervisedLimits,
+    SwapsVolumes,
 )
 from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
 from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
@@ -27,6 +29,7 @@ from agent_sandbox._images.rootfs import RootFS, build_rootfs
 from agent_sandbox._images.runtime import INIT
 from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import SEND_BYTES, ByteStream, SocketStream
+from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 from agent_sandbox._supervisor.messages import EnforceKernelLimits
 
@@ -54,17 +57,19 @@ _MOUNT_INPUTS_READ_ONLY = 'mount --bind -o ro inputs inputs && exec "$@"'
 _WITHOUT_ROOT = ("unshare", "--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
 
 
-class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits):
+class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits, SwapsVolumes):
     process: SupervisedProcess
+    volume_slots = 64
+    packs_volumes = False
 
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
         super().__init__(resources)
         self._launcher = launcher
 
     async def start(self, snapshot: Path | None) -> ByteStream:
-        inputs_folder.make(self.folder)
+        inputs = inputs_folder.make(self.folder)
         if snapshot and (snapshot / "inputs").exists():
-            await self.attach_inputs(snapshot / "inputs")
+            await run_to_completion(in_thread(inputs_folder.mirror, snapshot / "inputs", inputs))
         (self.folder / "config.json").write_text(json.dumps(self._oci_config()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
@@ -91,8 +96,18 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         if not await self.process.enforce(limits):
             raise MachineFailed("it exited")
 
-    async def attach_inputs(self, folder: Path) -> None:
-        await run_to_completion(in_thread(inputs_folder.mirror, folder, self.folder / "inputs"))
+    async def attach_inputs(self, folder: Path) -> Volume:
+        return await self.attach_volume(folder, 0)
+
+    async def attach_volume(self, folder: Path, slot: int) -> Volume:
+        """gVisor cannot save a guest whose open file was replaced, so each volume is a new tree."""
+        volume = inputs_folder.make(self.folder / "inputs", str(slot))
+        await run_to_completion(in_thread(inputs_folder.mirror, folder, volume))
+        return Volume(slot=slot, size=None)
+
+    async def detach_volumes(self, slots: Collection[int]) -> None:
+        names = {str(slot) for slot in slots}
+        await run_to_completion(in_thread(inputs_folder.remove, self.folder / "inputs", names))
 
     async def snapshot(self, into: Path) -> None:
         inputs = self.folder / "inputs"

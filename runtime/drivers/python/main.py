@@ -12,7 +12,7 @@ import time
 import traceback
 
 from .. import messages
-from . import displays, import_hooks, libraries, seeds, user_site
+from . import displays, import_hooks, jobs, libraries, seeds, user_site
 from .cells import Cells
 from .streams import Streams
 
@@ -47,6 +47,8 @@ class Driver:
                 self._send(self._configure(request))
             elif isinstance(request, messages.Reconfigure):
                 self._send(self._reconfigure(request))
+            elif isinstance(request, messages.CheckThreads):
+                self._send({"type": "threads", "are_working": jobs.has_working_threads()})
 
     def _run(self, request: messages.Run) -> None:
         self._streams.attach(request.stdout_path, request.stderr_path)
