@@ -21,6 +21,8 @@ from agent_sandbox._policy import Policy, Secret
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
+from agent_sandbox._store.retention import StoredConversation
+from agent_sandbox._store.store import Store
 
 if _typing.TYPE_CHECKING:
     from agent_sandbox._agents.scope import Scope, scope
@@ -56,6 +58,8 @@ __all__ = [
     "SandboxTimeoutError",
     "Scope",
     "Secret",
+    "Store",
+    "StoredConversation",
     "count_tokens",
     "default_pool",
     "scope",

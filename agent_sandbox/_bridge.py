@@ -118,7 +118,7 @@ async def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
 
 async def in_thread(job: Callable[..., T], *arguments: object) -> T:
     """Run blocking work on a daemon thread, so that a long build never holds up an exit."""
-    return await asyncio.wrap_future(_start_thread(partial(job, *arguments)))
+    return await asyncio.wrap_future(start_thread(partial(job, *arguments)))
 
 
 class _PortalCall(Generic[T]):
@@ -176,7 +176,7 @@ def _mark_exception_retrieved(task: asyncio.Task[Any]) -> None:
         task.exception()
 
 
-def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
+def start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:
@@ -216,7 +216,7 @@ def _call_and_wait(job: _Job) -> Any:
         return value
     # This thread may be inside a running loop already, as in Jupyter.
     awaiting = partial(contextvars.copy_context().run, asyncio.run, _call_and_await(lambda: value))
-    return _start_thread(awaiting).result()
+    return start_thread(awaiting).result()
 
 
 def _forget_parent() -> None:

@@ -21,11 +21,8 @@ def find_exposure(folder: Path) -> str | None:
     """Describe how another user could change this folder, or return None if nobody could."""
     if sys.platform == "win32":  # Windows has no owners or modes of this kind.
         return None
-    status = folder.stat()
-    if status.st_uid != os.geteuid():
-        return "it belongs to another user"
-    if _others_can_write(status):
-        return f"it has the mode {stat.S_IMODE(status.st_mode):o}"
+    if problem := find_own_exposure(folder):
+        return problem
     # In a user namespace, the host's root user has another uid.
     trusted = {0, os.geteuid(), os.stat("/").st_uid}
     for step in _way_to(folder):
@@ -35,6 +32,18 @@ def find_exposure(folder: Path) -> str | None:
         is_open = stat.S_ISDIR(status.st_mode) and _others_can_write(status)
         if is_open and not status.st_mode & stat.S_ISVTX:
             return f"{step} has the mode {stat.S_IMODE(status.st_mode):o}, and no sticky bit"
+    return None
+
+
+def find_own_exposure(folder: Path) -> str | None:
+    """Like `find_exposure`, but without looking at the folders around it."""
+    if sys.platform == "win32":
+        return None
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        return "it belongs to another user"
+    if _others_can_write(status):
+        return f"it has the mode {stat.S_IMODE(status.st_mode):o}"
     return None
 
 

@@ -95,10 +95,12 @@ class Result(_Frozen):
         displays: The plots and other rich outputs.
         files: The files under /outputs that the call created or changed.
         output_path: A file in the guest that holds the call's text, or None if that text is short.
-        state_lost: Whether variables were lost, during this call or since the previous one.
+        state_lost: Whether variables were lost, during this call or since the previous one. In a
+            tool, also whether the sandbox is not in the state that the conversation records.
         dropped_bytes: How much output exceeded the policy's `max_output_bytes`. The start and the
             end of the output are kept.
         notes: Messages from the sandbox itself, such as why a file was not copied.
+        checkpoint: The id of the state after this call, where a tool keeps the sandbox in a store.
     """
 
     status: str = "ok"
@@ -117,6 +119,7 @@ class Result(_Frozen):
     state_lost: bool = False
     dropped_bytes: int = 0
     notes: list[str] = []
+    checkpoint: str | None = None
 
     @property
     def ok(self) -> bool:

@@ -3,30 +3,43 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from agent_sandbox._agents import scope_memory
-from agent_sandbox._agents.narrowing import narrowed, without_secret_values
-from agent_sandbox._agents.routing import AgentFacts, CallFacts, Problem, SandboxKey, route
+from agent_sandbox._agents.call_inputs import add_stored_inputs, update_inputs
+from agent_sandbox._agents.history import History
+from agent_sandbox._agents.narrowing import EffectivePolicy, narrowed, without_secret_values
+from agent_sandbox._agents.routing import (
+    AgentFacts,
+    CallFacts,
+    Problem,
+    SandboxKey,
+    is_keyed,
+    route,
+)
 from agent_sandbox._agents.runs import Caller, new_id
 from agent_sandbox._agents.scope import ScopeEntry, current_entry
+from agent_sandbox._agents.timeline import Access
+from agent_sandbox._agents.timelines import timeline_of
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import run
-from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._errors import DeniedError
 from agent_sandbox._gate import Allow, Decision, Deny, GateRequest
-from agent_sandbox._pool.input_sync import InputSync
 from agent_sandbox._pool.leases import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._store.store import Store
 from agent_sandbox._warnings import warn_once
 
+if TYPE_CHECKING:
+    from agent_sandbox._agents.stored_scopes import Settings
+
 T = TypeVar("T")
+_Use = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 _AUDITED_RUN_ID_LENGTH = 16
 _PROBLEMS: dict[Problem, str] = {
@@ -36,10 +49,6 @@ _PROBLEMS: dict[Problem, str] = {
 _POLICY_LOST = (
     "the policy of this conversation is no longer known. "
     "The application must pass `policy` to scope() again, or close() the scope."
-)
-_INPUTS_LOST = (
-    "Files that were given only in earlier turns are no longer in /inputs. "
-    "Ask for them again if you need them."
 )
 _OUTPUTS_LOST = (
     "Files in /outputs do not reach the user: this conversation's folder is no longer known."
@@ -87,19 +96,19 @@ class CallContext:
             return None
         return await self._gatekeeper.enforce(request, decision)
 
-    async def perform(self, work: Callable[[Session], Awaitable[T]]) -> T:
-        """On the core, do something in the caller's sandbox."""
-        async with self._borrow() as lease:
-            return await work(lease.session)
+    async def perform(
+        self, work: Callable[[Session], Awaitable[T]], change: str | None = None
+    ) -> T:
+        """On the core, do something in the caller's sandbox. `change` describes what it changes."""
+        async with self._borrow(change, gives_result=False) as (lease, use):
+            outcome: T = await use(partial(work, lease.session))
+        return outcome
 
-    async def call(self, work: Callable[[Session], Awaitable[Result]]) -> Result:
+    async def call(self, work: Callable[[Session], Awaitable[Result]], code: str) -> Result:
         """Like `perform`, for work that gives a Result, which the enclosing scopes then list."""
-        async with self._borrow() as lease:
-            result = await work(lease.session)
-            changes: dict[str, object] = {"scope": self.path}
-            if lease.notices:
-                changes["notes"] = [*result.notes, *lease.notices]
-                lease.notices = []
+        async with self._borrow(code, gives_result=True) as (lease, use):
+            result: Result = await use(partial(work, lease.session))
+        changes: dict[str, object] = {"scope": self.path}
         if lease.close_after_use:
             changes["output_path"] = None
         return self.record(result.model_copy(update=changes))
@@ -118,21 +127,69 @@ class CallContext:
     def _policy_is_lost(self) -> bool:
         return self.entry is not None and self.entry.policy_is_lost
 
+    @property
+    def _store(self) -> Store | None:
+        return (self.entry.store if self.entry else None) or self.tool.sandbox.store
+
     @asynccontextmanager
-    async def _borrow(self) -> AsyncIterator[Lease]:
+    async def _borrow(
+        self, summary: str | None, *, gives_result: bool
+    ) -> AsyncIterator[tuple[Lease, _Use]]:
+        """Yields the lease, and what runs work in it once it is in the conversation's state."""
         if self._policy_is_lost:
             raise DeniedError(f"Denied: {_POLICY_LOST}")
         key = self._route()
-        request = self._lease_request(key)
+        stored = await self._stored_settings()
+        policy = self._policy(stored)
+        request = self._lease_request(key, policy, stored)
+        access = self._access(key, policy, request.generation, summary, gives_result)
         async with self.tool.pool._leases.borrow(request) as lease:
             try:
                 with lease.session.audit_log.used_by(self.actor, request.config.audit):
                     lease.session.set_outputs_folder(request.config.outputs)
-                    await self._update_inputs(lease, request.config.inputs)
-                    yield lease
+                    timeline = timeline_of(lease, key, self.caller, self._store)
+                    prepare = partial(self._update_inputs, lease, request, policy, stored)
+                    yield lease, partial(timeline.run, access, prepare)
             finally:
                 if self._holder_is_gone(key):
                     lease.close_after_use = True
+
+    async def _stored_settings(self) -> "Settings | None":
+        store = self._store
+        if store is None or self.entry is None or not is_keyed(self.entry.path[:1]):
+            return None
+        # A program without a store does not pay for this import.
+        from agent_sandbox._agents.stored_scopes import settings_of
+
+        return await settings_of(self.entry, store)
+
+    def _policy(self, stored: "Settings | None") -> EffectivePolicy:
+        policy = narrowed(self.entry.policy if self.entry else None, self.tool.sandbox.policy)
+        return policy if stored is None else stored.restrict(policy)
+
+    def _access(
+        self,
+        key: SandboxKey,
+        policy: EffectivePolicy,
+        turn: str,
+        summary: str | None,
+        gives_result: bool,
+    ) -> Access:
+        agent_run = self.caller.run
+        agent = self.caller.path[-1] if self.caller.path else ""
+        history = self.caller.history
+        if key.kind == "call":
+            history = History()
+        elif key.kind == "scope":
+            # Agents share this sandbox, and no one's history shows the others' calls.
+            is_top = agent_run is not None and agent_run.is_top
+            history = replace(history, source=f"{agent}/{history.source}") if is_top else History()
+            agent = ""
+        invocation = agent_run.invocation_id if agent_run else None
+        tool = self.tool
+        return Access(
+            history, agent, tool.name, tool.digest, turn, invocation, policy, summary, gives_result
+        )
 
     def _route(self) -> SandboxKey:
         """Route the call, and note the choice where it bears on later calls."""
@@ -180,17 +237,20 @@ class CallContext:
             conversation_is_taken=holder is not agent_run and holder.is_active,
         )
 
-    def _lease_request(self, key: SandboxKey) -> LeaseRequest:
+    def _lease_request(
+        self, key: SandboxKey, policy: EffectivePolicy, stored: "Settings | None"
+    ) -> LeaseRequest:
         entry = self.entry
         own = self.tool.sandbox
-        policy = narrowed(entry.policy if entry else None, own.policy)
         inputs = own.inputs
         outputs = own.outputs
-        if entry is not None:
-            inputs = inputs | entry.inputs
+        if stored is not None:
+            inputs = {name: inputs[name] for name in inputs if name not in stored.stored_inputs}
+        if (scopes := stored or entry) is not None:
+            inputs = inputs | scopes.inputs
             # The tool's folder is common to all users, so it never stands in for a lost one.
-            if entry.outputs is not None or entry.outputs_are_lost:
-                outputs = entry.outputs
+            if scopes.outputs is not None or scopes.outputs_are_lost:
+                outputs = scopes.outputs
         # The tool asks the gate itself, because only the tool can pause for approval.
         config = replace(
             own,
@@ -198,11 +258,12 @@ class CallContext:
             inputs=policy.visible_inputs(inputs),
             outputs=outputs,
             gate=None,
+            store=self._store,
         )
         # A key holds nothing of a secret's value, yet tools whose values differ must not share.
         secrets = own.policy.secrets
         request = LeaseRequest(
-            key=(key, secrets),
+            key=(key, secrets, config.store and config.store.location),
             config=config,
             policy=without_secret_values(policy),
             loss_key=(key.loss_key(), secrets),
@@ -226,34 +287,21 @@ class CallContext:
             request.keep_alive = entry.records
         return request
 
-    async def _update_inputs(self, lease: Lease, inputs: NamedInputs) -> None:
-        """The host's files are examined once for each entry of a scope, and once for each run."""
-        entry = self.entry
-        entry_id = entry.id if entry else None
+    async def _update_inputs(
+        self,
+        lease: Lease,
+        request: LeaseRequest,
+        policy: EffectivePolicy,
+        stored: "Settings | None",
+    ) -> None:
         invocation_id = self.caller.run.invocation_id if self.caller.run else None
-        revision = (entry_id, invocation_id)
-        if lease.inputs.is_current(inputs, revision):
-            return
-        given_in = entry.given_in if entry else {}
-        current_turns = {outer.id for outer in entry.outwards()} if entry else set()
-        await lease.inputs.update(inputs, revision, given_in, current_turns)
-        lease.notices = self._notices(lease.inputs)
-
-    def _notices(self, inputs: InputSync) -> list[str]:
-        notices = []
-        if inputs.missing:
-            names = ", ".join(inputs.missing)
-            notices.append(f"These inputs were deleted, and are not in /inputs: {names}.")
-        if inputs.outdated:
-            names = ", ".join(inputs.outdated)
-            notices.append(f"/inputs has older versions of these deleted inputs: {names}.")
-        if self.entry is not None and self.entry.inputs_are_lost:
-            notices.append(_INPUTS_LOST)
-            for entry in self.entry.outwards():
-                scope_memory.mark_input_loss_reported(entry.path)
-        if self.entry is not None and self.entry.outputs_are_lost:
-            notices.append(_OUTPUTS_LOST)
-        return notices
+        inputs = request.config.inputs
+        if await update_inputs(lease, inputs, self.entry, invocation_id, has_store=bool(stored)):
+            scopes = stored or self.entry
+            if scopes is not None and scopes.outputs_are_lost:
+                lease.session.notices.append(_OUTPUTS_LOST)
+        if stored is not None:
+            await add_stored_inputs(lease, inputs, stored, policy)
 
     def _holder_is_gone(self, key: SandboxKey) -> bool:
         """The run or the scope may have ended while the call was waiting or running."""

@@ -41,7 +41,7 @@ class Mark(NamedTuple):
         return cls(*(fields[name] for name in kinds))
 
 
-OlderMarks = Callable[[], Sequence[Mark] | None | Awaitable[Sequence[Mark] | None]]
+OlderMarks = Callable[[], Awaitable[Sequence[Mark] | None] | Sequence[Mark] | None]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,21 @@
 """How the policies of nested scopes, and then a tool's, combine: they only narrow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from agent_sandbox._config.inputs import NamedInputs, visible
-from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, network, packages, secrets, set_fields
+from agent_sandbox._config.inputs import NamedInputs, matches, visible
+from agent_sandbox._policy import (
+    ISOLATION_STRENGTH,
+    Policy,
+    Secret,
+    effective_disk_mb,
+    network,
+    packages,
+    secrets,
+    set_fields,
+)
 
 
 def _lower(outer: float | None, inner: float | None) -> float | None:
@@ -60,17 +69,46 @@ class EffectivePolicy:
             inputs = visible(inputs, patterns)
         return inputs
 
+    def shows(self, name: str) -> bool:
+        return all(matches(name, patterns) for patterns in self.input_filters)
+
 
 @lru_cache(maxsize=256)
 def narrowed(outer: EffectivePolicy | None, inner: Policy) -> EffectivePolicy:
     fields = set_fields(outer.policy) if outer else {}
     for name, value in set_fields(inner).items():
         fields[name] = RULES[name](fields[name], value) if name in fields else value
+    filters = outer.input_filters if outer else frozenset()
+    return EffectivePolicy(_policy_of(fields), filters | {inner.visible_inputs})
+
+
+def restricted(current: EffectivePolicy, stored: Mapping[str, Any]) -> EffectivePolicy:
+    """Narrow by a policy's dump. Unlike a scope, that grants nothing where `current` is unset.
+
+    Raises ValueError for a dump that this release cannot read.
+    """
+    inner = Policy.model_validate({name: stored[name] for name in stored.keys() - {"secrets"}})
+    limits = set_fields(inner)
+    if "secrets" in stored:
+        limits["secrets"] = {
+            name: Secret(secret._value, **stored["secrets"][name])
+            for name, secret in current.policy.secrets.items()
+            if name in stored["secrets"]
+        }
+    fields = set_fields(current.policy)
+    for name, value in limits.items():
+        in_force = getattr(current.policy, name)
+        if name == "disk_mb":
+            in_force = effective_disk_mb(current.policy)
+        fields[name] = RULES[name](in_force, value)
+    return EffectivePolicy(_policy_of(fields), current.input_filters | {inner.visible_inputs})
+
+
+def _policy_of(fields: dict[str, Any]) -> Policy:
     # The disk is held in memory, so it has to shrink when the memory is narrowed.
     if "memory_mb" in fields and fields.get("disk_mb", 0) >= fields["memory_mb"]:
         fields["disk_mb"] = fields["memory_mb"] // 2
-    filters = outer.input_filters if outer else frozenset()
-    return EffectivePolicy(Policy(**fields), filters | {inner.visible_inputs})
+    return Policy(**fields)
 
 
 @lru_cache(maxsize=256)

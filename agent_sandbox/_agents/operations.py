@@ -26,7 +26,7 @@ async def call_if_allowed(
         return context.record(denied_result(refusal, scope=context.path))
     pool = context.tool.pool
     try:
-        return await context.call(work)
+        return await context.call(work, request.code or "")
     except SandboxTimeoutError:
         await context.audit_log.record("limit", limit="max_live")
         reply = failure("Busy", "No sandbox is free, so nothing ran. Try again.", context.path)
@@ -80,4 +80,4 @@ async def write_file(context: CallContext, path: str, content: bytes) -> None:
     refusal = await context.enforce(request, decision)
     if refusal is not None:
         raise DeniedError(refusal)
-    await context.perform(lambda session: files.write_file(session, path, content))
+    await context.perform(lambda session: files.write_file(session, path, content), f"write {path}")

@@ -71,6 +71,38 @@ class SandboxKey(NamedTuple):
         return SandboxKey(keyed, self.kind, self.holder, self.tool)
 
 
+class StoredName(NamedTuple):
+    """Where a store keeps a sandbox: under a conversation's key, and its holder within that."""
+
+    key: str
+    holder: tuple[object, ...]
+
+
+def is_keyed(path: ScopePath) -> bool:
+    """Whether every scope in the path has a key, so that a later turn can enter it again."""
+    return all(segment.startswith(_KEYED) for segment in path)
+
+
+def stored_name(key: SandboxKey, thread: str | None, durable_id: str | None) -> StoredName | None:
+    """None for a sandbox that no other process could name.
+
+    A scope without a key keeps one user from another, so a key inside it names no conversation.
+    """
+    holder: tuple[str | None, ...] = key.holder
+    if key.kind == "thread":
+        own_name = key.holder[0]
+    elif key.kind == "run" and durable_id is not None:
+        own_name = thread or durable_id
+        holder = (thread, durable_id, key.holder[-1])
+    elif key.kind in ("conversation", "scope", "application") and is_keyed(key.scope):
+        own_name = ""
+    else:
+        return None
+    keys = scope_keys(key.scope)
+    is_under_a_key = bool(key.scope) and is_keyed(key.scope[:1])
+    return StoredName(keys[0] if is_under_a_key else own_name, (keys, key.kind, holder))
+
+
 class AgentFacts(NamedTuple):
     """What routing needs to know of the agent that calls.
 

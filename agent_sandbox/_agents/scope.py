@@ -1,17 +1,19 @@
 """`scope()`: a boundary that no sandbox crosses, with a policy, inputs and outputs of its own."""
 
+import asyncio
 import logging
 import os
 import threading
 from collections import deque
+from collections.abc import Coroutine
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from agent_sandbox._agents import scope_memory
+from agent_sandbox._agents import scope_memory, tool_stores
 from agent_sandbox._agents.narrowing import EffectivePolicy, narrowed
-from agent_sandbox._agents.routing import ScopePath, child_path, scope_keys
+from agent_sandbox._agents.routing import ScopePath, child_path, is_keyed, scope_keys
 from agent_sandbox._agents.runs import Run
 from agent_sandbox._agents.scope_memory import ScopeConfig
 from agent_sandbox._bridge import arun, run
@@ -23,6 +25,7 @@ from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._pool.leases import close_group
 from agent_sandbox._pool.request import Group
 from agent_sandbox._result import Result
+from agent_sandbox._store.store import Store
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -53,6 +56,10 @@ class ScopeEntry:
         self.has_sandboxes = False
         self.conversation_runs: dict[str, Run] = {}
         """By agent name, the run that holds the conversation's sandbox in this entry."""
+        self.store: Store | None = scope._store or (outer.store if outer else None)
+        self.stored: dict[str, asyncio.Task[Any]] = {}
+        """By a store's location, the exchange of this turn's settings with that store."""
+        self.given = scope._config
 
         own = replace(scope._config, given_in=dict.fromkeys(scope._config.inputs, self.id))
         if outer is not None and outer.path == self.path:
@@ -62,6 +69,8 @@ class ScopeEntry:
         if scope.key is not None:
             own = scope_memory.carry_over(self.path, own)
             _warn_of_losses(scope, own)
+        self.own = own
+        """What this scope sets, with what this process remembers of its earlier turns."""
         first, *others = own.policies or (Policy(),)
         self.policy: EffectivePolicy = narrowed(outer.policy if outer else None, first)
         for policy in others:
@@ -84,6 +93,14 @@ class ScopeEntry:
     def has_ended(self) -> bool:
         """Whether a scope without a key, this one or one around it, has been left."""
         return any(entry.has_exited and entry.scope.key is None for entry in self.outwards())
+
+    def has_settings_to_store(self) -> bool:
+        """Whether the turn gave something that a store may need, and that no call has stored."""
+        given = self.given
+        if self.stored or not is_keyed(self.path):
+            return False
+        has_settings = bool(given.policies or given.inputs or given.outputs)
+        return has_settings and (self.store is not None or bool(tool_stores.in_use()))
 
     def _inherit(self, outer: "ScopeEntry") -> None:
         self.groups += outer.groups
@@ -110,8 +127,9 @@ class Scope:
         key: The name of the conversation, or None for a scope that ends on exit.
     """
 
-    def __init__(self, key: str | None, config: ScopeConfig) -> None:
+    def __init__(self, key: str | None, config: ScopeConfig, store: Store | None = None) -> None:
         self.key = key
+        self._store = store
         self._config = config
         self._open_entries: list[ScopeEntry] = []
         self._latest_path: ScopePath | None = None
@@ -126,7 +144,10 @@ class Scope:
             return list(self._results)
 
     def close(self) -> None:
-        """End the sandboxes inside this scope, and forget its policy, inputs and outputs."""
+        """End the sandboxes inside this scope, and forget its policy, inputs and outputs.
+
+        What a store has of the conversation stays there, until `Store.delete`.
+        """
         run(close_group(self._forget()))
 
     async def aclose(self) -> None:
@@ -141,23 +162,23 @@ class Scope:
         return self
 
     def __exit__(self, *_: object) -> None:
-        group = self._leave()
-        if group is not None:
-            run(close_group(group, _SCOPE_ENDED))
+        ending = self._leave()
+        if ending is not None:
+            run(ending)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
-        group = self._leave()
-        if group is not None:
-            await arun(close_group(group, _SCOPE_ENDED))
+        ending = self._leave()
+        if ending is not None:
+            await arun(ending)
 
     def __repr__(self) -> str:
         return "scope()" if self.key is None else f"scope({self.key!r})"
 
-    def _leave(self) -> Group | None:
-        """Returns the group of sandboxes to close, if there is one."""
+    def _leave(self) -> Coroutine[Any, Any, None] | None:
+        """Returns what the core must then do, if anything."""
         entry = self._entry_in_context()
         if entry is None:
             # A generator or a fixture may leave in another context than it entered in.
@@ -167,10 +188,10 @@ class Scope:
         self._open_entries.remove(entry)
         entry.has_exited = True
         if self.key is not None:
-            return None
+            return _store_turn(entry) if entry.has_settings_to_store() else None
         # Nothing can enter the scopes inside this one again.
         scope_memory.forget(entry.path)
-        return scope_group(entry.path) if entry.has_sandboxes else None
+        return close_group(scope_group(entry.path), _SCOPE_ENDED) if entry.has_sandboxes else None
 
     def _entry_in_context(self) -> ScopeEntry | None:
         current = _current.get()
@@ -211,6 +232,7 @@ def scope(
     policy: Policy | None = None,
     inputs: Inputs | None = None,
     outputs: StrPath | None = None,
+    store: Store | StrPath | None = None,
 ) -> Scope:
     """Keep the sandboxes of the tools that are called inside apart from all others.
 
@@ -221,6 +243,7 @@ def scope(
         policy: Narrows the policies of the enclosing scopes and of the tools.
         inputs: Files to show under /inputs, besides those of the enclosing scopes and the tools.
         outputs: A host folder that replaces that of the enclosing scopes and the tools.
+        store: A `Store` or its location. It replaces that of the enclosing scopes and the tools.
 
     Returns:
         A context manager, for `with` or `async with`.
@@ -231,9 +254,16 @@ def scope(
     """
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")
-    checked = SandboxConfig.of(policy, inputs=inputs, outputs=outputs)
+    checked = SandboxConfig.of(policy, inputs=inputs, outputs=outputs, store=store)
     policies = () if policy is None else (policy,)
-    return Scope(key, ScopeConfig(policies, checked.inputs, checked.outputs))
+    return Scope(key, ScopeConfig(policies, checked.inputs, checked.outputs), checked.store)
+
+
+async def _store_turn(entry: ScopeEntry) -> None:
+    # A program without a store does not pay for this import.
+    from agent_sandbox._agents import stored_scopes
+
+    await stored_scopes.store_unseen_turn(entry)
 
 
 def _warn_of_losses(scope: Scope, config: ScopeConfig) -> None:

@@ -31,6 +31,7 @@ class ScopeConfig:
         policy_is_lost: An earlier turn set a policy that is no longer known.
         inputs_are_lost: An earlier turn gave inputs that are no longer known.
         outputs_are_lost: An earlier turn named an outputs folder that is no longer known.
+        stored_turns: Each store's location and turn whose inputs that store has been given.
         records: While these are referred to, the scope's settings cannot be lost.
     """
 
@@ -41,6 +42,7 @@ class ScopeConfig:
     policy_is_lost: bool = False
     inputs_are_lost: bool = False
     outputs_are_lost: bool = False
+    stored_turns: set[tuple[str, str]] = field(default_factory=set)
     records: tuple[object, ...] = ()
 
 
@@ -49,6 +51,7 @@ class _Inputs:
     sources: NamedInputs = field(default_factory=dict)
     given_in: dict[str, str] = field(default_factory=dict)
     has_unreported_loss: bool = False
+    stored_turns: set[tuple[str, str]] = field(default_factory=set)
 
 
 _policies: ScopeTable[tuple[Policy, ...]] = ScopeTable(MAX_SCOPES)
@@ -71,6 +74,7 @@ def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
             earlier.sources | given.inputs,
             earlier.given_in | given.given_in,
             earlier.has_unreported_loss,
+            {each for each in earlier.stored_turns if each[1] in earlier.given_in.values()},
         )
         outputs = given.outputs or _outputs.get(path)
         policy_is_lost = not policies and _policies.has_lost(path)
@@ -90,6 +94,7 @@ def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
         policy_is_lost=policy_is_lost,
         inputs_are_lost=inputs.has_unreported_loss,
         outputs_are_lost=outputs_are_lost,
+        stored_turns=inputs.stored_turns,
         records=tuple(records),
     )
 
@@ -99,6 +104,11 @@ def mark_input_loss_reported(path: ScopePath) -> None:
         inputs = _inputs.get(path)
         if inputs is not None:
             inputs.has_unreported_loss = False
+
+
+def forget_inputs(path: ScopePath) -> None:
+    with _lock:
+        _inputs.forget(path)
 
 
 def forget(path: ScopePath) -> None:

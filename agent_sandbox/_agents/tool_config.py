@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from agent_sandbox._agents import tool_stores
 from agent_sandbox._agents.options import SlotOptions, sandbox_options, with_defaults
 from agent_sandbox._agents.routing import Per
 from agent_sandbox._config.arguments import of_type
@@ -29,6 +30,8 @@ class ToolConfig:
             of_type("pool", self._pool, Pool)
         self.digest = config_digest(self.sandbox)
         self.made_at = time.monotonic()
+        if self.sandbox.store is not None:
+            tool_stores.add(self, self.sandbox.store)
 
     @property
     def pool(self) -> Pool:

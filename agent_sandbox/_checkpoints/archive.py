@@ -14,11 +14,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+from agent_sandbox._atomic import atomic_write
 from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.manifest import FORMAT, VERSION, Manifest
 from agent_sandbox._checkpoints.trees import Readable, Writable
 from agent_sandbox._errors import InvalidArgumentError, SandboxError, host_files
-from agent_sandbox._files.atomic import atomic_write
 
 # The first two and the manifest are the portable part.
 FILES = "files.tar"

@@ -1,7 +1,8 @@
-"""Decides a loaded sandbox's policy and image, and whether the save's memory may be used."""
+"""Decides a loaded sandbox's policy and image, and whether a stored memory may be used."""
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pydantic import ValidationError
@@ -11,7 +12,7 @@ from agent_sandbox._backends.capabilities import require_isolation
 from agent_sandbox._backends.registry import backend_named
 from agent_sandbox._checkpoints.archive import Save
 from agent_sandbox._checkpoints.keys import key_path
-from agent_sandbox._checkpoints.manifest import LIMITS, conditions_of
+from agent_sandbox._checkpoints.manifest import LIMITS, Memory, conditions_of
 from agent_sandbox._config import arguments
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
@@ -25,6 +26,10 @@ from agent_sandbox._warnings import warn_once
 logger = logging.getLogger("agent_sandbox")
 
 _FIXED_IN_MEMORY = ("cpus", "memory_mb", "max_processes", "allow_programs", "visible_inputs")
+
+
+class MemoryUnusable(Exception):
+    """A memory image cannot be restored here. The message is the reason, as a clause."""
 
 
 def config_for(save: Save, requested: SandboxConfig, image: Image | None) -> SandboxConfig:
@@ -45,41 +50,55 @@ def config_for(save: Save, requested: SandboxConfig, image: Image | None) -> San
 
 def backend_for_memory(save: Save, config: SandboxConfig) -> SnapshotBackend:
     """The backend that can restore the save's memory here. Raises if there is none. Blocks."""
-    _check_memory_suits(save, config)
-    memory = save.manifest.memory
+    saved = _saved_policy(save)
+    try:
+        if not save.is_trusted:
+            raise MemoryUnusable(
+                f"this user's key ({key_path()}) does not vouch for it, so someone else made it or "
+                "it was changed"
+            )
+        check_limits(saved, config.policy)
+        if config.image != from_manifest(save.manifest.image):
+            raise MemoryUnusable("it was saved with another image")
+        return backend_for(save.manifest.memory, config)
+    except MemoryUnusable as unusable:
+        raise memory_refused(save, str(unusable)) from None
+
+
+def backend_for(memory: Memory, config: SandboxConfig) -> SnapshotBackend:
+    """Raises MemoryUnusable if this host is not like the one that the memory is from. Blocks."""
     choices = selection.candidates(config.backend)
     backend = backend_named(memory.backend) if memory.backend in choices else None
     if not isinstance(backend, SnapshotBackend):
-        raise memory_refused(save, f"it was saved on the backend {memory.backend!r}")
+        raise MemoryUnusable(f"it was saved on the backend {memory.backend!r}")
     try:
         require_isolation(backend.isolation or "shared-kernel", config.policy.min_isolation)
         backend.check_host()
         conditions = conditions_of(backend)
     except BackendUnavailableError as error:
-        raise memory_refused(save, str(cannot_start(backend, error))) from None
+        raise MemoryUnusable(str(cannot_start(backend, error))) from None
     for name, value in conditions.items():
         if value != memory.conditions.get(name):
-            raise memory_refused(save, f"{name} is not the one that it was saved with")
+            raise MemoryUnusable(f"{name} is not the one that it was saved with")
     if backend.name != choices[0]:
-        warn_once(f"Using {backend.title} ({backend.isolation}), as the save was made on it.")
+        warn_once(f"Using {backend.title} ({backend.isolation}), as its state was saved on it.")
     return backend
 
 
-def _check_memory_suits(save: Save, config: SandboxConfig) -> None:
-    saved = _saved_policy(save)
-    if not save.is_trusted:
-        raise memory_refused(
-            save,
-            f"this user's key ({key_path()}) does not vouch for it, so someone else made it or "
-            "it was changed",
-        )
+def check_limits(saved: Policy, wanted: Policy) -> None:
+    """Raises MemoryUnusable if a limit differs that a running guest cannot change."""
     for name in _FIXED_IN_MEMORY:
-        if getattr(saved, name) != getattr(config.policy, name):
-            raise memory_refused(save, f"it was saved with {name}={getattr(saved, name)!r}")
-    if effective_disk_mb(saved) != effective_disk_mb(config.policy):
-        raise memory_refused(save, f"it was saved with disk_mb={effective_disk_mb(saved)}")
-    if config.image != from_manifest(save.manifest.image):
-        raise memory_refused(save, "it was saved with another image")
+        if getattr(saved, name) != getattr(wanted, name):
+            raise MemoryUnusable(f"it was saved with {name}={getattr(saved, name)!r}")
+    if effective_disk_mb(saved) != effective_disk_mb(wanted):
+        raise MemoryUnusable(f"it was saved with disk_mb={effective_disk_mb(saved)}")
+
+
+def stored_policy(limits: Mapping[str, object]) -> Policy:
+    try:
+        return Policy.model_validate(limits)
+    except ValidationError:
+        raise MemoryUnusable("it was saved with limits that this release does not know") from None
 
 
 def memory_refused(save: Save, reason: str) -> InvalidArgumentError:

@@ -1,5 +1,6 @@
 """What a save says of itself. It may come from anyone, unless this user's key signed it."""
 
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -7,6 +8,9 @@ from pydantic import BaseModel, ConfigDict
 from agent_sandbox._backends.base import SnapshotBackend
 from agent_sandbox._cache.cache import digest
 from agent_sandbox._images import runtime
+from agent_sandbox._images.image import Image
+from agent_sandbox._images.manifest import to_manifest
+from agent_sandbox._policy import Policy
 
 FORMAT = "agent-microvm save"
 VERSION = 1
@@ -52,5 +56,17 @@ class Manifest(BaseModel):
 
 def conditions_of(backend: SnapshotBackend) -> dict[str, str]:
     """What must be the same wherever its memory images are restored. Blocks."""
-    guest_program = digest(runtime.fingerprint(runtime.program_files("", "")))
-    return {"the guest program": guest_program, **backend.snapshot_conditions()}
+    return {"the guest program": _guest_program(), **backend.snapshot_conditions()}
+
+
+def limits_of(policy: Policy) -> dict[str, Any]:
+    return policy.model_dump(mode="json", include=set(LIMITS))
+
+
+def image_hash(image: Image) -> str:
+    return digest(to_manifest(image))
+
+
+@cache
+def _guest_program() -> str:
+    return digest(runtime.fingerprint(runtime.program_files("", "")))

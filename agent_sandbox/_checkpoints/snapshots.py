@@ -1,8 +1,7 @@
-"""The state of a sandbox that is in use, on the host's disk: for forks, saves and suspension."""
+"""The state of a sandbox that is in use, on the host's disk: as its backend wrote it."""
 
 import errno
 import shutil
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -10,7 +9,7 @@ from typing import Self
 from agent_sandbox._backends.base import MachineFailed, Snapshottable
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
-from agent_sandbox._cache.cache import disk_use, writing_cache
+from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._cache.pins import Pin
 from agent_sandbox._client.deadlines import (
     ANSWER_SECONDS,
@@ -22,7 +21,7 @@ from agent_sandbox._client.guest import Guest, OnStream
 from agent_sandbox._errors import SandboxError, file_error
 from agent_sandbox._policy import MIB
 from agent_sandbox._protocol.stream import ChannelBroken
-from agent_sandbox._provision.tools import ToolFailed, disk_full_error, run_tool
+from agent_sandbox._provision.tools import disk_full_error
 from agent_sandbox._supervisor.client import new_private_folder
 from agent_sandbox._templates.template import Template
 
@@ -58,16 +57,9 @@ class Snapshot:
         guest.added_input_bytes = self.added_input_bytes
         return guest
 
-    def shrink(self) -> int:
-        """Give back the disk that empty pages take, and return what is left. Blocks."""
-        for path in self.folder.iterdir():
-            status = path.stat()
-            if path.is_file() and status.st_nlink == 1:
-                with suppress(ToolFailed, OSError):
-                    path.chmod(status.st_mode | 0o200)
-                    run_tool("fallocate", "--dig-holes", path)
-                path.chmod(status.st_mode)
-        return sum(disk_use(self.folder).values())
+    async def open(self) -> Self:
+        """The caller releases it."""
+        return self.share()
 
     def share(self) -> Self:
         self._references += 1

@@ -9,6 +9,13 @@ def describe_loss(reason: str) -> str:
     return f"The sandbox was lost because {reason}."
 
 
+def files_only_notice(reason: str) -> str:
+    return (
+        "The sandbox's files are here as they were, but its variables, imports and running "
+        f"processes are gone, because {reason.rstrip('.')}."
+    )
+
+
 def lost_error(reason: str) -> SandboxLostError:
     """For the operation that was under way when the guest was lost, if it returns no Result."""
     error = SandboxLostError(f"{describe_loss(reason)} {NEXT_CALL_IS_FRESH}")
@@ -17,43 +24,54 @@ def lost_error(reason: str) -> SandboxLostError:
 
 
 class StateLoss:
-    """Holds the reason why a sandbox's variables and files are gone, until someone is told."""
+    """Holds why a sandbox is not in the state that was expected, until someone is told."""
 
     def __init__(self) -> None:
         self._pending: str | None = None
+        self._notice: str | None = None
         self._reported_guest: object = None
 
     @property
     def pending(self) -> str | None:
+        """Why all of its variables and files are gone, if they are."""
         return self._pending
+
+    @property
+    def pending_notice(self) -> str | None:
+        return self._notice
 
     def record(self, reason: str | None, guest: object = None) -> None:
         """Note a loss, unless the call during which `guest` was lost has already reported it."""
         if reason is not None and (guest is None or guest is not self._reported_guest):
             self._pending = reason
+            self._notice = (
+                f"This call ran in a fresh sandbox. The one before ended because {reason}, "
+                "and its variables and files are gone."
+            )
+
+    def set_notice(self, notice: str | None) -> None:
+        """Replace what is pending. This is for a state that is only in part as expected."""
+        self._pending = None
+        self._notice = notice
+
+    def copy_from(self, other: "StateLoss") -> None:
+        self._pending = other._pending
+        self._notice = other._notice
 
     def mark_reported(self, guest: object) -> None:
         self._reported_guest = guest
 
     def take_notice(self) -> str | None:
         """The words for the first Result after a loss."""
-        reason = self._take()
-        if reason is None:
-            return None
-        return (
-            f"This call ran in a fresh sandbox. The one before ended because {reason}, "
-            "and its variables and files are gone."
-        )
+        notice = self._notice
+        self.set_notice(None)
+        return notice
 
     def refuse_to_save(self) -> None:
         """Raise if a loss is pending, or an empty sandbox would replace a good save."""
-        reason = self._take()
+        reason = self._pending
         if reason is not None:
+            self.set_notice(None)
             raise SandboxLostError(
                 f"Nothing was saved: the sandbox was lost because {reason}. It is now a fresh one."
             )
-
-    def _take(self) -> str | None:
-        reason = self._pending
-        self._pending = None
-        return reason

@@ -63,10 +63,10 @@ def _source(given: object) -> Path:
 
 
 def visible(inputs: NamedInputs, patterns: Iterable[str]) -> NamedInputs:
-    return {name: source for name, source in inputs.items() if _matches(name, patterns)}
+    return {name: source for name, source in inputs.items() if matches(name, patterns)}
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -74,7 +74,7 @@ def keep_visible(folder: Path, patterns: Iterable[str], beneath: str = "") -> No
     """Remove from staged inputs what no pattern names. Blocks."""
     for path in list(folder.iterdir()):
         name = beneath + path.name
-        if not _matches(name, patterns):
+        if not matches(name, patterns):
             if path.is_dir():
                 keep_visible(path, patterns, f"{name}/")
                 with suppress(OSError):

@@ -29,6 +29,7 @@ from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Gate
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
+from agent_sandbox._store.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,11 +73,18 @@ class _OversightOptions(TypedDict, total=False):
     ]
 
 
-class CommonOptions(_FileOptions, _OversightOptions):
+class _StoreOption(TypedDict, total=False):
+    store: Annotated[
+        Store | StrPath | None,
+        Option(None, "A `Store` or its location, where checkpoints outlast this process."),
+    ]
+
+
+class CommonOptions(_FileOptions, _OversightOptions, _StoreOption):
     """The options that a tool takes too."""
 
 
-class SandboxOptions(_FileOptions, _EnvOption, _OversightOptions):
+class SandboxOptions(_FileOptions, _EnvOption, _OversightOptions, _StoreOption):
     """All of a sandbox's options."""
 
 
@@ -92,6 +100,7 @@ class SandboxConfig:
     env: dict[str, str]
     gate: Gate | None
     audit: Sink | None
+    store: Store | None
 
     @classmethod
     def of(cls, policy: Policy | None = None, **options: Unpack[SandboxOptions]) -> Self:
@@ -106,6 +115,7 @@ class SandboxConfig:
             env=arguments.environment(options.get("env"), policy),
             gate=arguments.callback("gate", options.get("gate")),
             audit=_audit_sink(options.get("audit")),
+            store=_store(options.get("store")),
         )
 
 
@@ -160,6 +170,10 @@ def _outputs_folder(outputs: StrPath | None) -> Path | None:
     if folder.exists() and not folder.is_dir():
         raise InvalidArgumentError(f"outputs must be a folder, and {folder} is a file.")
     return folder
+
+
+def _store(store: Store | StrPath | None) -> Store | None:
+    return store if store is None or isinstance(store, Store) else Store(store)
 
 
 def _audit_sink(audit: Audit | None) -> Sink | None:

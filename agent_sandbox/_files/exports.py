@@ -15,11 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
+from agent_sandbox._atomic import PendingFile, pending_file
 from agent_sandbox._bridge import NoMoreThreads, in_thread, run_to_completion
-from agent_sandbox._files.atomic import PendingFile, pending_file
 from agent_sandbox._files.names import available_name
 
 T = TypeVar("T")
+Copies = dict[str, tuple[str, int, int, int]]
 
 _OPEN_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 # Each level holds one of the application's file descriptors.
@@ -106,6 +107,16 @@ class Exporter:
     def __init__(self) -> None:
         self._exported: dict[Path, tuple[str, _Fingerprint | None]] = {}
         """By the path that a copy would have if it were free: its real name and fingerprint."""
+        self.count = 0
+
+    def copies(self) -> Copies:
+        """The files that it may replace, for another worker to `adopt`."""
+        exported = dict(self._exported)
+        return {str(key): (name, *facts) for key, (name, facts) in exported.items() if facts}
+
+    def adopt(self, copies: Copies) -> None:
+        for key, (name, *facts) in copies.items():
+            self._exported[Path(key)] = name, _Fingerprint(*facts)
 
     @asynccontextmanager
     async def file(
@@ -132,6 +143,7 @@ class Exporter:
             name = folder.reserve_name(wanted)
         pending.publish(folder.entry(name))
         self._exported[key] = (name, folder.fingerprint(name))
+        self.count += 1
         return folder.path / name
 
     def _own_unchanged_copy(self, folder: _Folder, key: Path) -> str | None:

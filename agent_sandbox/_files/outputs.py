@@ -33,6 +33,10 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 _MAX_ATTEMPTS = 3
 
 
+Charges = dict[str, dict[str, int]]
+"""For a folder of the host, the bytes that each of the guest's files counts for."""
+
+
 class _Item:
     def __init__(self, entry: FileEntry) -> None:
         self.entry = entry
@@ -88,6 +92,19 @@ class Outputs:
             self._charged_bytes = 0
             for item in self._owed.values():
                 item.copy = None
+
+    def charges(self) -> Charges:
+        """What has been counted against the policy's total, for another worker to `adopt`."""
+        return {str(self._folder): dict(self._charges)}
+
+    def adopt(self, charges: Charges) -> None:
+        for name, amount in charges.get(str(self._folder), {}).items():
+            self._charge(name, amount)
+
+    def forget_guest(self) -> None:
+        """The next guest has other files, and numbers its streams anew."""
+        self._owed = {}
+        self._unread_reports.clear()
 
     def note_unread_report(self, stream_id: int | None) -> None:
         """For a cancelled call, whose list of changed files may have been on its way."""

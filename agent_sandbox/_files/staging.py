@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._backends import inputs_folder
-from agent_sandbox._bridge import in_thread, run_to_completion
+from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.inputs import NamedInputs
@@ -20,6 +20,8 @@ class StagedInputs:
     def __init__(self, audit_log: AuditLog) -> None:
         self.folder: Path | None = None
         self.size = 0
+        self.versions: dict[str, str] = {}
+        """The name of each input that it has been given, and its tree if a store has that."""
         self._audit_log = audit_log
         self._pending: NamedInputs = {}
 
@@ -32,6 +34,12 @@ class StagedInputs:
     def add_pending(self, inputs: NamedInputs) -> None:
         """Note inputs to copy when the first guest starts."""
         self._pending |= inputs
+        self.versions |= dict.fromkeys(inputs, "")
+
+    def take_pending(self) -> NamedInputs:
+        pending = self._pending
+        self._pending = {}
+        return pending
 
     async def stage_pending(self) -> None:
         if self._pending:
@@ -40,6 +48,7 @@ class StagedInputs:
 
     async def stage(self, inputs: NamedInputs) -> Path:
         """Copy the inputs into the private folder, and return that."""
+        self.versions |= dict.fromkeys(inputs.keys() - self._pending.keys(), "")
         async with self._audited(inputs):
             self.size = await run_to_completion(in_thread(copy_inputs, inputs, self.own_folder()))
         return self.own_folder()
@@ -48,8 +57,33 @@ class StagedInputs:
         """Take another sandbox's by hard links: a staged file is replaced, but never changed."""
         if other.folder is not None:
             self.size = other.size
+            self.versions = dict(other.versions)
             with writing_cache():
                 await run_to_completion(in_thread(_link_tree, other.folder, self.own_folder()))
+
+    async def link_into(self, target: Path) -> None:
+        """Keep the inputs as they are now in a new folder. It must have some."""
+        assert self.folder is not None
+        with writing_cache():
+            await run_to_completion(in_thread(_link_tree, self.folder, target))
+
+    async def linked_copy(self, source: Path | None, versions: dict[str, str]) -> "StagedInputs":
+        """Stage the files of a folder that goes away, for `replace_with`."""
+        copy = StagedInputs(self._audit_log)
+        copy.versions = dict(versions)
+        if source is not None:
+            with writing_cache():
+                await run_to_completion(in_thread(_link_tree, source, copy.own_folder()))
+                copy.size = await in_thread(_size_of, source)
+        return copy
+
+    def replace_with(self, other: "StagedInputs") -> None:
+        """For a sandbox whose next guest has those inputs in place of these."""
+        if self.folder is not None:
+            in_background(in_thread(shutil.rmtree, self.folder, True))
+        self.folder = other.folder
+        self.size = other.size
+        self.versions = other.versions | dict.fromkeys(self._pending, "")
 
     async def stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
         """Add inputs to a running guest. It is sent nothing if it has them all already."""
@@ -72,6 +106,7 @@ class StagedInputs:
                 with writing_cache():
                     await in_thread(inputs_folder.mirror, draft, folder)
             self.size = size
+            self.versions |= dict.fromkeys(inputs, "")
         finally:
             await in_thread(shutil.rmtree, draft, True)
 
@@ -93,3 +128,7 @@ def _prepare(inputs: NamedInputs, folder: Path, draft: Path) -> tuple[int, Input
 
 def _link_tree(source: Path, target: Path) -> None:
     shutil.copytree(source, target, copy_function=os.link, dirs_exist_ok=True)
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

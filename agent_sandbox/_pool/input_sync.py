@@ -38,6 +38,9 @@ class InputSync:
     def is_current(self, inputs: NamedInputs, revision: Hashable) -> bool:
         return revision in self._revisions and inputs.items() <= self._examined.items()
 
+    def has_copied(self, name: str, source: Path | bytes) -> bool:
+        return self._copied.get(name) == source
+
     async def update(
         self,
         inputs: NamedInputs,

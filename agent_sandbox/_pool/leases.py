@@ -46,8 +46,6 @@ class Lease:
         self.request = request
         """The latest request that it served."""
         self.inputs = InputSync(session)
-        self.notices: list[str] = []
-        """What its next result must say."""
         self.generations: dict[Hashable, str] = {}
         """For each lineage that it has served, the latest generation."""
         self.roles: set[Hashable] = set()

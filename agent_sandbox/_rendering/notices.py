@@ -6,6 +6,9 @@ from agent_sandbox._rendering.cleaning import label
 from agent_sandbox._rendering.hints import hint_for
 from agent_sandbox._rendering.protocols import ResultLike
 
+DIVERGED = "The sandbox is not in the state that this conversation shows."
+"""Starts the note of a sandbox that has variables, though not the ones that the model expects."""
+
 # If the error has this name, it already tells the model the status.
 _ERROR_OF_STATUS = {
     "timeout": "Timeout",
@@ -41,6 +44,9 @@ def status(result: ResultLike, *, silent: bool) -> list[str]:
 def state(result: ResultLike) -> list[str]:
     if not result.state_lost:
         return []
+    if any(note.startswith(DIVERGED) for note in result.notes):
+        # The note says more, but a small budget may have no room for it.
+        return ["[Variables and files may not be as you left them.]", "[State differs]"]
     return [
         "[The interpreter was restarted: earlier variables and imports are gone. "
         "Define again what you need.]",

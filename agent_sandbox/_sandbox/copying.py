@@ -4,6 +4,7 @@ import errno
 import time
 from pathlib import Path
 
+from agent_sandbox._atomic import atomic_write
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
@@ -11,7 +12,6 @@ from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._config.arguments import StrPath, guest_path, host_path
 from agent_sandbox._config.inputs import host_tree, is_executable
 from agent_sandbox._errors import file_error, host_files
-from agent_sandbox._files.atomic import atomic_write
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._protocol.messages import MakeFolder, ReadFile, WriteFile
 from agent_sandbox._sandbox.session import Session

@@ -18,7 +18,7 @@ async def fork(parent: Session) -> Session:
             child.lifecycle.start_as_copy(snapshot, {"forked_from": parent.id})
         # Clients that are already running trust the parent's certificate authority.
         child.gateway.authority = parent.gateway.authority
-        child.state_loss.record(parent.state_loss.pending)
+        child.state_loss.copy_from(parent.state_loss)
         await child.inputs.share(parent.inputs)
         # A parent that has closed meanwhile may have removed some of those inputs.
         parent.check_open()

@@ -9,13 +9,15 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import policy_fields
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._bridge import in_background, in_thread
+from agent_sandbox._cache.cache import disk_use
 from agent_sandbox._checkpoints.snapshots import LatestSnapshot, Snapshot
 from agent_sandbox._client.activity import Activity
 from agent_sandbox._client.guest import Guest
@@ -27,7 +29,12 @@ from agent_sandbox._sandbox.guest_factory import GuestFactory
 from agent_sandbox._sandbox.states import TRANSITIONS, State
 from agent_sandbox._templates.template import Template
 
+if TYPE_CHECKING:
+    from agent_sandbox._checkpoints.private import PackedSnapshot
+
 logger = logging.getLogger("agent_sandbox")
+
+T = TypeVar("T")
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT)
 
@@ -38,6 +45,12 @@ class Lifecycle:
         self.state_loss = StateLoss()
         self.resources = AsyncExitStack()
         """Whatever must be released when the sandbox closes."""
+        self.start_count = 0
+        """How many guests it has had. One that comes back from suspension is not another."""
+        self.started_at = 0.0
+        """When its lifetime began, in seconds since 1970."""
+        self._next_started_at: float | None = None
+        self._before_closing: set[asyncio.Task[Any]] = set()
         self._config = config
         self._audit_log = audit_log
         self._factory = factory
@@ -46,7 +59,7 @@ class Lifecycle:
         self._guest: Guest | None = None
         self._template: Template | None = None
         self._isolation: Isolation | None = None
-        self._restore_from: Snapshot | None = None
+        self._restore_from: Snapshot | PackedSnapshot | None = None
         self._latest_snapshot = LatestSnapshot()
         self._provenance: Mapping[str, object] = {}
         self._expires_at = math.inf
@@ -100,6 +113,46 @@ class Lifecycle:
         self._restore_from = snapshot
         self._provenance = provenance
 
+    async def wait_until_settled(self) -> None:
+        """Return once no guest is starting."""
+        while self._state is State.STARTING and self._starting is not None:
+            await asyncio.wait([self._starting])
+
+    def start_over(
+        self,
+        reason: str,
+        snapshot: Snapshot | None,
+        provenance: Mapping[str, object],
+        started_at: float | None,
+    ) -> None:
+        """Give up the guest, which is no loss, and have the next come from `snapshot` or be fresh.
+
+        This now owns the snapshot. `started_at` is for a lifetime that has already begun.
+        """
+        assert self._state is not State.STARTING
+        self.drop_snapshot()
+        self._restore_from = snapshot
+        self._provenance = provenance
+        self._next_started_at = started_at
+        self._latest_snapshot.discard()
+        guest = self._guest
+        if guest is not None and guest.lost:
+            self._emit_end(guest)
+        self._audit_log.emit_end(reason, lost=False)
+        self._guest = None
+        if self._state is not State.NEW:
+            self._set_state(State.LOST)
+        if guest is not None:
+            guest.channel.abort(reason)
+            self.before_closing(guest.close())
+
+    def before_closing(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that the guest must outlast, if the sandbox is closed meanwhile."""
+        task = in_background(work)
+        self._before_closing.add(task)
+        task.add_done_callback(self._before_closing.discard)
+        return task
+
     async def guest(self) -> Guest:
         """The running guest, which is started, restored or replaced first if need be."""
         self.check_open()
@@ -125,6 +178,14 @@ class Lifecycle:
             self.check_open()
             return snapshot.share()
 
+    async def unshared_snapshot(self, guest: Guest) -> Snapshot:
+        """The caller releases it, and no copy is kept. This works while the sandbox is closing."""
+        async with guest.exclusive():
+            self._latest_snapshot.discard()
+            snapshot = (await self._latest_snapshot.update(guest, self.template)).share()
+            self._latest_snapshot.discard()
+            return snapshot
+
     async def suspend(self) -> int | None:
         """Move the guest to disk and return its bytes there; None if it was needed meanwhile."""
         guest = self.running_guest
@@ -143,11 +204,7 @@ class Lifecycle:
             self._set_state(State.SUSPENDED)
             self._audit_log.emit("suspend")
             await guest.close()
-        try:
-            return await in_thread(snapshot.shrink)
-        except FileNotFoundError:
-            # A call has restored it meanwhile.
-            return None
+        return await self._pack(snapshot)
 
     async def close(self) -> None:
         if self._host_pid == os.getpid():
@@ -161,6 +218,34 @@ class Lifecycle:
             self._set_state(State.CLOSED)
             self._closing = in_background(self._close())
         return self._closing
+
+    def drop_snapshot(self) -> None:
+        """Let go of what the next guest was to come from."""
+        if self._restore_from is not None:
+            self._restore_from.release()
+            self._restore_from = None
+
+    async def _pack(self, snapshot: Snapshot) -> int | None:
+        """Swap a suspended guest's snapshot for a checkpoint, which holds only what it changed."""
+        from agent_sandbox._checkpoints.private import PackedSnapshot
+
+        if self._restore_from is not snapshot:
+            return None
+        snapshot.share()
+        try:
+            packed = await PackedSnapshot.of(snapshot)
+        except (SandboxError, OSError) as error:
+            logger.debug("A suspended sandbox keeps its whole snapshot: %s", error)
+            return sum((await in_thread(disk_use, snapshot.folder)).values())
+        finally:
+            snapshot.release()
+        if self._restore_from is not snapshot or self._state is not State.SUSPENDED:
+            # A call has restored it meanwhile.
+            packed.release()
+            return None
+        self.drop_snapshot()
+        self._restore_from = packed
+        return packed.size
 
     def _set_state(self, state: State) -> None:
         """Work that was under way at the close still ends, but changes nothing."""
@@ -202,7 +287,11 @@ class Lifecycle:
         await self._record_start(template, guest)
         self._isolation = template.isolation_of(guest)
         self._provenance = {}
-        self._expires_at = time.monotonic() + (self._config.policy.max_lifetime or math.inf)
+        self.start_count += 1
+        self.started_at = self._next_started_at or time.time()
+        self._next_started_at = None
+        age = max(time.time() - self.started_at, 0)
+        self._expires_at = time.monotonic() + (self._config.policy.max_lifetime or math.inf) - age
         return self._adopt(template, guest)
 
     async def _restore_suspended(self) -> Guest | None:
@@ -225,21 +314,19 @@ class Lifecycle:
         return guest
 
     async def _restore(self) -> tuple[Template, Guest]:
-        snapshot = self._restore_from
-        assert snapshot is not None
-        guest = await self._factory.restore(snapshot)
-        self._release_snapshot()
+        assert self._restore_from is not None
+        snapshot = await self._restore_from.open()
+        try:
+            guest = await self._factory.restore(snapshot)
+        finally:
+            snapshot.release()
+        self.drop_snapshot()
         return snapshot.template, guest
 
     def _give_up_snapshot(self, reason: str) -> None:
-        self._release_snapshot()
+        self.drop_snapshot()
         self.state_loss.record(reason)
         self._audit_log.emit_end(reason, lost=True)
-
-    def _release_snapshot(self) -> None:
-        if self._restore_from is not None:
-            self._restore_from.release()
-            self._restore_from = None
 
     def _adopt(self, template: Template, guest: Guest) -> Guest:
         self._template = template
@@ -262,6 +349,8 @@ class Lifecycle:
 
     async def _close(self) -> None:
         async with self.resources:
+            while self._before_closing:
+                await asyncio.wait(self._before_closing)
             if self._starting is not None:
                 self._starting.cancel()
                 await asyncio.wait([self._starting])
@@ -272,7 +361,7 @@ class Lifecycle:
                     self._latest_snapshot.discard()
             else:
                 self._audit_log.emit_end(self._close_reason or "", lost=False)
-            self._release_snapshot()
+            self.drop_snapshot()
         await self._audit_log.flush()
 
     async def _record_start(self, template: Template, guest: Guest) -> None:

@@ -14,6 +14,7 @@ from agent_sandbox._checkpoints.archive import Save
 from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._checkpoints.trees import ZeroRunDecoder
 from agent_sandbox._client import transfers
+from agent_sandbox._client.state_loss import files_only_notice
 from agent_sandbox._config import arguments, inputs
 from agent_sandbox._config.options import SandboxConfig, SandboxOptions
 from agent_sandbox._files.input_updates import InputsDoNotFit
@@ -32,6 +33,8 @@ async def load(
     requested = SandboxConfig.of(policy, **options)
     with closing(await in_thread(Save, path)) as save:
         config = compatibility.config_for(save, requested, options.get("image"))
+        lacks_memory = not files_only and archive.MEMORY not in save.manifest.parts
+        files_only = files_only or lacks_memory
         backend = None
         if not files_only:
             backend = await in_thread(compatibility.backend_for_memory, save, config)
@@ -46,6 +49,8 @@ async def load(
         except BaseException:
             await session.close()
             raise
+    if lacks_memory:
+        session.state_loss.set_notice(files_only_notice("only its files were saved"))
     return session
 
 

@@ -172,18 +172,48 @@ class Sandbox:
         """
         return run(self._wrap(forking.fork(self._session)))
 
-    def save(self, path: StrPath) -> None:
+    def checkpoint(self) -> str:
+        """Keep the sandbox's variables, files and processes as they are now. It goes on.
+
+        Returns:
+            An unguessable id for `restore`, once the checkpoint is stored. Without a `store`, the
+            checkpoint lasts as long as this sandbox.
+
+        Raises:
+            FileError: The store is full, or cannot be reached. The sandbox is unharmed.
+            SandboxLostError: Its state was lost, so there is nothing to keep.
+        """
+        return run(_checkpoint(self._session))
+
+    def restore(self, checkpoint: str) -> None:
+        """Go to the state of a checkpoint. The sandbox keeps its id, policy and forwards.
+
+        Where the checkpoint's memory cannot be used, its files come back, and the next result has
+        `state_lost`.
+
+        Args:
+            checkpoint: An id from this sandbox, or from any sandbox or tool with the same `store`.
+
+        Raises:
+            InvalidArgumentError: There is no such checkpoint, or the policy hides its inputs.
+            FileError: The store cannot be reached, or the checkpoint is damaged.
+        """
+        run(_restore(self._session, checkpoint))
+
+    def save(self, path: StrPath, *, files_only: bool = False) -> None:
         """Write the sandbox to one file, from which any later process can `load` it. It goes on.
 
         Args:
             path: The file to write, or a folder to write it in. Only an earlier save is replaced.
+            files_only: Leave out the memory and the image. Such a save is small, and works on every
+                backend.
 
         Raises:
-            BackendUnavailableError: Its backend has no snapshots.
+            BackendUnavailableError: Its backend has no snapshots, and `files_only` is not set.
             FileError: The file cannot be written.
             SandboxLostError: Its state was lost, so there is nothing to save.
         """
-        run(_save(self._session, path))
+        run(_save(self._session, path, files_only))
 
     @classmethod
     @lists_options
@@ -268,9 +298,17 @@ class Sandbox:
         """The async form of `fork`."""
         return await arun(self._wrap(forking.fork(self._session)))
 
-    async def asave(self, path: StrPath) -> None:
+    async def acheckpoint(self) -> str:
+        """The async form of `checkpoint`."""
+        return await arun(_checkpoint(self._session))
+
+    async def arestore(self, checkpoint: str) -> None:
+        """The async form of `restore`."""
+        await arun(_restore(self._session, checkpoint))
+
+    async def asave(self, path: StrPath, *, files_only: bool = False) -> None:
         """The async form of `save`."""
-        await arun(_save(self._session, path))
+        await arun(_save(self._session, path, files_only))
 
     @classmethod
     @lists_options
@@ -343,11 +381,23 @@ class Sandbox:
         return self._session.lifecycle
 
 
-async def _save(session: Session, path: StrPath) -> None:
-    # Most programs never save or load, so they do not pay for these imports.
+async def _checkpoint(session: Session) -> str:
+    # Most programs never keep a sandbox's state, so they do not pay for these imports.
+    from agent_sandbox._sandbox import checkpointing
+
+    return await checkpointing.checkpoint(session)
+
+
+async def _restore(session: Session, checkpoint: str) -> None:
+    from agent_sandbox._sandbox import restoring
+
+    await restoring.restore(session, checkpoint)
+
+
+async def _save(session: Session, path: StrPath, files_only: bool) -> None:
     from agent_sandbox._sandbox import saving
 
-    await saving.save(session, path)
+    await saving.save(session, path, files_only)
 
 
 async def _load(

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.inputs import NamedInputs, visible
 from agent_sandbox._config.options import SandboxConfig
@@ -121,6 +122,33 @@ class Session:
         if policy.secrets != self.config.policy.secrets:
             self.config = replace(self.config, policy=policy)
             self.gateway.set_secret_values(policy.secrets)
+
+    async def start_over(
+        self,
+        reason: str,
+        *,
+        snapshot: Snapshot | None = None,
+        inputs: tuple[Path | None, dict[str, str]] = (None, {}),
+        provenance: Mapping[str, object] | None = None,
+        started_at: float | None = None,
+    ) -> None:
+        """Give up the guest once its calls have ended. The next comes from `snapshot`, or is fresh.
+
+        This now owns the snapshot. `inputs` is the folder and the versions of the next guest's.
+        """
+        async with AsyncExitStack() as stack:
+            unused = stack.enter_context(ExitStack())
+            if snapshot is not None:
+                unused.callback(snapshot.release)
+            staged = await self.inputs.linked_copy(*inputs)
+            if guest := self.running_guest:
+                await stack.enter_async_context(guest.exclusive())
+            await self.lifecycle.wait_until_settled()
+            self.check_open()
+            unused.pop_all()
+            self.inputs.replace_with(staged)
+            self.outputs.forget_guest()
+            self.lifecycle.start_over(reason, snapshot, provenance or {}, started_at)
 
     def set_outputs_folder(self, folder: Path | None) -> None:
         self.outputs.set_folder(folder)

@@ -14,7 +14,7 @@ class State(Enum):
     SUSPENDED = "suspended"
     """Its guest is a snapshot on the disk. Any call restores it."""
     LOST = "lost"
-    """Its guest has ended, and its variables and files with it. Any call starts a fresh one."""
+    """Its guest has ended, or was given up for a checkpoint. Any call starts another."""
     CLOSED = "closed"
 
 
@@ -24,7 +24,7 @@ TRANSITIONS: dict[State, set[State]] = {
     State.STARTING: {State.RUNNING, State.NEW, State.SUSPENDED, State.LOST, State.CLOSED},
     State.RUNNING: {State.PAUSED, State.SUSPENDED, State.LOST, State.CLOSED},
     State.PAUSED: {State.RUNNING, State.SUSPENDED, State.LOST, State.CLOSED},
-    State.SUSPENDED: {State.STARTING, State.CLOSED},
+    State.SUSPENDED: {State.STARTING, State.LOST, State.CLOSED},
     State.LOST: {State.STARTING, State.CLOSED},
     State.CLOSED: set(),
 }

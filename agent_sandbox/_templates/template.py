@@ -47,6 +47,8 @@ class Template:
     """None where the backend has no snapshots, and each guest starts afresh."""
     builds: tuple[BuiltEntry, ...]
     """Its entries in the cache. A guest pins them; while there is none, they may be pruned."""
+    base: Path | None = None
+    """The cached snapshot that its guests descend from. A checkpoint holds what differs from it."""
 
     async def restore(self, on_stream: OnStream = None) -> Guest:
         """A guest that has its limits, but none of a sandbox's other settings."""
@@ -105,7 +107,7 @@ def build_template(
         except (BackendUnavailableError, ValueError):
             check([build.path for build in pin.builds], thoroughly=True)
             raise
-        return Template(backend, launcher, resources, snapshot, tuple(pin.builds))
+        return Template(backend, launcher, resources, snapshot, tuple(pin.builds), snapshot)
 
 
 def _cached_snapshot(

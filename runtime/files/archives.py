@@ -1,12 +1,14 @@
-"""The writable folders as a tar stream, for the portable part of a save."""
+"""The writable folders as a tar stream, for the portable part of a save or a checkpoint."""
 
 import errno
 import json
 import os
 import traceback
+import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import BinaryIO, Literal
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._protocol.messages import Done, FileSize, PackFiles, UnpackFiles
@@ -15,7 +17,14 @@ from agent_sandbox._protocol.stream import Stream
 from ..layout import PRIVILEGED, USER_ID, WRITABLE
 from ..pipes import wait_until_readable, write_all
 
+if TYPE_CHECKING:
+    from tarfile import TarFile, TarInfo
+
 _Mode = Literal["rb", "wb"]
+_PAGE = 4096
+# Less than a block of the archive, so that no step goes past a page's start.
+_PADDING = " " * 500
+_MIN_ALIGNED_BYTES = 4 * _PAGE
 
 
 async def pack(stream: Stream, request: PackFiles) -> None:
@@ -38,12 +47,26 @@ def _pack(pipe: BinaryIO) -> None:
     import tarfile
 
     with tarfile.open(fileobj=pipe, mode="w|", bufsize=65536) as tar:
+        align = partial(_aligned, tar)
         for top in WRITABLE:
             for folder, folders, files in os.walk(top):
                 for name in sorted(folders + files):
                     # A background process may have just removed it.
                     with suppress(FileNotFoundError):
-                        tar.add(os.path.join(folder, name), recursive=False)
+                        tar.add(os.path.join(folder, name), recursive=False, filter=align)
+
+
+def _aligned(tar: "TarFile", member: "TarInfo") -> "TarInfo":
+    """Pad a header so that the content starts on a page, which a checkpoint then stores only once.
+
+    That is done for each large file, and for one in some thirty of the others. So a change in one
+    small file's size moves only a few others.
+    """
+    if member.size >= _MIN_ALIGNED_BYTES or zlib.crc32(os.fsencode(member.name)) % 32 == 0:
+        member.pax_headers = {"comment": ""}
+        while (tar.offset + len(member.tobuf(tar.format, tar.encoding, tar.errors))) % _PAGE:
+            member.pax_headers = {"comment": member.pax_headers["comment"] + _PADDING}
+    return member
 
 
 def _unpack(pipe: BinaryIO) -> None:

@@ -212,7 +212,7 @@ class _Session(_compat.SessionBase):
             await files.remove_file(session, _ARCHIVE)
 
         try:
-            await arun(self._running_context().perform(unpack))
+            await arun(self._running_context().perform(unpack, "unpack an archive"))
         except OSError as error:
             raise sdk.WorkspaceArchiveWriteError(path=Path(_ROOT), cause=error) from error
 

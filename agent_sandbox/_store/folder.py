@@ -1,0 +1,164 @@
+"""Objects as files in a folder. File locks keep processes apart, so it needs no server."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from agent_sandbox._atomic import atomic_write
+from agent_sandbox._errors import InvalidArgumentError, SandboxError
+from agent_sandbox._privacy import find_own_exposure, make_private
+from agent_sandbox._store.objects import Listed, Objects, Release, Versioned
+
+_LOCK_SECONDS = 60
+_LOCK_POLL_SECONDS = 0.002
+
+
+class FolderObjects(Objects):
+    poll_seconds = 2.0
+
+    def __init__(self, folder: Path, *, is_temporary: bool = False) -> None:
+        super().__init__(str(folder))
+        self._folder = folder
+        self._is_temporary = is_temporary
+
+    def exists(self, name: str) -> bool:
+        with self._reporting_faults(), suppress(FileNotFoundError):
+            os.stat(self._folder / name)
+            return True
+        return False
+
+    def read_versioned(self, name: str) -> Versioned | None:
+        with self._reporting_faults(), suppress(FileNotFoundError):
+            data = (self._folder / name).read_bytes()
+            return Versioned(data, data)
+        return None
+
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes] | None:
+        with self._reporting_faults(), suppress(FileNotFoundError):
+            pieces = []
+            with open(self._folder / name, "rb") as file:
+                for start, size in ranges:
+                    file.seek(start)
+                    pieces.append(file.read(size))
+            return pieces
+        return None
+
+    def write(self, name: str, content: bytes | Path, *, durably: bool = True) -> None:
+        durably = durably and not self._is_temporary
+        with (
+            self._reporting_faults(),
+            atomic_write(self._prepare(name), 0o600, durably=durably) as file,
+        ):
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                with content.open("rb") as source:
+                    shutil.copyfileobj(source, file)
+
+    def swap(self, name: str, data: bytes, expected: Versioned | None) -> bool:
+        with (
+            self._reporting_faults(),
+            self._lock(name).acquire(_LOCK_SECONDS, poll_interval=_LOCK_POLL_SECONDS),
+        ):
+            if self.read_versioned(name) != expected:
+                return False
+            self.write(name, data, durably=False)
+            return True
+
+    def claim(self, name: str, data: bytes) -> Release | None:
+        with self._reporting_faults():
+            lock = self._lock(name)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                return None
+            try:
+                if self.exists(name):
+                    lock.release()
+                    return None
+                self.write(name, data, durably=False)
+            except BaseException:
+                lock.release()
+                raise
+            return partial(_release_for_good, lock)
+
+    def is_claimed(self, name: str) -> bool:
+        if not self.exists(f"{name}.lock"):
+            return False
+        with self._reporting_faults():
+            try:
+                with self._lock(name).acquire(timeout=0):
+                    return False
+            except Timeout:
+                return True
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        with self._reporting_faults():
+            for parent, _, files in os.walk(self._folder / folder, onerror=_raise_unless_missing):
+                for path in map(Path(parent).joinpath, files):
+                    with suppress(FileNotFoundError):
+                        status = path.stat()
+                        name = path.relative_to(self._folder).as_posix()
+                        yield Listed(name, status.st_size, status.st_mtime)
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._reporting_faults():
+            for name in names:
+                (self._folder / name).unlink(missing_ok=True)
+        folders = {parent for name in names for parent in Path(name).parents[:-2]}
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                (self._folder / folder).rmdir()
+
+    def _connect(self) -> None:
+        with self._reporting_faults():
+            make_private(self._folder)
+            problem = find_own_exposure(self._folder)
+        if problem:
+            raise InvalidArgumentError(
+                f"Another user can write to the store at {self._folder}: {problem}. "
+                "Run `chmod 700` on it, or name a new folder inside it."
+            )
+
+    def _prepare(self, name: str) -> Path:
+        """Make an object's folders, but never the store's own, which may be a lost mount."""
+        path = self._folder / name
+        if not path.parent.is_dir():
+            for parent in reversed(Path(name).parents[:-1]):
+                (self._folder / parent).mkdir(mode=0o700, exist_ok=True)
+        return path
+
+    def _lock(self, name: str) -> BaseFileLock:
+        return FileLock(self._prepare(f"{name}.lock"), mode=0o600, thread_local=False)
+
+    @contextmanager
+    def _reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError:
+            raise
+        except Timeout as error:
+            raise self.fault(errno.EBUSY, f"another process keeps {error.lock_file}") from None
+        except OSError as error:
+            problem = error.strerror or str(error)
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                problem += ". Free some space there, or delete conversations"
+            raise self.fault(error.errno, problem) from error
+
+
+def _release_for_good(lock: BaseFileLock) -> None:
+    """Its object exists, so nobody can claim it again, and the lock file is of no more use."""
+    lock.release()
+    with suppress(OSError):
+        os.unlink(lock.lock_file)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

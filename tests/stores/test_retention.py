@@ -1,0 +1,165 @@
+"""Listing, deleting and collecting, and what a store takes on disk."""
+
+import json
+import os
+import stat
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from agent_sandbox import InvalidArgumentError, Store, scope
+from agent_sandbox._store import store as store_module
+
+
+def files_in(store, folder=""):
+    return [path for path in Path(store.location, folder).rglob("*") if path.is_file()]
+
+
+def age(paths, days):
+    then = time.time() - days * 86_400
+    for path in paths:
+        os.utime(path, (then, then))
+
+
+def test_conversations_are_listed_privately_and_share_only_the_image(worker, make_chat, store):
+    odd_key = "a/../b \udcff\n"
+    worker(make_chat("ann"), "import os; blob = os.urandom(3_000_000)")
+    with scope(odd_key):
+        worker(make_chat(), "1")
+    worker.stop()
+    listed = {conversation.key: conversation for conversation in store.conversations()}
+    assert listed.keys() == {"ann", odd_key}
+    assert listed["ann"].size_bytes > 3_000_000 > listed[odd_key].size_bytes
+    assert datetime.now(UTC) - listed["ann"].updated < timedelta(hours=1)
+    assert len(list(Path(store.location, "shared").iterdir())) == 2
+    for path in [Path(store.location), *Path(store.location).rglob("*")]:
+        assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
+
+
+def test_a_checkpoint_holds_only_what_changed(make_worker, chat, store):
+    def size_after(code):
+        worker = make_worker()
+        assert worker(chat, code).ok
+        worker.stop()
+        return store.conversations()[0].size_bytes
+
+    files = "for name in 'bcd': open(name, 'wb').write(os.urandom(3_000_000))"
+    first = size_after(f"import os; blob = os.urandom(9_000_000); open('a', 'w').close()\n{files}")
+    # The files are in the memory and in the portable archive, and are stored once.
+    assert 18_000_000 < first < 24_000_000
+    assert size_after("open('a', 'w').write('x' * 700)") - first < 1_500_000
+
+
+@pytest.mark.parametrize("is_this_process", [True, False])
+def test_delete_removes_every_byte_and_every_live_copy(
+    make_worker, make_chat, store, eventually, is_this_process
+):
+    ann, bob = make_chat(thread=None), make_chat("bob")
+    worker = make_worker()
+    other = make_worker()
+    with scope("ann", inputs={"upload.txt": b"private"}):
+        worker(ann, "x = 1")
+        other(ann, "x = 2")
+    worker(bob, "x = 3")
+    if not is_this_process:
+        store_module.on_deletion.clear()
+    store.delete("ann")
+    if not is_this_process:
+        eventually(lambda: (worker.pool.stats().live, other.pool.stats().live) == (1, 0))
+    assert (worker.pool.stats().live, other.pool.stats().live) == (1, 0)
+    eventually(lambda: len(list(Path(store.location, "conversations").iterdir())) == 1)
+    assert [conversation.key for conversation in store.conversations()] == ["bob"]
+    with scope("ann"):
+        result = other(ann, "import os; 'x' in globals(), os.listdir('/inputs')")
+    assert (result.value, result.state_lost) == ("(False, [])", True)
+    assert make_worker()(bob, "x").value == "3"
+
+
+def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, store, monkeypatch):
+    monkeypatch.setattr(store._objects, "poll_seconds", 3600)
+    chat = make_chat(marks=None)
+    worker(chat, "x = 1")
+    store_module.on_deletion.clear()
+    store.delete("ann")
+    result = worker(chat, "'x' in globals()")
+    assert (result.value, result.state_lost) == ("False", True)
+    assert "deleted" in result.render()
+
+
+def test_collect_removes_what_has_expired_and_then_its_image(make_worker, make_chat, store):
+    old, recent = make_chat("old"), make_chat("recent")
+    worker = make_worker()
+    worker(old, "1")
+    worker.stop()
+    age(files_in(store), days=31)
+    worker = make_worker()
+    worker(recent, "x = 2")
+    worker.stop()
+    store.collect()
+    assert [conversation.key for conversation in store.conversations()] == ["recent"]
+    worker = make_worker()
+    assert worker(recent, "x").value == "2"
+    worker.stop()
+    age(files_in(store), days=31)
+    Store(store.location, retention_days=32).collect()
+    assert store.conversations()
+    store.collect()
+    assert {path.name for path in files_in(store)} == {"store.json", "collected"}
+
+
+def test_workers_collect_by_themselves(make_worker, make_chat, store, eventually):
+    worker = make_worker()
+    worker(make_chat("old"), "1")
+    worker.stop()
+    eventually(Path(store.location, "collected").exists)
+    age(files_in(store, "conversations"), days=31)
+    Path(store.location, "collected").unlink()
+    make_worker(store=store.location)(make_chat("recent"), "1")
+    eventually(lambda: [conversation.key for conversation in store.conversations()] == ["recent"])
+
+
+def test_a_store_of_a_later_version_is_refused(tmp_path):
+    marker = {"format": "agent-microvm store", "version": 2}
+    (tmp_path / "store.json").write_text(json.dumps(marker))
+    with pytest.raises(InvalidArgumentError, match=r"version 2.*Upgrade"):
+        Store(tmp_path).conversations()
+
+
+def test_a_folder_that_others_can_write_is_refused(tmp_path):
+    tmp_path.chmod(0o777)
+    with pytest.raises(InvalidArgumentError, match="chmod 700"):
+        Store(tmp_path).conversations()
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("", "folder or a URL"),
+        (None, "folder or a URL"),
+        (b"folder", "folder or a URL"),
+        (__file__, "is a file"),
+        ("postgres://host/db", "cannot name a store"),
+        ("s3://", "cannot name a store"),
+        ("s3://key:hunter2@bucket", "Credentials go in the environment"),
+        (Path("s3://bucket"), "as a string"),
+    ],
+)
+def test_a_location_that_cannot_work_is_refused_at_once(location, message):
+    with pytest.raises(InvalidArgumentError, match=message) as raised:
+        Store(location)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("days", [0, -1, float("nan"), "30", None, True])
+def test_retention_must_be_a_positive_number(tmp_path, days):
+    with pytest.raises(InvalidArgumentError, match="retention_days"):
+        Store(tmp_path, retention_days=days)
+
+
+def test_making_a_store_touches_nothing(tmp_path):
+    store = Store(tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    assert store.conversations() == []
+    store.delete("nobody")
