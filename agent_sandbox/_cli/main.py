@@ -14,6 +14,7 @@ from agent_sandbox._cli.mcp_wrap import mcp_wrap
 from agent_sandbox._cli.prepare import prepare
 from agent_sandbox._cli.run import run
 from agent_sandbox._cli.shell import shell
+from agent_sandbox._cli.store import store
 from agent_sandbox._errors import SandboxError
 
 app = typer.Typer(
@@ -32,6 +33,7 @@ app.command()(doctor)
 app.command()(prepare)
 app.command()(audit)
 app.add_typer(images)
+app.add_typer(store)
 
 
 def _show_version(asked: bool) -> None:

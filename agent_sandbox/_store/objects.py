@@ -52,9 +52,12 @@ class Objects(ABC):
             self._check_version(marker)
         self._is_open = True
 
+    def is_present(self) -> bool:
+        return self.exists(_MARKER)
+
     def check_present(self) -> None:
         """Call this before trusting that something is missing: the whole store may be."""
-        if not self.exists(_MARKER):
+        if not self.is_present():
             raise self.fault(None, "it is no longer there. Mount it again, or restart this program")
 
     def fault(self, code: int | None, problem: str) -> FileError:
