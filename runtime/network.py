@@ -86,7 +86,7 @@ class Network:
     def configure(self, settings: NetworkSettings) -> dict[str, str]:
         """Returns the variables that make clients trust the gateway."""
         for address, port, host in settings.listen:
-            self._listen((address, port), OpenConnection(host=host, port=port))
+            self._stand_in_for((address, port), OpenConnection(host=host, port=port))
         is_first = not self._certificates
         if settings.certificates != self._certificates:
             self._certificates = settings.certificates
@@ -99,6 +99,17 @@ class Network:
             with suppress(OSError):
                 system.mount(_BUNDLE, _SYSTEM_BUNDLE, flags=system.BIND)
         return dict.fromkeys(_BUNDLE_VARIABLES, _BUNDLE)
+
+    def _stand_in_for(self, endpoint: _Endpoint, request: OpenConnection) -> None:
+        address, _ = endpoint
+        try:
+            # A restore on gVisor keeps the listener but not its address, so it is added each time.
+            if not address.startswith("127.") and address != "::1":
+                _add_to_loopback(address)
+            self._listen(endpoint, request)
+        except OSError as error:
+            problem = f"the guest cannot stand in for {address}: {error}"
+            raise OSError(error.errno, problem) from None
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -182,19 +193,18 @@ def _loopback_addresses() -> Iterator[str]:
 
 
 def _create_listener(address: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        if not address.startswith("127.") and address != "::1":
-            _add_to_loopback(family, address)
-        listener = socket.create_server((address, port), family=family, backlog=1024)
-    except OSError as error:
-        raise OSError(error.errno, f"the guest cannot stand in for {address}: {error}") from None
+    listener = socket.create_server((address, port), family=_family_of(address), backlog=1024)
     listener.setblocking(False)
     return listener
 
 
-def _add_to_loopback(family: socket.AddressFamily, address: str) -> None:
+def _family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _add_to_loopback(address: str) -> None:
     """Do what `ip address add` does, by a netlink request."""
+    family = _family_of(address)
     packed = socket.inet_pton(family, address)
     prefix_length = 8 * len(packed)
     body = struct.pack("BBBBI", family, prefix_length, _IFA_F_NODAD, 0, _LOOPBACK_INTERFACE)

@@ -195,6 +195,17 @@ def test_an_entry_with_a_port_carries_plain_tcp(online, web, internet, serve, ba
     assert online.run_code(f"talk(*{place}, b'\\0a', b'bc')").text == "ready\n\0ABC"
 
 
+@pytest.mark.contract
+@pytest.mark.needs("addresses", "snapshots")
+def test_a_bare_address_is_still_reached_after_a_fork(make_sandbox, internet, serve):
+    internet.routes["198.51.100.7", 7000] = serve(address="127.0.0.2", handler=Greeter)
+    original = make_sandbox(network=["198.51.100.7:7000"])
+    assert original.run_code(CLIENT).ok
+    with original.fork() as fork:
+        for sandbox in (fork, original):
+            assert sandbox.run_code("talk('198.51.100.7', 7000, b'a')").text == "ready\nA"
+
+
 def test_what_is_sent_after_the_server_has_finished_still_arrives(
     online, web, internet, serve, eventually
 ):
