@@ -1,9 +1,10 @@
 """Facts about this host that more than one backend needs."""
 
+import ctypes
 import os
 import platform
+import re
 import secrets
-import subprocess
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._provision.downloads import Download
-from agent_sandbox._provision.tools import ToolFailed, system_tool
+from agent_sandbox._provision.tools import ToolFailed
 
 _CAP_SYS_ADMIN = 1 << 21
 # These ids lie above the ranges that systemd and /etc/subuid hand out.
@@ -19,12 +20,10 @@ _FIRST_UNUSED_UID = 0x7000_0000
 _UNUSED_UID_COUNT = 0x0800_0000
 _X86_CPU_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "flags")
 _ARM_CPU_FIELDS = ("CPU implementer", "CPU part", "CPU variant", "CPU revision", "Features")
-# For each sysctl: the value that blocks user namespaces, one that allows them, and what to say.
-_USER_NAMESPACE_SYSCTLS = {
-    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0", "AppArmor blocks them"),
-    "kernel.unprivileged_userns_clone": ("0", "1", "they are off for ordinary users"),
-    "user.max_user_namespaces": ("0", "15000", "they are turned off"),
-}
+_CONTAINER_MARKERS = ("/.dockerenv", "/run/.containerenv")
+_CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST")
+# With these arguments, `landlock_create_ruleset` returns Landlock's version.
+_LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
 
 
 def require_linux() -> None:
@@ -67,24 +66,17 @@ def unused_uid() -> int:
     return _FIRST_UNUSED_UID + secrets.randbelow(_UNUSED_UID_COUNT)
 
 
-def user_namespace_problem() -> str | None:
-    """Return why this user cannot have a user namespace, and the remedy, or None if it can."""
-    unshare = system_tool("unshare")
-    if unshare is None:
-        return "`unshare` is missing. Install util-linux."
-    # The kernel reports too many namespaces as "no space left on device", which `run_tool` would
-    # take for a full disk.
-    probe = subprocess.run(
-        [unshare, "--map-root-user", "--mount", "/bin/true"], capture_output=True
-    )
-    if probe.returncode == 0:
-        return None
-    for name, (blocking, allowing, why) in _USER_NAMESPACE_SYSCTLS.items():
-        sysctl = Path("/proc/sys", *name.split("."))
-        if sysctl.exists() and sysctl.read_text().strip() == blocking:
-            return f"it needs user namespaces, and {why}. Run `sudo sysctl -w {name}={allowing}`."
-    error = probe.stderr.decode(errors="replace").strip()
-    return (
-        f"it needs user namespaces, and they are blocked ({error}). Docker's default profile "
-        "does that: start the container with `--privileged`, or run outside it."
-    )
+def kernel_version() -> tuple[int, ...]:
+    """Linux's major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
+def landlock_version() -> int:
+    """The version of Landlock's interface, or 0 if this process cannot use it."""
+    return max(0, int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL))))
+
+
+def is_in_container() -> bool:
+    """Only the choice of a remedy depends on this, since nothing tells it for certain."""
+    has_marker = any(map(os.path.exists, _CONTAINER_MARKERS))
+    return has_marker or any(map(os.environ.get, _CONTAINER_VARIABLES))

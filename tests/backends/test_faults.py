@@ -71,7 +71,7 @@ def test_blocked_user_namespaces_are_named_with_their_remedy():
     assert output.startswith(
         "BackendUnavailableError gVisor cannot start: it needs user namespaces"
     )
-    assert "sysctl -w user.max_user_namespaces" in output
+    assert "echo user.max_user_namespaces=15000 | sudo tee /etc/sysctl.d/" in output
 
 
 @pytest.mark.slow

@@ -87,8 +87,8 @@ def test_firecracker_and_its_jailer_are_downloaded_once(upstream, monkeypatch, m
 def test_runsc_is_downloaded_when_the_one_on_the_path_is_too_old(upstream, tmp_path):
     (tmp_path / "runsc").write_bytes(program("runsc version 0.0~20221219.0"))
     (tmp_path / "runsc").chmod(0o755)
-    upstream(gvisor, program("runsc version release-20250820.0"))
-    assert gvisor.find_runsc().version == "release-20250820.0"
+    upstream(gvisor, program("runsc version release-20260622.0"))
+    assert gvisor.find_runsc().version == "release-20260622.0"
 
 
 def test_a_host_without_debian_downloads_a_kernel(upstream):
@@ -108,17 +108,18 @@ def test_an_arm_host_takes_only_an_arm_kernel(upstream, monkeypatch):
     assert kernel.find_kernel().files["vmlinux"].read_bytes() == image
 
 
-def test_an_arm_host_is_not_given_the_x86_runsc(upstream, monkeypatch):
-    requests = upstream(gvisor, program("runsc version release-20250820.0"))
-    monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    with pytest.raises(BackendUnavailableError, match=r"pinned for aarch64.*AGENT_SANDBOX_RUNSC"):
-        gvisor.find_runsc()
-    assert requests == []
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_each_processor_is_given_its_own_runsc(upstream, monkeypatch, machine):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert gvisor.UPSTREAM[machine].url.endswith(f"/20260622.0/{machine}/runsc")
+    requests = upstream(gvisor, program("runsc version release-20260622.0"))
+    assert gvisor.find_runsc().version == "release-20260622.0"
+    assert requests == ["/release", "/file"]
 
 
 def test_a_download_with_another_hash_is_neither_run_nor_kept(upstream, tmp_path):
     upstream(gvisor, f"#!/bin/sh\n: >{tmp_path}/ran".encode(), pinned=b"the real one")
-    with pytest.raises(BackendUnavailableError, match="does not have the sha512"):
+    with pytest.raises(BackendUnavailableError, match="does not have the sha256"):
         gvisor.find_runsc()
     assert not (tmp_path / "ran").exists()
     assert not list(tmp_path.rglob("runsc"))

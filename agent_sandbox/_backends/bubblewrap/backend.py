@@ -1,6 +1,5 @@
 """Starts guests under `bwrap`, with a socket pair as their standard input."""
 
-import ctypes
 import os
 import platform
 import re
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from agent_sandbox._backends import host, inputs_folder
+from agent_sandbox._backends import host, inputs_folder, namespaces
 from agent_sandbox._backends.base import (
     Backend,
     Launcher,
@@ -40,8 +39,6 @@ from agent_sandbox._supervisor.messages import EnforceProcessLimits
 from agent_sandbox._warnings import warn_once
 
 _VARIABLE = "AGENT_SANDBOX_BWRAP"
-# With these arguments, `landlock_create_ruleset` returns Landlock's version.
-_LANDLOCK_VERSION_CALL = (444, 0, 0, 1)
 
 
 class BubblewrapMachine(Machine, SupervisedLimits):
@@ -111,6 +108,8 @@ class BubblewrapLauncher(Launcher):
         argv += [INIT, "stdio"]
         if self.landlock:
             argv.append("landlock")
+        if unshare := namespaces.own_unshare():
+            argv.insert(0, unshare)  # With no options, it only passes its AppArmor profile on.
         return argv
 
 
@@ -123,12 +122,11 @@ class Bubblewrap(Backend):
 
     def check_host(self) -> None:
         host.require_linux()
-        if problem := host.user_namespace_problem():
+        if problem := namespaces.user_namespace_problem() or namespaces.masked_proc_problem():
             raise BackendUnavailableError(problem)
 
     def capabilities_here(self) -> Capabilities:
-        major_and_minor = re.findall(r"\d+", platform.release())[:2]
-        if tuple(map(int, major_and_minor)) >= (5, 14):
+        if host.kernel_version() >= (5, 14):
             return self.capabilities
         why = "before Linux 5.14, it counts all of a user's processes. Use a newer kernel."
         return self.capabilities.without({Capability.PROCESS_LIMIT: why})
@@ -157,8 +155,7 @@ def _find_bwrap() -> tuple[Path, str]:
 @cache
 def _has_landlock() -> bool:
     """Version 1 does not count, as it would forbid moving a file from one folder to another."""
-    version = ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL))
-    if version >= 2:
+    if host.landlock_version() >= 2:
         return True
     warn_once(
         "Bubblewrap's guests have namespaces and seccomp, but no Landlock. That needs Linux 5.19 "

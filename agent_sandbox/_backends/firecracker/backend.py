@@ -39,6 +39,19 @@ def _pack_drives(rootfs: RootFS, entry: Path) -> None:
     (entry / "identity").write_text(os.urandom(8).hex())
 
 
+def _kvm_remedy(device_group: int) -> str:
+    """Owning the device holds at once and until a reboot. The group holds from the next login."""
+    if host.is_in_container():
+        return f"Start the container with `--device /dev/kvm --group-add {device_group}`."
+    user = f'"$(id -nu {os.geteuid()})"'
+    steps = [f"sudo usermod -aG kvm {user}", f"sudo chown {os.geteuid()} /dev/kvm"]
+    if device_group == 0:
+        rule = 'KERNEL=="kvm", GROUP="kvm", MODE="0660"'
+        add_rule = f"echo '{rule}' | sudo tee /etc/udev/rules.d/65-kvm-group.rules"
+        steps = ["sudo groupadd -rf kvm", add_rule, *steps]
+    return f"Run `{' && '.join(steps)}`. That holds at once, and after a reboot."
+
+
 class Firecracker(SnapshotBackend):
     name = "firecracker"
     title = "Firecracker"
@@ -69,10 +82,8 @@ class Firecracker(SnapshotBackend):
                 "bare-metal host; in a container, pass `--device /dev/kvm`."
             )
         if not os.access("/dev/kvm", os.R_OK | os.W_OK):
-            raise BackendUnavailableError(
-                "this user may not open /dev/kvm. "
-                "Run `sudo usermod -aG kvm $USER`, and log in again."
-            )
+            remedy = _kvm_remedy(os.stat("/dev/kvm").st_gid)
+            raise BackendUnavailableError(f"this user may not open /dev/kvm. {remedy}")
 
     def provision(self) -> str:
         binaries, kernel = find_binaries(), find_kernel()

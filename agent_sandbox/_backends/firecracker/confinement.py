@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from agent_sandbox._backends import host
+from agent_sandbox._backends import host, namespaces
 from agent_sandbox._backends.firecracker.binary import Binaries
 from agent_sandbox._warnings import warn_once
 
@@ -58,9 +58,11 @@ class Namespaces(Confinement):
         os.link(self._binaries.firecracker, self.root / "firecracker")
         (self.root / "dev").mkdir()
         (self.root / "dev/kvm").touch()
-        enter = 'mount --bind /dev/kvm dev/kvm && exec unshare --user --root=. /firecracker "$@"'
-        namespaces = ("--map-root-user", "--mount", "--net", "--ipc")
-        return ["unshare", *namespaces, "sh", "-c", enter, "sh", *_ARGUMENTS]
+        unshare = namespaces.unshare()
+        outer = ("--map-root-user", "--mount", "--net", "--ipc")
+        mount_kvm = ("sh", "-c", 'mount --bind /dev/kvm dev/kvm && exec "$@"', "sh")
+        inner = ("--user", "--root=.")
+        return [unshare, *outer, *mount_kvm, unshare, *inner, "/firecracker", *_ARGUMENTS]
 
 
 class SeccompOnly(Confinement):
@@ -76,7 +78,7 @@ def best_confinement(binaries: Binaries) -> type[Confinement]:
             "Firecracker's `jailer` is not beside it or on the PATH, so each VMM runs in "
             "namespaces but keeps root's user id. Put the jailer there."
         )
-    if problem := host.user_namespace_problem():
+    if problem := namespaces.user_namespace_problem():
         warn_once(f"Each Firecracker VMM has only its seccomp filter. For a jail, {problem}")
         return SeccompOnly
     return Namespaces

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent_sandbox._backends import host, inputs_folder
+from agent_sandbox._backends import host, inputs_folder, namespaces
 from agent_sandbox._backends.base import (
     Freezable,
     Launcher,
@@ -18,7 +18,8 @@ from agent_sandbox._backends.base import (
     SupervisedLimits,
 )
 from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
-from agent_sandbox._backends.gvisor.binary import Runsc, find_runsc
+from agent_sandbox._backends.gvisor.binary import RELEASE, Runsc, find_runsc
+from agent_sandbox._backends.gvisor.faults import known_fault
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._cache.cache import digest, file_fingerprints
 from agent_sandbox._errors import BackendUnavailableError
@@ -29,6 +30,7 @@ from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import SEND_BYTES, ByteStream, SocketStream
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 from agent_sandbox._supervisor.messages import EnforceKernelLimits
+from agent_sandbox._warnings import warn_once
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
 _FLAGS = ("--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups")
@@ -51,7 +53,11 @@ _GUEST_ROOT_CAPABILITIES = [
 # As root we turn that access off, which also runs gVisor's kernel as `nobody`. An ordinary user has
 # only one user id to map, which rules that out, so the folder is made read-only on the host's side.
 _MOUNT_INPUTS_READ_ONLY = 'mount --bind -o ro inputs inputs && exec "$@"'
-_WITHOUT_ROOT = ("unshare", "--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
+_WITHOUT_ROOT = ("--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
+# From this release on, runsc makes do with a masked /proc.
+_ACCEPTS_MASKED_PROC = "20241104"
+# From this one on, it saves the guest's network as a whole.
+_RESTORES_ANY_CONNECTION = "20250603"
 
 
 class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimits):
@@ -114,6 +120,16 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
     def set_frozen(self, frozen: bool) -> None:
         self.process.set_frozen(frozen)
 
+    async def close_and_read_log(self) -> str:
+        log = await super().close_and_read_log()
+        kernel_crashed = '"containerManager.Restore" failed: EOF' in log
+        if kernel_crashed and self._launcher.runsc.is_before(_RESTORES_ANY_CONNECTION):
+            log += (
+                "\nThis gVisor cannot restore a guest that had a connection to a bare IP address "
+                f"in the minute before. If that is so here, name the host, or use gVisor {RELEASE}."
+            )
+        return log
+
     async def _runsc(self, *arguments: str) -> None:
         command = supervisor().spawn(self._launcher.command(*arguments, _CONTAINER), self.folder)
         try:
@@ -125,7 +141,7 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
 
     def _oci_config(self) -> dict[str, object]:
         capability_sets = ("bounding", "effective", "permitted")
-        namespaces = ("pid", "network", "ipc", "uts", "mount")
+        kinds = ("pid", "network", "ipc", "uts", "mount")
         return {
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
@@ -146,7 +162,7 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
                     "options": ["rbind", "ro", "nosuid"],
                 },
             ],
-            "linux": {"namespaces": [{"type": kind} for kind in namespaces]},
+            "linux": {"namespaces": [{"type": kind} for kind in kinds]},
         }
 
 
@@ -172,7 +188,7 @@ class GVisorLauncher(Launcher):
     def command(self, *arguments: str) -> list[str | Path]:
         if self.as_root:
             return [self.runsc.path, *_FLAGS, "--directfs=false", *arguments]
-        return [*_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
+        return [namespaces.unshare(), *_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
 
 
 class GVisor(SnapshotBackend):
@@ -191,15 +207,17 @@ class GVisor(SnapshotBackend):
 
     def check_host(self) -> None:
         host.require_linux()
-        if problem := host.user_namespace_problem():
+        if problem := namespaces.user_namespace_problem():
             raise BackendUnavailableError(problem)
 
     def provision(self) -> str:
         runsc = find_runsc()
-        return f"runsc {runsc.version} at {runsc.path}"
+        found = f"runsc {runsc.version} at {runsc.path}"
+        fault = known_fault(runsc)
+        return f"{found} ({fault})" if fault else found
 
     def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
-        return GVisorLauncher(find_runsc(), build_rootfs(image), host.is_real_root())
+        return GVisorLauncher(_runsc_for_guests(), build_rootfs(image), host.is_real_root())
 
     def snapshot_conditions(self) -> dict[str, str]:
         runsc = find_runsc()
@@ -210,7 +228,16 @@ class GVisor(SnapshotBackend):
         }
 
     def reopen(self, root: Path) -> Launcher:
-        return GVisorLauncher(find_runsc(), RootFS("", root, ()), host.is_real_root())
+        return GVisorLauncher(_runsc_for_guests(), RootFS("", root, ()), host.is_real_root())
+
+
+def _runsc_for_guests() -> Runsc:
+    runsc = find_runsc()
+    if runsc.is_before(_ACCEPTS_MASKED_PROC) and (problem := namespaces.masked_proc_problem()):
+        raise BackendUnavailableError(f"{problem} Or use gVisor {RELEASE}, which needs none.")
+    if fault := known_fault(runsc):
+        warn_once(fault)
+    return runsc
 
 
 BACKEND = GVisor()

@@ -14,15 +14,21 @@ from agent_sandbox._provision import debian
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
-# No hash of the aarch64 build is on record, so there it comes from the PATH or from Debian.
+# This is the last release that is one file.
+RELEASE = "20260622.0"
 UPSTREAM = {
-    "x86_64": Download(
-        "https://storage.googleapis.com/gvisor/releases/release/20250820.0/x86_64/runsc",
-        "sha512",
-        "d6c12a4cb4f714bfcba6fd6611ad4ca73fd88dce790a083d2ceda807cd7e074c"
-        "0131d5dd2a3490399e8be91feed9afe450793e9708dacddc4afc99ee6e5c3d2e",
+    machine: Download(
+        f"https://storage.googleapis.com/gvisor/releases/release/{RELEASE}/{machine}/runsc",
+        "sha256",
+        sha256,
     )
+    for machine, sha256 in {
+        "x86_64": "f18a948bf9c8bbb54eb998549a3a8d719a1c7de2efbe8fdd2ff0ee5fecd06f19",
+        "aarch64": "62eee121f8c188e347c428acc96f111568ede3be37b906046b6f28bbe2cc40c0",
+    }.items()
 }
+# Releases from July 2026 until this one still carry a copy of what is in their `gvisor-bin`.
+_NEEDS_ITS_FOLDER = "20260914"
 _MIN_VERSION = "20240729"
 _VARIABLE = "AGENT_SANDBOX_RUNSC"
 
@@ -31,6 +37,15 @@ _VARIABLE = "AGENT_SANDBOX_RUNSC"
 class Runsc:
     path: Path
     version: str
+
+    @property
+    def date(self) -> str | None:
+        """Its release's day, as YYYYMMDD. A build from source may not say."""
+        match = re.search(r"20\d{6}", self.version)
+        return match[0] if match else None
+
+    def is_before(self, date: str) -> bool:
+        return self.date is not None and self.date < date
 
 
 def find_runsc() -> Runsc:
@@ -61,13 +76,24 @@ def _checked(path: Path) -> Runsc:
     match = re.match(r"runsc version (\S+)", output)
     if match is None:
         raise ToolFailed(f"{path} is not runsc")
-    version = match[1]
-    date = re.search(r"20\d{6}", version)
-    if date and date[0] < _MIN_VERSION:
+    runsc = Runsc(path, match[1])
+    if runsc.is_before(_MIN_VERSION):
         raise ToolFailed(
-            f"{path} is version {version}, and the oldest that works is {_MIN_VERSION}"
+            f"{path} is version {runsc.version}, and the oldest that works is {_MIN_VERSION}"
         )
-    return Runsc(path, version)
+    if runsc.date and runsc.date >= _NEEDS_ITS_FOLDER:
+        _require_its_folder(runsc)
+    return runsc
+
+
+def _require_its_folder(runsc: Runsc) -> None:
+    """gVisor's kernel is a program of its own there, which runsc looks for beside itself."""
+    folder = runsc.path.resolve().with_name("gvisor-bin")
+    if not (folder / "gvisor_sentry").is_file():
+        raise ToolFailed(
+            f"{runsc.path} is version {runsc.version}, which needs the `gvisor-bin` folder of its "
+            f"release beside it. Unpack the whole release into {folder.parent}"
+        )
 
 
 def _download(entry: Path) -> None:
