@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from agent_sandbox import _gevent
+from agent_sandbox._errors import raise_if_out_of_files
 from agent_sandbox._protocol.event_loop import new_event_loop
 
 T = TypeVar("T")
@@ -34,11 +36,19 @@ class NoMoreThreads(RuntimeError):
 def core_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _loop_lock:
-        if _loop is None:
-            _loop = new_event_loop()
-            thread = partial(contextvars.Context().run, _loop.run_forever)
-            threading.Thread(target=thread, name="agent-sandbox", daemon=True).start()
-        return _loop
+        if _loop is not None:
+            return _loop
+        loop = _gevent.new_event_loop() if _gevent.is_active() else new_event_loop()
+        _loop = loop
+    # Under gevent, starting a thread lets other greenlets run, so no lock may be held.
+    thread = partial(contextvars.Context().run, _run_forever, loop)
+    threading.Thread(target=thread, name="agent-sandbox", daemon=True).start()
+    return loop
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    with _gevent.own_asyncio_state():
+        loop.run_forever()
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
@@ -53,7 +63,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     with _PortalCall(work, on_this_thread, lambda: jobs.put(None)) as call:
         while job := _next_job(jobs):
             job()
-        return call.task.result()
+        return call.result()
 
 
 async def arun(work: Coroutine[Any, Any, T]) -> T:
@@ -73,7 +83,7 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
     ended = asyncio.Event()
     with _PortalCall(work, on_this_loop, signal_end) as call:
         await ended.wait()
-        return call.task.result()
+        return call.result()
 
 
 async def call_on_caller(callback: Callable[..., Any], *arguments: object) -> Any:
@@ -149,6 +159,14 @@ class _PortalCall(Generic[T]):
         if not self._ended:
             self._loop.call_soon_threadsafe(lambda: self.task.cancel())
 
+    def result(self) -> T:
+        try:
+            return self.task.result()
+        except OSError as error:
+            # Nearly any step can meet this limit.
+            raise_if_out_of_files(error)
+            raise
+
     def _start(self) -> None:
         # This runs in a copy of the caller's context, so the caller never sees the value.
         _on_caller.set(self._on_caller)
@@ -181,7 +199,8 @@ def _start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
 
     def work() -> None:
         try:
-            _run_into(outcome, job)
+            with _gevent.own_asyncio_state():
+                _run_into(outcome, job)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -12,9 +12,18 @@ SandboxError
 """
 
 import errno
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+if sys.platform != "win32":
+    import resource
+
+RAISE_FILE_LIMIT = (
+    "Raise the limit on open files with `ulimit -n 4096`, systemd's `LimitNOFILE=4096` or "
+    "Docker's `--ulimit nofile=4096`."
+)
 _CHECK_THE_PATH = "Check the path and its permissions."
 
 
@@ -91,8 +100,29 @@ def host_file_error(error: OSError, doing: str, remedy: str = _CHECK_THE_PATH) -
     """A bare OSError from the host's file system, as one that says what was going on."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         remedy = "Free some space on that disk."
+    if file_limit_remedy := _out_of_files_remedy(error.errno):
+        # Neither the task nor the path is at fault.
+        return file_error(error.errno, f"{os.strerror(error.errno or 0)}. {file_limit_remedy}")
     where = f" ({error.filename})" if error.filename else ""
     return file_error(error.errno, f"Cannot {doing}: {error.strerror or error}{where}. {remedy}")
+
+
+def _out_of_files_remedy(code: int | None) -> str | None:
+    """If the error number means that no more files can be opened, say which limit to raise."""
+    if code == errno.ENFILE:
+        return "The whole host is out of them: raise the sysctl `fs.file-max`."
+    if code != errno.EMFILE:
+        return None
+    if sys.platform == "win32":
+        return "Close some files or sandboxes."
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return f"This process may have {soft} open. Close some files or sandboxes. {RAISE_FILE_LIMIT}"
+
+
+def raise_if_out_of_files(error: OSError) -> None:
+    """Raise a FileError in place of a bare OSError that means no more files can be opened."""
+    if not isinstance(error, SandboxError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        raise host_file_error(error, "open a file or a socket") from error
 
 
 @contextmanager

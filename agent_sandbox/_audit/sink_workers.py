@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from agent_sandbox import _gevent
 from agent_sandbox._bridge import after_fork
 
 T = TypeVar("T")
@@ -20,12 +21,12 @@ def submit(key: Hashable, job: Callable[[], T]) -> Future[T]:
     """Run the job on the worker for `key`, after the jobs that are already queued there."""
     future: Future[T] = Future()
     with _lock:
-        if key not in _queues:
-            _start_worker(key)
-        if key in _queues:
-            _queues[key].put((future, job))
-            return future
-    _run(future, job)  # The process is exiting, and no worker could be started.
+        needs_worker = key not in _queues
+        jobs = _queues.setdefault(key, queue.SimpleQueue())
+        jobs.put((future, job))
+    # Under gevent, starting a thread lets other greenlets run, so no lock may be held.
+    if needs_worker:
+        _start_worker(key, jobs)
     return future
 
 
@@ -37,19 +38,26 @@ def drain(timeout: float) -> None:
     wait(last_jobs, timeout)
 
 
-def _start_worker(key: Hashable) -> None:
-    jobs: _Jobs = queue.SimpleQueue()
+def _start_worker(key: Hashable, jobs: _Jobs) -> None:
     thread = threading.Thread(
         target=_work, args=(key, jobs), name="agent-sandbox-audit", daemon=True
     )
     try:
         thread.start()
-        _queues[key] = jobs
-    except RuntimeError:  # Python 3.12 refuses to start a thread while it exits.
+    except RuntimeError as error:
+        with _lock:
+            del _queues[key]
+        while not jobs.empty():
+            future, job = jobs.get()
+            if threading.main_thread().is_alive():
+                future.set_exception(error)
+            else:  # Python 3.12 refuses to start a thread while it exits.
+                _run(future, job)
         if threading.main_thread().is_alive():
             raise
 
 
+@_gevent.own_asyncio_state()
 def _work(key: Hashable, jobs: _Jobs) -> None:
     while True:
         try:

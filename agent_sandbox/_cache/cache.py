@@ -8,9 +8,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -47,11 +47,8 @@ class BuildContext:
     """Whether the block has added an entry to the cache."""
 
 
-class _ThreadState(threading.local):
-    context: BuildContext | None = None
-
-
-this_thread = _ThreadState()
+# A `threading.local` made before gevent patches would be shared by all of its threads.
+current_build: ContextVar[BuildContext | None] = ContextVar("agent_sandbox.build", default=None)
 
 
 @dataclass(frozen=True)
@@ -147,8 +144,8 @@ def cached(kind: str, key: str, build: Callable[[Path], object], label: str = ""
         if not entry.is_dir():
             _build(entry, build, label)
         with suppress(FileNotFoundError):  # Another process has just pruned it, so build it again.
-            if this_thread.context:
-                this_thread.context.pin.add(BuiltEntry.at(entry))
+            if context := current_build.get():
+                context.pin.add(BuiltEntry.at(entry))
             return entry
 
 
@@ -156,7 +153,7 @@ def _build(entry: Path, build: Callable[[Path], object], label: str) -> None:
     from filelock import FileLock
 
     kind = entry.parent.name
-    context = this_thread.context
+    context = current_build.get()
     if context and kind in _KINDS_BUILT_FROM_TREES:
         check(pinned.path for pinned in context.pin.builds)
     with writing_cache(), FileLock(f"{entry}.lock"):

@@ -2,10 +2,13 @@
 
 import os
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from agent_sandbox._errors import raise_if_out_of_files
 
 _Listing = list[tuple[str, os.stat_result]]
 
@@ -38,13 +41,22 @@ class Checksums:
         return _content(entry, listing) == self.content
 
 
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """What cannot be read counts as damage, unless the fault is this process's limit."""
+    try:
+        yield
+    except OSError as error:
+        raise_if_out_of_files(error)
+
+
 def _listing(entry: Path) -> _Listing:
     """List the entry's files. Folders are left out, since a backend may add a mount point."""
     found = []
     pending = [str(entry)]
     prefix = len(str(entry)) + 1
     while pending:
-        with suppress(OSError), os.scandir(pending.pop()) as members:
+        with _unless_unreadable(), os.scandir(pending.pop()) as members:
             for member in members:
                 if member.is_dir(follow_symlinks=False):
                     pending.append(member.path)
@@ -67,7 +79,7 @@ def _content(entry: Path, listing: _Listing) -> int:
     for name, _ in listing:
         checksum = zlib.crc32(os.fsencode(f"{name}\0"), checksum)
         path = entry / name
-        with suppress(OSError):
+        with _unless_unreadable():
             if path.is_symlink():
                 checksum = zlib.crc32(os.fsencode(os.readlink(path)), checksum)
             elif path.is_file():

@@ -99,6 +99,16 @@ class Pin:
                     os.close(lock.fd)
 
 
+def was_deleted(build: BuiltEntry) -> bool:
+    """Whether a pinned entry is gone from the disk. One that was only renamed still serves."""
+    with _locks.mutex:
+        lock = _locks.open.get(build)
+        try:
+            return lock is not None and os.fstat(lock.fd).st_nlink == 0
+        except OSError:  # This is how NFS says so.
+            return True
+
+
 @contextmanager
 def lock_if_unpinned(entry: Path) -> Iterator[bool]:
     """Yield whether the entry is unpinned. If so, pinning it blocks until the block ends."""

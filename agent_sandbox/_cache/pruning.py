@@ -113,16 +113,16 @@ def shrink(to_bytes: float, *, spare_seconds: float = 0) -> list[Entry]:
 @contextmanager
 def building() -> Iterator[Pin]:
     """Pin each entry that this thread asks for in the block, and prune afterwards if any is new."""
-    if cache.this_thread.context is not None:
-        yield cache.this_thread.context.pin
+    if outer := cache.current_build.get():
+        yield outer.pin
         return
     limit = size_limit()
     context = cache.BuildContext(Pin())
-    cache.this_thread.context = context
+    cache.current_build.set(context)
     try:
         yield context.pin
     finally:
-        cache.this_thread.context = None
+        cache.current_build.set(None)
         try:
             if context.added and limit < math.inf:
                 for entry in shrink(limit, spare_seconds=_GRACE_SECONDS):

@@ -143,6 +143,8 @@ async def _write(guest: Guest, into: Path) -> None:
         return
     if guest.lost:
         raise await guest.lose("its snapshot failed")
+    if isinstance(failure, OSError) and failure.errno in (errno.EMFILE, errno.ENFILE):
+        raise failure
     if disk_full := disk_full_error(str(failure)):
         raise disk_full
     raise file_error(errno.EIO, f"Cannot snapshot the sandbox: {_describe(failure)}.")

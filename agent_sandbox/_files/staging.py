@@ -1,5 +1,6 @@
 """A sandbox's own copy of its inputs, on the host, and the way from there into a running guest."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.inputs import NamedInputs, is_executable
+from agent_sandbox._errors import file_error
 from agent_sandbox._files.input_copies import Index, InputUpdate, copy_inputs, index_of, plan_update
 from agent_sandbox._protocol.messages import AddInputFile, AddInputFolder, PublishInputs
 from agent_sandbox._supervisor.client import new_private_folder
@@ -24,6 +26,10 @@ class StagedInputs:
         self._guest_may_differ = False
         """True after an update that was cut short, so that the next one sends every file."""
 
+    @property
+    def were_deleted(self) -> bool:
+        return self.folder is not None and not self.folder.is_dir()
+
     def own_folder(self) -> Path:
         if self.folder is None:
             self.folder = new_private_folder()
@@ -34,6 +40,12 @@ class StagedInputs:
         self._pending |= inputs
 
     async def stage_pending(self) -> None:
+        if self.were_deleted:
+            raise file_error(
+                errno.ENOENT,
+                "This sandbox's copy of its inputs was deleted from the host's cache. "
+                "Make a new sandbox.",
+            )
         if self._pending:
             await self.stage(self._pending)
             self._pending = {}

@@ -22,6 +22,7 @@ from agent_sandbox._pool.request import Group, LeaseRequest
 from agent_sandbox._pool.suspension import Suspender
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.states import State
+from agent_sandbox._templates.template import CACHE_DELETED
 from agent_sandbox._templates.warm_pool import WarmPool
 
 WAIT_SECONDS = 60.0
@@ -178,9 +179,14 @@ class Leases:
 
     def _find(self, request: LeaseRequest) -> Lease | None:
         lease = self._by_key.get(request.key)
-        if lease is None or lease.request.policy == request.policy:
+        if lease is None:
+            return None
+        if lease.request.policy != request.policy:
+            reason = "its policy was changed"
+        elif lease.session.inputs.were_deleted:
+            reason = CACHE_DELETED
+        else:
             return lease
-        reason = "its policy was changed"
         self.unregister(lease, reason)
         if not lease.borrowers:
             self.close_lease(lease, reason)

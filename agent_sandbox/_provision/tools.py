@@ -10,7 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from agent_sandbox import _settings
-from agent_sandbox._errors import BackendUnavailableError, SandboxError, file_error
+from agent_sandbox._errors import (
+    BackendUnavailableError,
+    SandboxError,
+    file_error,
+    raise_if_out_of_files,
+)
 
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 _WATCH_SECONDS = 0.1
@@ -67,6 +72,7 @@ def run_tool(
     try:
         process = subprocess.Popen(argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
+        raise_if_out_of_files(error)
         raise ToolFailed(f"{argv[0]} cannot be run: {error.strerror}") from None
     deadline = time.monotonic() + timeout
     unsent = feed or None

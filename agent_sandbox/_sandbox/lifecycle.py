@@ -105,6 +105,8 @@ class Lifecycle:
         self.check_open()
         with self.activity:
             if guest := self.running_guest:
+                self.template.end_if_deleted(guest)
+            if guest := self.running_guest:
                 return guest
             if self._state is not State.STARTING:
                 self._audit_log.note_caller()

@@ -1,5 +1,7 @@
 """Why a guest did not start, and the one policy on trying again."""
 
+import errno
+import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -7,7 +9,13 @@ from agent_sandbox._backends.base import Backend, Machine, MachineFailed
 from agent_sandbox._cache.cache import DamagedEntryError
 from agent_sandbox._client.deadlines import DeadlineMissed
 from agent_sandbox._client.guest import GuestRefused
-from agent_sandbox._errors import BackendUnavailableError, SandboxError, SandboxLostError
+from agent_sandbox._errors import (
+    RAISE_FILE_LIMIT,
+    BackendUnavailableError,
+    SandboxError,
+    SandboxLostError,
+    file_error,
+)
 from agent_sandbox._protocol.stream import ChannelBroken
 from agent_sandbox._provision.tools import disk_full_error
 
@@ -49,6 +57,10 @@ async def explain_start_failure(
         cause = "it did not answer in time"
     if disk_full := disk_full_error(f"{cause} {log}"):
         return disk_full
+    if os.strerror(errno.EMFILE).lower() in f"{cause} {log}".lower():
+        return file_error(
+            errno.EMFILE, f"Cannot start a guest: too many open files. {RAISE_FILE_LIMIT}"
+        )
     summary = f"{what} ({cause}). Run `agent-sandbox doctor`."
     # What the guest program itself refused, it would refuse again.
     is_transient = has_worked_before and not isinstance(error, GuestRefused)

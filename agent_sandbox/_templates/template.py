@@ -5,7 +5,7 @@ A backend without snapshots has a template too, from which each guest starts afr
 
 import asyncio
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from agent_sandbox._backends.base import (
@@ -17,7 +17,7 @@ from agent_sandbox._backends.base import (
 )
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._cache.cache import cached, check, digest, progress
-from agent_sandbox._cache.pins import BuiltEntry, Pin
+from agent_sandbox._cache.pins import BuiltEntry, Pin, was_deleted
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._client.calls import Call
 from agent_sandbox._client.deadlines import (
@@ -36,6 +36,7 @@ from agent_sandbox._templates.failures import START_FAILURES, explain_start_fail
 
 # Whatever the first calls would load, open or specialise is in the snapshot after this many.
 _WARM_UP_CALLS = 20
+CACHE_DELETED = "its files were deleted from the host's cache"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,23 @@ class Template:
 
     def isolation_of(self, guest: Guest) -> Isolation:
         return guest.machine.isolation or self.backend.isolation or "shared-kernel"
+
+    def root_was_deleted(self) -> bool:
+        """Ask only while one of its guests runs. It costs one system call."""
+        if self._root_build is not None:
+            return was_deleted(self._root_build)
+        return self.launcher.root is not None and not self.launcher.root.exists()
+
+    def end_if_deleted(self, guest: Guest) -> None:
+        """A guest without its files fails as if the code were wrong. A microVM holds them open."""
+        if self.backend.isolation != "microvm" and self.root_was_deleted():
+            guest.channel.abort(CACHE_DELETED)
+
+    @cached_property
+    def _root_build(self) -> BuiltEntry | None:
+        root = self.launcher.root
+        holders = (build for build in self.builds if root and root.is_relative_to(build.path))
+        return next(holders, None)
 
     async def _start_guest(self, on_stream: OnStream) -> Guest:
         machine = self.launcher.machine(self.resources)

@@ -12,7 +12,7 @@ from agent_sandbox._errors import SandboxError
 from agent_sandbox._policy import Policy
 from agent_sandbox._protocol.messages import WarmUp
 from agent_sandbox._templates.selection import TemplateKey, restore, template_for
-from agent_sandbox._templates.template import Template, run_trivial_calls
+from agent_sandbox._templates.template import CACHE_DELETED, Template, run_trivial_calls
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -32,6 +32,9 @@ class _Group:
     filling: asyncio.Task[None] | None = None
 
     def drop_lost_guests(self) -> None:
+        for template, guest in self.ready:
+            if template.root_was_deleted() or not guest.machine.folder.is_dir():
+                guest.channel.abort(CACHE_DELETED)
         self.ready = [(template, guest) for template, guest in self.ready if not guest.lost]
 
     async def close(self) -> None:

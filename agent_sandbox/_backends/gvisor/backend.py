@@ -18,6 +18,7 @@ from agent_sandbox._backends.base import (
     SupervisedLimits,
 )
 from agent_sandbox._backends.capabilities import LIMITS, Capabilities, Capability
+from agent_sandbox._backends.gvisor import file_limit
 from agent_sandbox._backends.gvisor.binary import RELEASE, Runsc, find_runsc
 from agent_sandbox._backends.gvisor.faults import known_fault
 from agent_sandbox._bridge import in_thread, run_to_completion
@@ -180,12 +181,14 @@ class GVisorLauncher(Launcher):
             file_fingerprints([self.runsc.path]),
             self.as_root,
             host.cpu(),
+            *file_limit.flags(),
         )
 
     def machine(self, resources: Resources) -> Machine:
         return GVisorMachine(self, resources)
 
     def command(self, *arguments: str) -> list[str | Path]:
+        arguments = (*file_limit.flags(), *arguments)
         if self.as_root:
             return [self.runsc.path, *_FLAGS, "--directfs=false", *arguments]
         return [namespaces.unshare(), *_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
@@ -209,6 +212,7 @@ class GVisor(SnapshotBackend):
         host.require_linux()
         if problem := namespaces.user_namespace_problem():
             raise BackendUnavailableError(problem)
+        file_limit.check()
 
     def provision(self) -> str:
         runsc = find_runsc()
