@@ -16,7 +16,7 @@ _SWITCHES = {
     "user.max_user_namespaces": ("15000", "they are turned off"),
     "kernel.unprivileged_userns_clone": ("1", "they are off for ordinary users"),
 }
-_CONTAINER_REMEDY = "Start the container with the options in docs/hosts.md#in-a-container."
+_CONTAINER_DOCS = "docs/hosts.md#in-a-container"
 
 
 def unshare() -> Path:
@@ -45,7 +45,7 @@ def masked_proc_problem() -> str | None:
     covered = [p for p in mount_points if p.startswith("/proc/") and not p.endswith("binfmt_misc")]
     if not covered or _try_namespaces("--pid", "--fork", "--mount-proc") is None:
         return None
-    remedy = _CONTAINER_REMEDY
+    remedy = _container_remedy("systempaths=unconfined")
     if not host.is_in_container():
         remedy = "In a systemd unit, turn off ProtectKernelTunables and the like, which do that."
     return (
@@ -75,29 +75,51 @@ def _explain(error: str) -> str:
             command = f"echo {name}={allowing} | sudo tee {file} && sudo sysctl -p {file}"
             return f"{why}. {where} `{command}`."
     # A filter refuses the system call itself. Ubuntu's AppArmor fails a later step.
-    is_filtered = "Seccomp:\t2" in _read("self/status")
-    if is_filtered and "unshare failed: Operation not permitted" in error:
-        if in_container:
-            return f"the container's seccomp profile blocks them. {_CONTAINER_REMEDY}"
+    has_filter = "Seccomp:\t2" in _read("self/status")
+    is_filtered = has_filter and "unshare failed: Operation not permitted" in error
+    if in_container:
+        return _explain_in_container(error, is_filtered)
+    if is_filtered:
         return (
             "a seccomp filter on this process blocks them. In a systemd unit, remove "
             "RestrictNamespaces, and allow @mount in any SystemCallFilter."
         )
-    profile, _, mode = _read("self/attr/current").partition(" (")
-    if mode.startswith("enforce"):
-        remedy = _CONTAINER_REMEDY if in_container else "Allow `userns` and `mount` in it."
-        return f"the AppArmor profile {profile} blocks them ({error}). {remedy}"
+    if profile := _enforced_profile():
+        return f"the AppArmor profile {profile} blocks them. Allow `userns` and `mount` in it."
     if _sysctl(_APPARMOR_SYSCTL) == "1":
-        if in_container:
-            return f"the host's AppArmor blocks them in this container. {_CONTAINER_REMEDY}"
-        return (
-            f"AppArmor blocks them. To allow them to this user alone, run `{_apparmor_remedy()}`."
-        )
-    remedy = _CONTAINER_REMEDY if in_container else "Run it outside any chroot or other sandbox."
-    return f"they are blocked ({error}). {remedy}"
+        return f"AppArmor blocks them. To allow them to this user, run `{_allow_this_user()}`."
+    return f"they are blocked ({error}). Run it outside any chroot or other sandbox."
 
 
-def _apparmor_remedy() -> str:
+def _explain_in_container(error: str, is_filtered: bool) -> str:
+    """The remedy covers every obstacle that can be seen, so that one restart is enough."""
+    profile = _enforced_profile()
+    host_is_restricted = _sysctl(_APPARMOR_SYSCTL) == "1"
+    if is_filtered:
+        cause = "the container's seccomp profile blocks them"
+    elif profile:
+        cause = f"the AppArmor profile {profile} blocks them"
+    elif host_is_restricted:
+        cause = "the host's AppArmor blocks them"
+    else:
+        return f"they are blocked ({error}). See {_CONTAINER_DOCS}."
+    options = ["seccomp=docker/seccomp.json"] if is_filtered else []
+    if host_is_restricted:
+        # There an unconfined container gets no namespaces either.
+        name = "agent-sandbox-container"
+        remedy = _container_remedy(*options, f"apparmor={name}")
+        return f"{cause}. On its host, run `{_add_profile(name, name)}`. {remedy}"
+    if profile:
+        options.append("apparmor=unconfined")
+    return f"{cause}. {_container_remedy(*options)}"
+
+
+def _container_remedy(*security_options: str) -> str:
+    options = " ".join(f"--security-opt {option}" for option in security_options)
+    return f"Start the container with `{options}`, as in {_CONTAINER_DOCS}."
+
+
+def _allow_this_user() -> str:
     """A profile for the system's `unshare`, or for runsc, would give namespaces to every user.
 
     So it names a copy that only this user can run. What that copy starts inherits the profile.
@@ -105,13 +127,20 @@ def _apparmor_remedy() -> str:
     uid = os.geteuid()
     program = _own_unshare_path()
     name = f"agent-sandbox-{uid}"
-    profile = f"abi <abi/4.0>, profile {name} {program} flags=(unconfined) {{ userns, }}"
-    steps = (
-        f"sudo install -D -o {uid} -m 500 {system_tool('unshare')} {program}",
-        f"echo '{profile}' | sudo tee /etc/apparmor.d/{name}",
-        f"sudo apparmor_parser -r /etc/apparmor.d/{name}",
-    )
-    return " && ".join(steps)
+    copy = f"sudo install -D -o {uid} -m 500 {system_tool('unshare')} {program}"
+    return f"{copy} && {_add_profile(name, f'{name} {program}')}"
+
+
+def _add_profile(file_name: str, header: str) -> str:
+    """The commands that load a profile which allows user namespaces, now and at each boot."""
+    profile = f"abi <abi/4.0>, profile {header} flags=(unconfined) {{ userns, }}"
+    file = f"/etc/apparmor.d/{file_name}"
+    return f"echo '{profile}' | sudo tee {file} && sudo apparmor_parser -r {file}"
+
+
+def _enforced_profile() -> str | None:
+    profile, _, mode = _read("self/attr/current").partition(" (")
+    return profile if mode.startswith("enforce") else None
 
 
 def _own_unshare_path() -> Path:

@@ -105,20 +105,29 @@ def test_the_program_with_that_profile_starts_the_guest(
     assert re.search("--api-sock|--platform=systrap|--seccomp", log.read_text())
 
 
+OUR_FILTER = "seccomp=docker/seccomp.json"
+OUR_PROFILE = "apparmor=agent-sandbox-container"
+
+
 @pytest.mark.parametrize(
-    ("error", "proc", "cause"),
+    ("error", "proc", "cause", "options"),
     [
-        (FILTERED, DOCKER | UBUNTU, "the container's seccomp profile"),
-        (NO_MOUNTS, DOCKER | UBUNTU, "the AppArmor profile docker-default"),
-        (NO_CAPABILITIES, SECCOMP | UBUNTU, "the host's AppArmor"),
-        (FILTERED, {}, f"they are blocked ({FILTERED})"),
+        (FILTERED, SECCOMP, "the container's seccomp", [OUR_FILTER]),
+        (FILTERED, DOCKER, "the container's seccomp", [OUR_FILTER, "apparmor=unconfined"]),
+        (FILTERED, DOCKER | UBUNTU, "the container's seccomp", [OUR_FILTER, OUR_PROFILE]),
+        (NO_MOUNTS, DOCKER, "the AppArmor profile docker-default", ["apparmor=unconfined"]),
+        (NO_CAPABILITIES, SECCOMP | UBUNTU, "the host's AppArmor", [OUR_PROFILE]),
+        (FILTERED, {}, f"they are blocked ({FILTERED})", []),
     ],
 )
-def test_a_container_is_told_what_blocks_it_even_on_ubuntu(blocked_host, error, proc, cause):
+def test_a_container_is_told_what_blocks_it_even_on_ubuntu(
+    blocked_host, error, proc, cause, options
+):
     problem = blocked_host(error, proc, in_container=True)
     assert problem.startswith(f"it needs user namespaces, and {cause}")
+    assert re.findall(r"--security-opt ([^ `]+)", problem) == options
+    assert ("profile agent-sandbox-container flags" in problem) == (OUR_PROFILE in options)
     assert problem.endswith("docs/hosts.md#in-a-container.")
-    assert "sudo" not in problem
 
 
 def test_a_service_with_a_filter_is_not_taken_for_a_container(blocked_host):

@@ -146,7 +146,8 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         return {
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
-            "root": {"path": str(self._launcher.root), "readonly": True},
+            # Newer builds refuse to mount on a path that has a symbolic link in it.
+            "root": {"path": str(self._launcher.root.resolve()), "readonly": True},
             "process": {
                 "args": [INIT, "stdio"],
                 "cwd": "/",
@@ -238,7 +239,7 @@ class GVisor(SnapshotBackend):
 def _runsc_for_guests() -> Runsc:
     runsc = find_runsc()
     if runsc.is_before(_ACCEPTS_MASKED_PROC) and (problem := namespaces.masked_proc_problem()):
-        raise BackendUnavailableError(f"{problem} Or use gVisor {RELEASE}, which needs none.")
+        raise BackendUnavailableError(f"{problem} Or use gVisor {RELEASE}, which accepts that.")
     if fault := known_fault(runsc):
         warn_once(fault)
     return runsc
