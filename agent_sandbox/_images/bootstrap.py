@@ -1,105 +1,133 @@
-"""Makes a Debian system through mmdebstrap, from the host's own release and mirror."""
+"""Makes a Debian system: an apt downloads and verifies it, and its own dpkg installs it."""
 
-import getpass
 import os
 import platform
+import shutil
+import urllib.request
 from pathlib import Path
 
-from agent_sandbox._cache.cache import cached, digest, progress
-from agent_sandbox._errors import ImageError
-from agent_sandbox._images.origins import Debian
-from agent_sandbox._images.runtime import recipes_digest
+from agent_sandbox._cache.cache import cached, digest, file_fingerprints, progress
+from agent_sandbox._errors import ImageError, InvalidArgumentError
+from agent_sandbox._images.confinement import run_confined
+from agent_sandbox._images.oci import file_base
+from agent_sandbox._images.origins import Debian, OciFile, OciReference, oci_origin
+from agent_sandbox._images.registry.pull import registry_base
+from agent_sandbox._images.runtime import recipes_digest, runtime_folder
 from agent_sandbox._images.tree import Tree
 from agent_sandbox._images.unpacking import Unpacker
 from agent_sandbox._provision import debian
-from agent_sandbox._provision.tools import SYSTEM_PATH, ToolFailed, run_tool, system_tool
+from agent_sandbox._provision.tools import ToolFailed, run_tool
 
-_EXCLUDED_PATHS = (
-    "/usr/share/man/*",
-    "/usr/share/info/*",
-    "/usr/share/locale/*",
-    "/usr/share/doc/*",
-)
-_OPTIONS = (
-    # Maintainer scripts run in their own namespaces, and without root, under their own user ids.
-    "--mode=unshare",
-    "--variant=essential",
-    "--format=tar",
-    '--aptopt=Acquire::Retries "2"',
-    *(f"--dpkgopt=path-exclude={pattern}" for pattern in _EXCLUDED_PATHS),
-    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
-    # update-alternatives needs these folders for its links to manual pages.
-    "--dpkgopt=path-include=/usr/share/man/man[0-9]",
-)
-# These reveal the host's name, its name servers, and its mirror's address and password.
-_HOST_SPECIFIC_PATHS = (
-    "/etc/hostname",
-    "/etc/resolv.conf",
-    "/etc/apt/sources.list",
-    "/etc/apt/sources.list.d",
-)
+_APT_IMAGE_VARIABLE = "AGENT_SANDBOX_DEBIAN_IMAGE"
+_DEFAULT_APT_IMAGE = OciReference("debian:13-slim")
+_FOLDER_IN_APT_IMAGE = "/download"
+_MAX_ERROR_CHARACTERS = 1500
 
 
 def debian_base(origin: Debian) -> Path:
     """Return the cache entry of a Debian system, building it if necessary."""
-    release = debian.codename()
-    if release is None:
-        raise ImageError(
-            "it takes its release and mirror from the host, which is not Debian. Build the image "
-            "with Docker or Podman, and use Image.from_oci."
-        )
+    apt_image = _apt_image()
 
     def build(entry: Path) -> None:
-        archive = entry / "system.tar"
-        _bootstrap(release, origin.apt, archive)
-        with archive.open("rb") as layer:
-            Unpacker(entry / "tree").apply(layer)
-        archive.unlink()
-        for path in _HOST_SPECIFIC_PATHS:
-            Tree(entry / "tree", merged_usr=False).remove(path)
+        work = entry / "work"
+        work.mkdir()
+        try:
+            root = _download(origin.apt, apt_image, work)
+            progress(f"Installing {', '.join(['Debian', *origin.apt])} into an image")
+            _install(root, work / "system.tar")
+            with (work / "system.tar").open("rb") as layer:
+                Unpacker(entry / "tree").apply(layer)
+        finally:
+            # A package may leave a folder that its owner cannot enter.
+            run_tool("/bin/chmod", "-R", "u+rwX", work, accept=(0, 1))
+            shutil.rmtree(work)
         (entry / "environment.json").write_text("{}")
 
-    recipe = recipes_digest("bootstrap", "unpacking")
-    return cached("bases", digest(recipe, release, platform.machine(), sorted(origin.apt)), build)
+    recipe = [recipes_digest("bootstrap", "unpacking"), _script("download"), _script("install")]
+    source = [debian.codename(), str(apt_image)]
+    archive = file_fingerprints([apt_image.path] if isinstance(apt_image, OciFile) else [])
+    key = digest(recipe, source, archive, platform.machine(), sorted(origin.apt))
+    return cached("bases", key, build)
 
 
-def _bootstrap(release: str, packages: tuple[str, ...], archive: Path) -> None:
-    mmdebstrap = system_tool("mmdebstrap")
-    if mmdebstrap is None:
-        raise ImageError("it needs `mmdebstrap`. Run `sudo apt-get install mmdebstrap`.")
-    if os.geteuid() != 0:
-        _check_subordinate_ids()
-    progress(f"Installing {', '.join([f'Debian {release}', *packages])} into an image")
-    includes = [f"--include={name}" for name in packages]
+def _apt_image() -> OciFile | OciReference | None:
+    """Return the image whose apt knows the release, mirror and keys, or None for the host's apt."""
+    configured = os.environ.get(_APT_IMAGE_VARIABLE)
+    if not configured:
+        return None if debian.codename() else _DEFAULT_APT_IMAGE
     try:
-        run_tool(
-            mmdebstrap,
-            *_OPTIONS,
-            *includes,
-            release,
-            str(archive),
-            "-",  # The list of apt sources comes from stdin.
-            feed=debian.sources(release).encode(),
-            cwd=Path("/"),
-            env={"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8", **debian.proxies()},
-        )
+        return oci_origin(configured)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{_APT_IMAGE_VARIABLE}: {error}") from None
+
+
+def _download(
+    packages: tuple[str, ...], apt_image: OciFile | OciReference | None, work: Path
+) -> Path:
+    """Return the root of a system that holds its packages, none of which is installed yet."""
+    try:
+        if apt_image is None:
+            return _download_on_host(packages, work)
+        return _download_in_image(packages, apt_image, work)
     except ToolFailed as error:
         raise ImageError(
-            f"Check that {release}'s main component has these packages, that the mirror can be "
-            f"reached, and that this host allows new namespaces. {error}"
+            "Check that Debian's main component has these packages, and that the mirror can be "
+            f"reached. {_last_output(error)}"
         ) from None
 
 
-def _check_subordinate_ids() -> None:
-    user = getpass.getuser()
+def _download_on_host(packages: tuple[str, ...], work: Path) -> Path:
+    progress("Downloading Debian's packages")
+    debian.configure(work, work, debian.host_sources())
+    run_tool("/bin/sh", "-c", _script("download"), "sh", work, *packages, env=debian.environment())
+    return work / "root"
 
-    def has_range(file: Path) -> bool:
-        lines = file.read_text().splitlines() if file.exists() else []
-        return any(line.partition(":")[0] in (user, str(os.geteuid())) for line in lines)
 
-    files = (Path("/etc/subuid"), Path("/etc/subgid"))
-    if not (system_tool("newuidmap") and all(map(has_range, files))):
+def _download_in_image(
+    packages: tuple[str, ...], apt_image: OciFile | OciReference, work: Path
+) -> Path:
+    tree = Tree(work / "apt", merged_usr=False)
+    shutil.copytree(_tree_with_apt(apt_image), tree.root, symlinks=True)
+    for settings in map(Path, ("/etc/hosts", "/etc/resolv.conf")):
+        if settings.exists():
+            tree.copy(settings)
+    tree.remove(_FOLDER_IN_APT_IMAGE)
+    debian.configure(tree.resolve(_FOLDER_IN_APT_IMAGE), Path(_FOLDER_IN_APT_IMAGE), sources=None)
+    proxies = {f"{kind}_proxy": url for kind, url in urllib.request.getproxies().items()}
+    progress("Downloading Debian's packages")
+    command = ("/bin/sh", "-c", _script("download"), "sh", _FOLDER_IN_APT_IMAGE, *packages)
+    run_confined(tree.root, *command, online=True, env=proxies)
+    return tree.resolve(f"{_FOLDER_IN_APT_IMAGE}/root")
+
+
+def _tree_with_apt(image: OciFile | OciReference) -> Path:
+    try:
+        base = file_base(image) if isinstance(image, OciFile) else registry_base(image)
+        if not Tree(base / "tree").is_executable("/usr/bin/apt-get"):
+            raise ImageError("it has no apt-get.")
+    except ImageError as error:
         raise ImageError(
-            f"without root it needs `newuidmap`, and a range of ids for {user} in /etc/subuid and "
-            "/etc/subgid. Install uidmap, and see --add-subuids and --add-subgids in `man usermod`."
-        )
+            f"its packages are downloaded by the apt in {image}, but {error} "
+            f"{_APT_IMAGE_VARIABLE} can name another image of Debian, or an archive of one."
+        ) from None
+    return base / "tree"
+
+
+def _install(root: Path, archive: Path) -> None:
+    try:
+        with archive.open("wb") as output:
+            run_confined(root, "/bin/sh", "-c", _script("install"), output=output)
+    except ToolFailed as error:
+        raise ImageError(
+            "a package failed to install. Its scripts have no network, and no user but root. If "
+            "it needs more, build the image with Docker or Podman, and use Image.from_oci. "
+            f"{_last_output(error)}"
+        ) from None
+
+
+def _script(name: str) -> str:
+    return (runtime_folder() / f"recipes/debian/{name}.sh").read_text()
+
+
+def _last_output(error: ToolFailed) -> str:
+    return error.stderr.strip()[-_MAX_ERROR_CHARACTERS:] or str(error)

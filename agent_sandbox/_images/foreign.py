@@ -18,7 +18,7 @@ from agent_sandbox._images.origins import Debian, OciFile, Origin
 from agent_sandbox._images.packages import packages_layer
 from agent_sandbox._images.pip import add_pip_commands, pip_layer, pip_runs_on
 from agent_sandbox._images.python import Python
-from agent_sandbox._images.registry import registry_base
+from agent_sandbox._images.registry.pull import registry_base
 from agent_sandbox._images.toolkit import PRIVATE
 from agent_sandbox._images.tree import Tree
 
@@ -64,6 +64,7 @@ class ForeignSystem:
                 command=self._image_python.command,
                 minor=self._image_python.minor,
                 platform=self._image_python.platform,
+                free_threaded=self._image_python.free_threaded,
             )
 
         self._layers = [toolkit.toolkit_layer()]

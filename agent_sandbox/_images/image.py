@@ -94,9 +94,9 @@ class Image:
         programs: Iterable[str] = (),
         files: _Files | None = None,
     ) -> Self:
-        """Describe a Debian system of the host's release.
+        """Describe a Debian system: the host's release on a Debian host, and Debian 13 elsewhere.
 
-        Building it needs a Debian host with `mmdebstrap`.
+        Building it needs Linux with user namespaces, but neither root nor a system package.
 
         Args:
             apt: Debian packages to install, such as `"gcc"` or `"make=4.3-4.1"`.

@@ -6,14 +6,14 @@ import io
 import json
 import platform
 import re
-import shutil
-import subprocess
+import sys
 import tarfile
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, cast
 
 from agent_sandbox._cache.cache import cached, digest, progress
@@ -21,7 +21,6 @@ from agent_sandbox._errors import ImageError
 from agent_sandbox._images.origins import OciFile
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.unpacking import (
-    CHUNK_BYTES,
     MeteredStream,
     SizeBudget,
     Unpacker,
@@ -35,8 +34,8 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _NAME_ANNOTATIONS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 _GZIP = b"\x1f\x8b"
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_MAX_JSON_BYTES = 8 * 1024 * 1024
-_MAX_LAYERS = 500
+MAX_JSON_BYTES = 8 * 1024 * 1024
+MAX_LAYERS = 500
 MAX_INDEX_DEPTH = 4
 
 
@@ -75,7 +74,7 @@ def unpack(contents: Contents, open_file: Opener, entry: Path) -> None:
             f"it is for {'/'.join(made_for)!r:.80}, and this host needs 'linux/{architecture()}'."
         )
     unpacked_digests = config["rootfs"].get("diff_ids") or []
-    if not len(contents.layers) == len(unpacked_digests) <= _MAX_LAYERS:
+    if not len(contents.layers) == len(unpacked_digests) <= MAX_LAYERS:
         raise ImageError("it has too many layers, or others than its configuration lists.")
     unpacker = Unpacker(entry / "tree")
     packed_budget = SizeBudget()
@@ -85,7 +84,7 @@ def unpack(contents: Contents, open_file: Opener, entry: Path) -> None:
         with reporting_read_errors("a layer"), open_file(name) as file:
             found = MeteredStream(file, packed_budget).digest()
             check_digest(found, packed_digest or found)
-            with _decompressed(file, entry) as layer:
+            with _decompressed(file) as layer:
                 check_digest(unpacker.apply(layer), unpacked_digest)
     variables = (config.get("config") or {}).get("Env") or []
     usable = [text for text in variables if re.fullmatch(r"[^=\0]+=[^\0]*", text)]
@@ -231,30 +230,33 @@ def _blob(descriptor: Any, folder: str) -> str:
 
 def _read_json(open_file: Opener, name: str, expected: str | None = None) -> Any:
     with reporting_read_errors(f"its {name!r:.100}"), open_file(name) as file:
-        data = file.read(_MAX_JSON_BYTES)
+        data = file.read(MAX_JSON_BYTES)
         if expected:
             check_digest(digest_of(data), expected)
         return json.loads(data)
 
 
 @contextmanager
-def _decompressed(file: IO[bytes], scratch: Path) -> Iterator[io.BufferedReader]:
+def _decompressed(file: IO[bytes]) -> Iterator[io.BufferedReader]:
     file.seek(0)
     magic = file.read(4)
     file.seek(0)
     if magic != _ZSTD:
         yield cast(io.BufferedReader, gzip.GzipFile(fileobj=file) if magic[:2] == _GZIP else file)
         return
-    zstd = shutil.which("zstd")
-    if zstd is None:
-        raise ImageError("its layers are compressed with zstd. Install `zstd`.")
-    with tempfile.TemporaryFile(dir=scratch) as copy:
-        shutil.copyfileobj(file, copy, CHUNK_BYTES)
-        copy.seek(0)
-        with subprocess.Popen(
-            [zstd, "--decompress", "--stdout"],
-            stdin=copy,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        ) as process:
-            yield cast(io.BufferedReader, process.stdout)
+    zstd = zstd_module()
+    try:
+        yield zstd.ZstdFile(file)
+    except zstd.ZstdError as error:
+        raise tarfile.ReadError(error) from None
+
+
+def zstd_module() -> ModuleType:
+    name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    try:
+        return import_module(name)
+    except ImportError:
+        raise ImageError(
+            "its layers are compressed with zstd, and this Python was built without that. Use "
+            "another Python, or give an archive from `docker save` or `podman save`."
+        ) from None

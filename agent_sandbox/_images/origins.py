@@ -10,7 +10,7 @@ from agent_sandbox._errors import InvalidArgumentError
 
 _REFERENCE = re.compile(
     r"(?P<repository>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
-    r"(?::\w[\w.-]{0,127})?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
 _FILE_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
@@ -18,7 +18,7 @@ _FILE_TRANSPORTS = ("oci", "oci-archive", "docker-archive")
 
 @dataclass(frozen=True)
 class Debian:
-    """The host's release of Debian, with these packages."""
+    """Debian, with these packages."""
 
     apt: tuple[str, ...]
 
@@ -56,6 +56,10 @@ class OciReference:
     @property
     def repository(self) -> str:
         return _REFERENCE.sub(r"\g<repository>", self.text)
+
+    @property
+    def tag(self) -> str:
+        return _REFERENCE.sub(r"\g<tag>", self.text)
 
     @property
     def digest(self) -> str:

@@ -1,19 +1,32 @@
 """The layer of an image's Python packages."""
 
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
-from agent_sandbox._cache.cache import cached, digest, progress
+from agent_sandbox._cache.cache import cached, digest, progress, section
 from agent_sandbox._errors import ImageError
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
-from agent_sandbox._images.tree import Tree
+from agent_sandbox._images.tree import FREE_THREADED, Tree
 from agent_sandbox._provision.pip_config import pip_settings
 from agent_sandbox._provision.tools import ToolFailed, run_tool
+
+# uv asks its interpreter whether wheels must be free-threaded, and has no option for that. It runs
+# `python ... -c CODE`, so this answers in Python's place, with that one fact changed.
+_STAND_IN = """#!/bin/sh
+exec {python} -I -B -c '
+import sys, sysconfig
+sysconfig.get_config_vars()["Py_GIL_DISABLED"] = {free_threaded:d}
+exec(sys.argv[-1])' "$@"
+"""
 
 
 def packages_layer(packages: tuple[str, ...], python: Python) -> Path:
@@ -44,25 +57,28 @@ def install(packages: tuple[str, ...], python: Python, target: Path) -> None:
     if python.platform:
         options += [f"--python-version=3.{python.minor}", f"--python-platform={python.platform}"]
     try:
-        run_tool(
-            find_uv_bin(),
-            "pip",
-            "install",
-            "--python",
-            sys.executable,
-            "--target",
-            target,
-            *options,
-            *packages,
-            cwd=target.parent,
-            env=_uv_environment(),
-        )
+        with _interpreter_for_uv(python) as interpreter:
+            command = ("pip", "install", "--python", interpreter, "--target", target, *options)
+            run_tool(find_uv_bin(), *command, *packages, cwd=target.parent, env=_uv_environment())
     except ToolFailed as error:
         raise ImageError(
             f"Cannot install {', '.join(packages)} into the image. Check the names, that each has "
             "a wheel for its Python, and that the package index can be reached; Image.minimal() "
             f"needs no network. {error}"
         ) from None
+
+
+@contextmanager
+def _interpreter_for_uv(python: Python) -> Iterator[str | Path]:
+    if python.platform is None or python.free_threaded == FREE_THREADED:
+        yield sys.executable
+        return
+    with tempfile.TemporaryDirectory(prefix="python-", dir=section("scratch")) as folder:
+        stand_in = Path(folder, "python")
+        real = shlex.quote(sys.executable)
+        stand_in.write_text(_STAND_IN.format(python=real, free_threaded=python.free_threaded))
+        stand_in.chmod(0o700)
+        yield stand_in
 
 
 def _uv_environment() -> dict[str, str]:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from agent_sandbox._cache.cache import cached, digest, progress
 from agent_sandbox._errors import ImageError
+from agent_sandbox._images.host_tools import find_tools
 from agent_sandbox._images.recipes import Node, Program, R
-from agent_sandbox._images.runtime import recipes_digest, runtime_folder
+from agent_sandbox._images.runtime import recipes_digest
+from agent_sandbox._images.scripts import missing_interpreter, program_behind, shebang
 from agent_sandbox._images.tree import Tree, is_elf
-from agent_sandbox._provision.tools import system_tool
 
 _RECIPES: dict[str, type[Program]] = {"node": Node, "Rscript": R}
-_PYTHONS = ("/usr/bin/python3", "/usr/local/bin/python", "/usr/local/bin/python3")
 
 
 def program_layers(programs: Sequence[str]) -> list[Path]:
@@ -34,7 +34,7 @@ def _find(program: str) -> Path:
         )
     if not os.access(found, os.R_OK):
         raise ImageError(f"The image names the program {found}, which this user cannot read.")
-    return Path(found).resolve()
+    return program_behind(Path(found))
 
 
 def _check_script(name: str, source: Path, other_programs: list[str]) -> None:
@@ -44,24 +44,13 @@ def _check_script(name: str, source: Path, other_programs: list[str]) -> None:
             f"{source} is a script, such as a version manager's shim, and not {name} itself. "
             f"Give the full path of the real {name} in the image's programs."
         )
-    with source.open("rb") as file:
-        line = file.readline(256).decode(errors="replace")
-    words = line[2:].split() if line.startswith("#!") else []
-    if not words:
+    if not shebang(source):
         raise ImageError(
             f"{source} is neither a Linux program nor a script that starts with '#!'. "
             "Add such a line, or put the file in the image's files."
         )
-    tools = filter(system_tool, (runtime_folder() / "recipes/tools.txt").read_text().split())
-    names = [*tools, *other_programs]
-    paths = [f"{folder}/{tool}" for tool in names for folder in ("/bin", "/usr/bin")]
-    available = {*paths, *_PYTHONS}
-    interpreter = words[0]
-    if interpreter in ("/usr/bin/env", "/bin/env"):
-        available |= {Path(path).name for path in available}
-        commands = (word for word in words[1:] if not word.startswith("-") and "=" not in word)
-        interpreter = next(commands, interpreter)
-    if interpreter not in available:
+    interpreter = missing_interpreter(source, [*find_tools(), *other_programs])
+    if interpreter:
         raise ImageError(
             f"{source} is a script for {interpreter}, which the image lacks. Add that to the "
             "image's programs, which go to /usr/bin; for a Python tool, name it in packages."

@@ -17,6 +17,8 @@ class Python:
     minor: int = sys.version_info.minor
     platform: str | None = None
     """The platform's name in uv, or None for the host's Python."""
+    free_threaded: bool = False
+    """Whether the Python of that platform is a build without the GIL."""
     packages: str = SITE_PACKAGES
     scripts: str = "/usr/local/bin"
 

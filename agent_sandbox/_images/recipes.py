@@ -104,7 +104,7 @@ class R(Program):
         tree.write(place, self._settings["Rscript"], executable=True)
         for name in ("Renviron", "ldpaths", "repositories"):
             tree.write(f"{_R_HOME}/etc/{name}", self._settings[name])
-        tree.copy_libraries(self.binaries)
+        tree.copy_libraries(shared_libraries(self.binaries))
         # The C library loads these to convert text, which R needs for Latin-1 files and for PDFs.
         tree.copy_folder(system_library_folder() / "gconv")
         _add_fonts(tree, self._settings["fonts.conf"])

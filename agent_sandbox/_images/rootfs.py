@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agent_sandbox._cache.cache import cached, digest
 from agent_sandbox._cache.pruning import building
@@ -24,6 +25,9 @@ from agent_sandbox._images.runtime import (
 )
 from agent_sandbox._images.tree import SITE_PACKAGES, Tree
 from agent_sandbox._provision.tools import ToolFailed
+
+if TYPE_CHECKING:
+    from agent_sandbox._images.foreign import ForeignSystem
 
 PRELOADED_BY_DEFAULT = ("numpy.random", "pandas", "matplotlib.pyplot")
 
@@ -69,12 +73,18 @@ def build_rootfs(image: Image) -> RootFS:
         raise ImageError(f"Cannot build the image: {error}") from None
 
 
-def _stack(image: Image) -> RootFS:
-    # This is imported late to keep it out of the package's import time.
+def _system_of(image: Image) -> "_HostSystem | ForeignSystem":
+    if image._origin is None:
+        return _HostSystem(image)
+    # This is imported late, so that only these images pay for it.
     from agent_sandbox._images.foreign import ForeignSystem
 
+    return ForeignSystem(image, image._origin)
+
+
+def _stack(image: Image) -> RootFS:
     own_files = files_identity(image)
-    system = ForeignSystem(image, image._origin) if image._origin else _HostSystem(image)
+    system = _system_of(image)
 
     def build(entry: Path) -> None:
         tree = system.assemble(entry / "tree")

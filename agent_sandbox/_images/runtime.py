@@ -27,7 +27,7 @@ def runtime_folder() -> Path:
 
 def recipes_digest(*modules: str) -> str:
     """Hash the source of the modules that build a layer, so that changing them rebuilds it."""
-    files = [Path(__file__).with_name(f"{name}.py") for name in ("tree", *modules)]
+    files = [Path(__file__).parent / f"{name}.py" for name in ("tree", *modules)]
     if "recipes" in modules:
         files += sorted(runtime_folder().glob("recipes/r/*"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

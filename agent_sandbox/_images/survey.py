@@ -18,6 +18,7 @@ class FoundPython:
     command: str
     minor: int
     platform: str
+    free_threaded: bool
     site: str
     has_pip: bool
     venv_settings: str | None
@@ -42,8 +43,10 @@ def examine_python(tree: Tree, command: str) -> FoundPython | None:
     libraries = []
     for folder in ("lib", "lib64"):
         for name in tree.names_in(f"{prefix}/{folder}"):
-            match = re.fullmatch(r"python3\.(\d\d?)", name)
-            if not match or posixpath.basename(real) not in (name, "python3", "python"):
+            match = re.fullmatch(r"python3\.(\d\d?)t?", name)
+            # conda's free-threaded program has no "t" in its name, though its folder has.
+            names = (name, name.removesuffix("t"), "python3", "python")
+            if not match or posixpath.basename(real) not in names:
                 continue
             library = f"{prefix}/{folder}/{name}"
             if tree.has_folder(f"{library}/asyncio"):
@@ -53,17 +56,20 @@ def examine_python(tree: Tree, command: str) -> FoundPython | None:
     if len(minors) != 1 or not head.startswith(b"\x7fELF"):
         return None
     minor, stdlib = libraries[0]
+    versioned = posixpath.basename(stdlib)
     if minor < MIN_PYTHON_MINOR:
         return None
     if home:
-        sites = [f"{environment}/lib/python3.{minor}/site-packages"]
+        sites = [f"{environment}/lib/{versioned}/site-packages"]
     elif b"dist-packages" in tree.read(f"{stdlib}/site.py"):  # Debian and Ubuntu patch site.py.
-        sites = [f"/usr/local/lib/python3.{minor}/dist-packages", "/usr/lib/python3/dist-packages"]
+        sites = [f"/usr/local/lib/{versioned}/dist-packages", "/usr/lib/python3/dist-packages"]
     else:
-        sites = [f"{stdlib}/site-packages", f"{prefix}/lib/python3.{minor}/site-packages"]
+        sites = [f"{stdlib}/site-packages", f"{prefix}/lib/{versioned}/site-packages"]
     has_pip = any(tree.has_folder(f"{site}/pip") for site in sites)
     wheels = _wheel_platform(tree, head)
-    return FoundPython(command, minor, wheels, sites[0], has_pip, settings if home else None)
+    free_threaded = versioned.endswith("t")
+    venv_settings = settings if home else None
+    return FoundPython(command, minor, wheels, free_threaded, sites[0], has_pip, venv_settings)
 
 
 def _wheel_platform(tree: Tree, program_head: bytes) -> str:

@@ -4,17 +4,11 @@ import sys
 from pathlib import Path
 
 from agent_sandbox._cache.cache import cached, digest
-from agent_sandbox._errors import ImageError
-from agent_sandbox._images.base import (
-    base_layer,
-    extension_modules,
-    host_interpreter,
-    wheel_libraries,
-)
+from agent_sandbox._images.base import base_layer, wheel_libraries
+from agent_sandbox._images.host_python import host_interpreter, python_libraries
+from agent_sandbox._images.patchelf import patchelf, use_libraries_in
 from agent_sandbox._images.runtime import recipes_digest, runtime_folder
-from agent_sandbox._images.tree import PYTHON_NAME, STDLIB, Tree, shared_libraries
-from agent_sandbox._provision import debian
-from agent_sandbox._provision.tools import ToolFailed, run_tool, system_tool
+from agent_sandbox._images.tree import PYTHON_NAME, STDLIB, Tree, is_loader, system_libraries
 
 PRIVATE = "/.sandbox"
 _PREFIX = f"{PRIVATE}/host"
@@ -29,46 +23,45 @@ def toolkit_layer() -> Path:
     customize = (runtime_folder() / "recipes/sitecustomize.py").read_text()
 
     def build(entry: Path) -> None:
-        patchelf = _patchelf()
         tree = Tree(entry)
-        stdlib = base / STDLIB.lstrip("/")
-        programs = {PYTHON: host_interpreter(), BASH: base / "usr/bin/bash"}
-        modules = {f"{_STDLIB}/lib-dynload/{p.name}": p for p in stdlib.glob("lib-dynload/*.so")}
-        found = {path.name: path for path in wheel_libraries()}
-        found |= shared_libraries([*programs.values(), *extension_modules(), *found.values()])
-        libraries = {f"{_PREFIX}/lib/{Path(name).name}": path for name, path in found.items()}
-        loader = next(place for place in libraries if Path(place).name.startswith("ld-"))
-        Tree(tree.place(_STDLIB)).merge(stdlib)
+        _add_python(tree, base / STDLIB.lstrip("/"))
         tree.write(f"{_STDLIB}/sitecustomize.py", customize)
-        for place, source in (programs | modules | libraries).items():
-            tree.copy(source, place)
-
-        # A program's RPATH overrides LD_LIBRARY_PATH and applies to every library that it loads,
-        # unless that library has a RUNPATH. So our libraries lose theirs, and the libraries that a
-        # wheel might need are loaded when Python starts.
-        others = [place for place in modules | libraries if place != loader]
-        run_tool(patchelf, "--remove-rpath", *map(tree.resolve, [*others, *programs]))
-        # OpenMP is left out: it reads its settings when it loads, and the code may set them first.
-        ahead = [p.name for p in wheel_libraries() if not p.name.startswith("libgomp")]
-        needed = [word for name in ahead for word in ("--add-needed", name)]
-        run_tool(patchelf, *needed, tree.resolve(PYTHON))
-        for program in map(tree.resolve, programs):
-            run_tool(patchelf, "--force-rpath", "--set-rpath", f"{_PREFIX}/lib", program)
-            run_tool(patchelf, "--set-interpreter", loader, program)
+        # bash has a folder of its own, since Python may bring other builds of the same libraries.
+        bash = base / "usr/bin/bash"
+        tree.copy(bash, BASH)
+        _bundle(tree, BASH, f"{_PREFIX}/lib/bash", system_libraries([bash]), modules=[])
         tree.make_world_readable()
 
     return cached("layers", digest(recipes_digest("toolkit"), base.name, customize), build)
 
 
-def _patchelf() -> Path:
-    def unpack(entry: Path) -> None:
-        with debian.archive() as archive:
-            archive.unpack("patchelf", entry)
+def _add_python(tree: Tree, stdlib: Path) -> None:
+    Tree(tree.place(_STDLIB)).merge(stdlib)
+    modules = {f"{_STDLIB}/lib-dynload/{p.name}": p for p in stdlib.glob("lib-dynload/*.so")}
+    # The merged files are the base layer's own, so those that are to change are copied.
+    for place, source in modules.items():
+        tree.copy(source, place)
+    tree.copy(host_interpreter(), PYTHON)
 
-    try:
-        installed = system_tool("patchelf")
-        return installed or cached("programs", digest("patchelf"), unpack) / "usr/bin/patchelf"
-    except ToolFailed as error:
-        raise ImageError(
-            f"`patchelf` is missing and cannot be fetched: {error}. Install it."
-        ) from None
+    # The libraries that a wheel might need are loaded when Python starts. OpenMP is left out: it
+    # reads its settings when it loads, and the code may set them first.
+    for_wheels = {path.name: path for path in wheel_libraries()}
+    early = [name for name in for_wheels if not name.startswith("libgomp")]
+    patchelf(*(word for name in early for word in ("--add-needed", name)), tree.resolve(PYTHON))
+    libraries = for_wheels | system_libraries(for_wheels.values()) | python_libraries()
+    _bundle(tree, PYTHON, f"{_PREFIX}/lib", libraries, modules=list(modules))
+
+
+def _bundle(
+    tree: Tree, program: str, folder: str, libraries: dict[str, Path], modules: list[str]
+) -> None:
+    """Copy a program's libraries and loader to `folder`, and make it use those alone."""
+    loaded = list(modules)
+    for name, source in libraries.items():
+        place = f"{folder}/{Path(name).name}"
+        tree.copy(source, place)
+        if is_loader(name):
+            patchelf("--set-interpreter", place, tree.resolve(program))
+        else:
+            loaded.append(place)
+    use_libraries_in(folder, tree.resolve(program), map(tree.resolve, loaded))

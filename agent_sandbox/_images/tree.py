@@ -6,14 +6,17 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from agent_sandbox._errors import ImageError
 from agent_sandbox._provision.tools import SYSTEM_PATH, run_tool
 
-PYTHON_NAME = f"python{sys.version_info.major}.{sys.version_info.minor}"
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+# A free-threaded Python looks for its standard library in a folder whose name ends in "t".
+PYTHON_NAME = f"python3.{sys.version_info.minor}{'t' if FREE_THREADED else ''}"
 STDLIB = f"/usr/local/{sys.platlibdir}/{PYTHON_NAME}"
 SITE_PACKAGES = f"{STDLIB}/site-packages"
 # In the guest these are links into /usr, as on every current distribution.
@@ -147,12 +150,11 @@ class Tree:
                 elif path.is_file():
                     self.copy(path, destination)
 
-    def copy_libraries(self, binaries: Iterable[Path]) -> None:
-        """Put the shared libraries of these host files where the guest's loader looks first."""
+    def copy_libraries(self, libraries: Mapping[str, Path]) -> None:
+        """Put shared libraries where the guest's loader looks for those of any program."""
         folder = system_library_folder()
-        for name, path in shared_libraries(binaries).items():
-            is_loader = name.startswith("/") and path.name.startswith("ld-")
-            self.copy(path, name if is_loader else folder / os.path.basename(name))
+        for name, path in libraries.items():
+            self.copy(path, name if is_loader(name) else folder / os.path.basename(name))
 
     def merge(self, layer: Path) -> None:
         """Hard-link a cached layer's files into this tree. Both must be trusted."""
@@ -182,8 +184,17 @@ def remove(path: Path) -> None:
 
 def shared_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
     """Map each needed library's name (or the loader's path) to the first host file found for it."""
-    programs = [path for path in binaries if is_elf(path)]
-    environment = {"PATH": SYSTEM_PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+    return _ldd(binaries, os.environ.get("LD_LIBRARY_PATH", ""))
+
+
+def system_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
+    """The same for the system's own programs, which need nothing from LD_LIBRARY_PATH."""
+    return _ldd(binaries, "")
+
+
+def _ldd(binaries: Iterable[Path], search_path: str) -> dict[str, Path]:
+    programs = [path for path in dict.fromkeys(binaries) if is_elf(path)]
+    environment = {"PATH": SYSTEM_PATH, "LD_LIBRARY_PATH": search_path}
     listing = run_tool("ldd", *programs, env=environment, accept=(0, 1)) if programs else b""
     found: dict[str, Path] = {}
     for name, path in re.findall(r"^\t(?:(\S+) => )?(/.*) \(0x", listing.decode(), re.MULTILINE):
@@ -192,7 +203,19 @@ def shared_libraries(binaries: Iterable[Path]) -> dict[str, Path]:
 
 
 def system_library_folder() -> Path:
-    return shared_libraries([Path("/bin/bash")])["libc.so.6"].parent
+    bash = Path("/bin/bash")
+    libc = system_libraries([bash]).get("libc.so.6") if bash.exists() else None
+    if libc is None:
+        raise ImageError(
+            "Images are made with this host's /bin/bash and glibc, and it lacks one of them, as "
+            "Alpine and NixOS do. Run the application on another system, or in a container of one."
+        )
+    return libc.parent
+
+
+def is_loader(name: str) -> bool:
+    """Whether a key of `shared_libraries` is the path of the dynamic loader."""
+    return name.startswith("/") and os.path.basename(name).startswith("ld-")
 
 
 def is_elf(path: Path) -> bool:

@@ -16,12 +16,14 @@ _CONFIGURATION = """
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
 #clear APT::Update::Post-Invoke-Success;
-Dir::Etc::SourceList "{folder}/sources.list";
-Dir::Etc::SourceParts "/dev/null";
 Dir::State::Lists "{folder}/lists";
 Dir::Cache "{folder}/cache";
 Acquire::Languages "none";
 Acquire::Retries "2";
+"""
+_OWN_SOURCES = """
+Dir::Etc::SourceList "{folder}/sources.list";
+Dir::Etc::SourceParts "/dev/null";
 """
 
 
@@ -48,47 +50,46 @@ class Archive:
         progress(f"Fetching Debian's {package}")
         self.apt("apt-get", "download", package)
         (deb,) = self._folder.glob("*.deb")
-        run_tool("dpkg-deb", "--extract", deb, into, env=_environment())
+        run_tool("dpkg-deb", "--extract", deb, into, env=environment())
         deb.unlink()
 
     def apt(self, program: str, *arguments: str) -> str:
         argv = (program, "-c", str(self._folder / "apt.conf"), *arguments)
-        return run_tool(*argv, cwd=self._folder, env=_environment()).decode()
+        return run_tool(*argv, cwd=self._folder, env=environment()).decode()
 
 
 @contextmanager
 def archive(*, backports: bool = False) -> Iterator[Archive]:
-    release = codename()
-    if release is None:
-        raise ToolFailed("this host is not Debian, whose packages are the other source")
+    sources = host_sources(backports=backports)
     with tempfile.TemporaryDirectory(prefix="apt-", dir=section("scratch")) as name:
         folder = Path(name)
-        for needed in ("lists/partial", "cache/archives/partial"):
-            (folder / needed).mkdir(parents=True)
-        (folder / "sources.list").write_text(sources(release, backports=backports))
-        (folder / "apt.conf").write_text(_CONFIGURATION.format(folder=folder))
+        configure(folder, folder, sources)
         packages = Archive(folder)
         packages.apt("apt-get", "update")
         yield packages
 
 
-def proxies() -> dict[str, str]:
-    """Return the environment variables that give another apt the host's proxy settings."""
-    names = ("http_proxy", "https_proxy", "no_proxy")
-    found = {name: os.environ[name] for name in names if name in os.environ}
-    for scheme in ("http", "https"):
-        query = ("dump", "--format", "%v%n", f"Acquire::{scheme}::Proxy")
-        output = run_tool("apt-config", *query, env=_environment()).decode()
-        proxy = output.partition("\n")[0]
-        if "://" in proxy:
-            found[f"{scheme}_proxy"] = proxy
-    return found
+def configure(folder: Path, seen_as: Path, sources: str | None) -> None:
+    """Fill `folder` with an apt.conf and an empty state, for an apt that finds it at `seen_as`.
+
+    Without `sources`, that apt keeps its own.
+    """
+    for needed in ("lists/partial", "cache/archives/partial"):
+        (folder / needed).mkdir(parents=True)
+    configuration = _CONFIGURATION
+    if sources is not None:
+        (folder / "sources.list").write_text(sources)
+        configuration += _OWN_SOURCES
+    (folder / "apt.conf").write_text(configuration.format(folder=seen_as))
 
 
-def sources(release: str, *, backports: bool = False) -> str:
-    """Return a sources.list with the host's mirrors of a release's main component."""
+def host_sources(*, backports: bool = False) -> str:
+    """Return a sources.list with the host's mirrors of its release's main component."""
+    release = codename()
+    if release is None:
+        raise ToolFailed("this host is not Debian, whose packages are the other source")
     query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)")
-    targets = run_tool("apt-get", *query, env=_environment()).decode().splitlines()
+    targets = run_tool("apt-get", *query, env=environment()).decode().splitlines()
     # Only Debian's own suites are used, so that a third party's outage cannot stop a build.
     suites = re.compile(rf"(\S+) ((?:{release}|(?:old)?stable)(?:-security|-updates)?) main")
     found = sorted({(match[1], match[2]) for match in map(suites.fullmatch, targets) if match})
@@ -97,8 +98,10 @@ def sources(release: str, *, backports: bool = False) -> str:
         raise ToolFailed(f"apt has no source for Debian {release}")
     if backports:
         found += [(mirror, f"{release}-backports") for mirror, suite in found if "-" not in suite]
-    return "".join(f"deb {mirror} {suite} main\n" for mirror, suite in found)
+    lines = "".join(f"deb {mirror} {suite} main\n" for mirror, suite in found)
+    # From a `file:` mirror, apt would leave the packages where they are.
+    return lines.replace("deb file:", "deb copy:")
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     return os.environ | {"LC_ALL": "C", "PATH": SYSTEM_PATH}

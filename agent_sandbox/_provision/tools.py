@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 from agent_sandbox import _settings
 from agent_sandbox._errors import (
@@ -61,16 +62,20 @@ def run_tool(
     timeout: float = 1800,
     accept: Sequence[int] = (0,),
     watch: Callable[[], object] | None = None,
+    output: IO[bytes] | None = None,
 ) -> bytes:
     """Run a program to its end, and return its standard output.
 
     `feed` is its standard input, and `accept` lists the exit codes that mean success. `watch` is
-    called repeatedly while the program runs, and can kill it by raising an exception.
+    called repeatedly while the program runs, and can kill it by raising an exception. With
+    `output`, its standard output goes to that file instead.
     """
     name = Path(argv[0]).name
     pipe = subprocess.PIPE
     try:
-        process = subprocess.Popen(argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
+        process = subprocess.Popen(
+            argv, cwd=cwd, env=env, stdin=pipe, stdout=output or pipe, stderr=pipe
+        )
     except OSError as error:
         raise_if_out_of_files(error)
         raise ToolFailed(f"{argv[0]} cannot be run: {error.strerror}") from None
@@ -87,10 +92,11 @@ def run_tool(
                     raise ToolFailed(f"{name} did not finish in {timeout:g} s") from None
             unsent = None
             watch()
+    stdout = stdout or b""
     if process.returncode not in accept:
-        output = (stderr or stdout).decode(errors="replace").strip()
-        raise disk_full_error(output) or ToolFailed(
-            f"{name} failed: {output[-1500:]}",
+        said = (stderr or stdout).decode(errors="replace").strip()
+        raise disk_full_error(said) or ToolFailed(
+            f"{name} failed: {said[-1500:]}",
             stderr=stderr.decode(errors="replace"),
             exit_code=process.returncode,
         )

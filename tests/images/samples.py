@@ -53,6 +53,10 @@ def digest(data):
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
+def gzipped(data):
+    return gzip.compress(data, 1, mtime=0)
+
+
 class Layout:
     def __init__(self, path):
         self.path = path
@@ -69,12 +73,12 @@ class Layout:
         self.blob(descriptor).write_bytes(data)
         return descriptor
 
-    def image(self, *layers, env=(), each_layer=(), **changes):
+    def image(self, *layers, env=(), each_layer=(), pack=gzipped, **changes):
         """Stores an image, and returns the descriptor of its manifest."""
         rootfs = {"type": "layers", "diff_ids": list(map(digest, layers))}
         platform = {"os": "linux", "architecture": architecture()}
         config = platform | {"config": {"Env": list(env)}, "rootfs": rootfs} | changes
-        packed = [gzip.compress(data, 1, mtime=0) for data in layers]
+        packed = list(map(pack, layers))
         self.layers = [self.store("layer.v1.tar+gzip", data) | dict(each_layer) for data in packed]
         parts = {"config": self.store("config.v1+json", config), "layers": self.layers}
         manifest = {"schemaVersion": 2, "mediaType": f"{OCI}.manifest.v1+json", **parts}

@@ -76,7 +76,10 @@ def test_an_agent_builds_a_repository_mends_it_and_returns_a_patch(backend, tmp_
 
 def test_a_debian_image_tells_nothing_of_the_host_and_has_no_set_uid_file():
     tree = build_rootfs(TOOLCHAIN).tree
-    assert not list(tree.glob("etc/apt/sources.list*"))
+    assert not [
+        path for path in tree.glob("etc/apt/**/*.*") if path.suffix in (".list", ".sources")
+    ]
+    assert not list(tree.glob("var/lib/apt/lists/*_*"))
     assert (tree / "etc/hostname").read_text() == "sandbox\n"
     assert b"Debian" in (tree / "usr/lib/os-release").read_bytes()
     assert (tree / "usr/bin/su").stat().st_mode & 0o7777 == 0o755

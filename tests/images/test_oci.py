@@ -13,7 +13,7 @@ import pytest
 
 from agent_sandbox import Image, ImageError
 from agent_sandbox._images.executables import list_programs
-from agent_sandbox._images.oci import file_base
+from agent_sandbox._images.oci import file_base, zstd_module
 from agent_sandbox._images.origins import oci_origin
 from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._images.runtime import MOUNT_POINTS, runtime_folder
@@ -224,6 +224,15 @@ def test_what_skopeo_writes_is_read_also_gzipped(layout, unpacked, tmp_path, tra
     packed.write_bytes(gzip.compress(archive.read_bytes()))
     for source in (archive, f"{transport}:{archive}", str(packed)):
         assert files_in(unpacked(source)) == {"a": "1", "b": "2"}
+
+
+def test_a_zstd_layer_needs_no_program_and_is_checked(layout, unpacked, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    zstd = zstd_module()
+    assert files_in(unpacked(layout.of(layer(file("a", b"1")), pack=zstd.compress))) == {"a": "1"}
+    layout.index.clear()
+    with pytest.raises(ImageError, match="a layer cannot be read"):
+        unpacked(layout.of(layer(file("b")), pack=lambda data: zstd.compress(data)[:4] + data))
 
 
 @pytest.mark.slow

@@ -1,37 +1,72 @@
-"""The real skopeo, against a registry on loopback."""
+"""Pulls from a registry on loopback."""
 
+import base64
+import json
 import os
+import ssl
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs
 
 import pytest
+import trustme
 
 from agent_sandbox import ImageError
 from agent_sandbox._images.origins import OciReference
-from agent_sandbox._images.registry import registry_base
+from agent_sandbox._images.registry import host_rules
+from agent_sandbox._images.registry.names import FullName
+from agent_sandbox._images.registry.pull import registry_base
 
 from .samples import Layout, file, layer
 
 MIB = 1024 * 1024
+LOGIN = base64.b64encode(b"user:password").decode()
+ACCEPT = [{"type": "insecureAcceptAnything"}]
+REJECT = [{"type": "reject"}]
 
 
 class Pulls(BaseHTTPRequestHandler):
     def do_GET(self):
-        layout = self.server.layout
+        server = self.server
+        login = self.headers.get("Authorization")
+        server.asked.append(self.path)
+        server.logins.add(login)
+        if self.path.startswith("/token?"):
+            return self.give_token(login == f"Basic {LOGIN}")
+        if server.challenge and login != server.accepted_login:
+            return self.reply(401, b"", {"WWW-Authenticate": server.challenge})
+        if server.redirected_kind in self.path:
+            return self.reply(307, b"", {"Location": server.elsewhere + self.path})
+        layout = server.layout
         wanted = self.path.rpartition("/")[2]
-        self.server.asked.append(self.path)
         blob = layout.blob(layout.index[0] if wanted == "latest" else {"digest": wanted})
         if self.path != "/v2/" and not blob.is_file():
             return self.send_error(404)
         body = b"{}" if self.path == "/v2/" else blob.read_bytes()
-        self.send_response(200)
+        headers = {}
         if "/manifests/" in self.path:
             kind = "index" if b'"manifests"' in body else "manifest"
-            self.send_header("Content-Type", f"application/vnd.oci.image.{kind}.v1+json")
+            headers["Content-Type"] = f"application/vnd.oci.image.{kind}.v1+json"
+        elif "/blobs/" in self.path and server.broken_bodies:
+            server.broken_bodies -= 1
+            headers["Content-Length"] = len(body) + 1
+        self.reply(200, body, headers)
+        return server.after_sending(body)
+
+    def do_POST(self):
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.give_token(form["refresh_token"] == ["identity"])
+
+    def give_token(self, is_allowed):
+        self.reply(200 if is_allowed else 401, b'{"token": "pass"}' if is_allowed else b"", {})
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
-        self.server.after_sending(body)
-        return None
 
     def log_message(self, *_):
         pass
@@ -39,26 +74,78 @@ class Pulls(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
+    """A home with no cache, login or rule, on a host with no skopeo on its PATH."""
     monkeypatch.setenv("AGENT_SANDBOX_HOME", str(tmp_path / "cache"))
+    for variable in ("HOME", "XDG_RUNTIME_DIR", "PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    for variable in ("XDG_CONFIG_HOME", "DOCKER_CONFIG", "REGISTRY_AUTH_FILE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(host_rules, "_SYSTEM_FOLDER", tmp_path / "etc")
+
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    return write
 
 
 @pytest.fixture
-def registry(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pulls) as server:
-        server.layout = Layout(tmp_path / "layout")
+def start_registry(tmp_path):
+    layout = Layout(tmp_path / "layout")
+
+    def start(authority=None):
+        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Pulls))
+        if authority:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert("127.0.0.1").configure_cert(context)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.layout = layout
         server.asked = []
-        server.name = f"127.0.0.1:{server.server_port}/team/app"
+        server.logins = set()
+        server.host = f"127.0.0.1:{server.server_port}"
+        server.name = f"{server.host}/team/app"
+        server.challenge = None
+        server.redirected_kind = "/nothing/"
+        server.broken_bodies = 0
         server.after_sending = lambda body: None
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        stack.callback(server.shutdown)
+        return server
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def registry(start_registry):
+    return start_registry()
+
+
+@pytest.fixture
+def remote(start_registry, tmp_path, monkeypatch):
+    """A registry with TLS, which is treated as if it were not on loopback."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    monkeypatch.setenv("AGENT_SANDBOX_DOWNLOADS", "1")
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(OciReference, "on_loopback", False)
+    server = start_registry(authority)
+    server.layout.of(layer(file("a")))
+    return server
+
+
+def ask_for_a_token(registry, scheme_and_host):
+    registry.challenge = f'Bearer realm="{scheme_and_host}/token",service="test"'
+    registry.accepted_login = "Bearer pass"
 
 
 def pull(name):
     return os.listdir(registry_base(OciReference(name)) / "tree")
 
 
-@pytest.mark.slow
 def test_this_hosts_variant_is_pulled_once_by_tag_or_by_digest(registry):
     layout = registry.layout
     other = layout.image(layer(file("other")), architecture="s390x")
@@ -69,24 +156,21 @@ def test_this_hosts_variant_is_pulled_once_by_tag_or_by_digest(registry):
     assert (pull(registry.name), registry.asked) == (["ours"], [])
 
 
-@pytest.mark.slow
 def test_a_name_that_the_registry_lacks_is_an_error_with_a_remedy(registry):
     with pytest.raises(ImageError, match=r"cannot be pulled\. Check the name"):
         pull(f"{registry.name}:absent")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", ["manifest", "layer"])
 def test_a_registry_cannot_swap_a_part(registry, part):
     layout = registry.layout
     swapped = {"manifest": layout.image(layer(file("b"))), "layer": layout.layers[0]}
     pinned = {"manifest": layout.image(layer(file("a"))), "layer": layout.layers[0]}
     layout.blob(pinned[part]).write_bytes(layout.blob(swapped[part]).read_bytes())
-    with pytest.raises(ImageError, match=r"(?i)does not match|digest did not match|size mismatch"):
+    with pytest.raises(ImageError, match="does not match that digest"):
         pull(f"{registry.name}@{pinned['manifest']['digest']}")
 
 
-@pytest.mark.slow
 def test_a_layer_is_never_fetched_from_an_address_that_the_image_gives(registry):
     elsewhere = f"http://127.0.0.1:{registry.server_port}/elsewhere"
     registry.layout.of(layer(file("a")), each_layer={"urls": [elsewhere]})
@@ -95,7 +179,6 @@ def test_a_layer_is_never_fetched_from_an_address_that_the_image_gives(registry)
     assert "/elsewhere" not in registry.asked
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("declared", [{}, {"size": 10}], ids=["honest", "understated"])
 def test_a_pull_past_the_size_bound_is_stopped(registry, monkeypatch, declared):
     monkeypatch.setenv("AGENT_SANDBOX_IMAGE_GB", str(1 / 1024))
@@ -108,16 +191,133 @@ def test_a_pull_past_the_size_bound_is_stopped(registry, monkeypatch, declared):
     assert any("/blobs/" in path for path in registry.asked) == bool(declared)
 
 
+@pytest.mark.parametrize("name", ["registry.invalid/a", "localhost.invalid/a", "localhost:5000"])
+def test_without_downloads_only_loopback_is_allowed(monkeypatch, name):
+    monkeypatch.delattr("agent_sandbox._images.registry.pull._source_of")  # Nothing can be dialled.
+    with pytest.raises(ImageError, match="AGENT_SANDBOX_DOWNLOADS=0 forbids"):
+        pull(name)
+
+
+def test_a_short_name_is_completed_as_docker_does():
+    official, users, other = (
+        FullName.of(OciReference(text)) for text in ("python:3", "team/app", "a.example:5/app")
+    )
+    assert (official.path, official.tag) == ("library/python", "3")
+    assert (users.path, users.tag, users.server) == ("team/app", "latest", official.server)
+    assert official.server == f"index.{official.registry}"
+    assert FullName.of(OciReference(f"{official.registry}/python:3")) == official
+    assert (other.server, other.path) == ("a.example:5", "app")
+
+
+def test_a_part_that_breaks_off_is_fetched_again(registry):
+    registry.layout.of(layer(file("a")))
+    registry.broken_bodies = 1
+    assert pull(registry.name) == ["a"]
+
+
+def test_a_certificate_is_checked_except_on_loopback(remote, start_registry, monkeypatch):
+    stranger = start_registry(trustme.CA())
+    assert pull(remote.name) == ["a"]
+    with pytest.raises(ImageError, match="certificate is not trusted"):
+        pull(stranger.name)
+    monkeypatch.setattr(OciReference, "on_loopback", True)
+    assert pull(stranger.name) == ["a"]
+
+
 @pytest.mark.parametrize(
-    ("name", "complaint"),
+    ("place", "scope", "entry"),
     [
-        ("registry.invalid/app", "AGENT_SANDBOX_DOWNLOADS=0 forbids"),
-        ("localhost.invalid/app", "AGENT_SANDBOX_DOWNLOADS=0 forbids"),
-        ("localhost:5000", "AGENT_SANDBOX_DOWNLOADS=0 forbids"),  # an image and its tag
-        ("localhost:5000/app", "needs `skopeo`"),
+        (".docker/config.json", "", {"auth": LOGIN}),
+        (".docker/config.json", "", {"identitytoken": "identity"}),
+        ("containers/auth.json", "/team", {"auth": LOGIN}),
+        (".config/containers/auth.json", "", {"auth": LOGIN}),
     ],
 )
-def test_without_downloads_only_loopback_is_allowed(monkeypatch, tmp_path, name, complaint):
-    monkeypatch.setenv("PATH", str(tmp_path))  # with no skopeo, nothing can be dialled
-    with pytest.raises(ImageError, match=complaint):
-        pull(name)
+def test_a_stored_login_is_exchanged_for_a_token(remote, home, place, scope, entry):
+    ask_for_a_token(remote, f"https://{remote.host}")
+    home(place, {"auths": {f"{remote.host}/others": {"auth": LOGIN}}})
+    with pytest.raises(ImageError, match=r"`docker login`.*answered 401"):
+        pull(remote.name)
+    home(place, {"auths": {remote.host + scope: entry}})
+    assert pull(remote.name) == ["a"]
+
+
+def test_a_credential_helper_gives_the_login(remote, home):
+    remote.challenge = 'Basic realm="test"'
+    remote.accepted_login = f"Basic {LOGIN}"
+    answer = json.dumps({"Username": "user", "Secret": "password"})
+    home("docker-credential-test", f"#!/bin/sh\necho '{answer}'\n").chmod(0o755)
+    home(".docker/config.json", {"credHelpers": {remote.host: "test"}})
+    assert pull(remote.name) == ["a"]
+
+
+def test_a_server_that_holds_the_blobs_gets_no_login(remote, registry, home):
+    ask_for_a_token(remote, f"https://{remote.host}")
+    home(".docker/config.json", {"auths": {remote.host: {"auth": LOGIN}}})
+    remote.redirected_kind = "/blobs/"
+    remote.elsewhere = f"http://{registry.host}"
+    assert pull(remote.name) == ["a"]
+    assert registry.logins == {None}
+
+
+@pytest.mark.parametrize("wanted", ["token", "manifest"])
+def test_neither_a_login_nor_a_tag_is_sent_without_tls(remote, registry, home, wanted):
+    home(".docker/config.json", {"auths": {remote.host: {"auth": LOGIN}}})
+    if wanted == "token":
+        ask_for_a_token(remote, f"http://{registry.host}")
+    else:
+        remote.redirected_kind = "/manifests/"
+        remote.elsewhere = f"http://{registry.host}"
+    with pytest.raises(ImageError, match="an address that has no TLS"):
+        pull(remote.name)
+    assert registry.asked == []
+
+
+def policy(default, **by_scope):
+    return {"default": default, "transports": {"docker": by_scope}}
+
+
+@pytest.mark.parametrize(
+    ("place", "content", "applies"),
+    [
+        ("etc/policy.json", policy(ACCEPT), False),
+        ("etc/policy.json", policy(REJECT), True),
+        ("etc/policy.json", policy(ACCEPT, **{"": REJECT}), True),
+        ("etc/policy.json", policy(ACCEPT, **{"*.example": [{"type": "signedBy"}]}), True),
+        ("etc/policy.json", policy(ACCEPT, **{"a.example/team/app:1": REJECT}), True),
+        ("etc/policy.json", policy(ACCEPT, **{"a.example/team/app@sha256:0": REJECT}), True),
+        ("etc/policy.json", policy(ACCEPT, **{"a.example/tea": REJECT}), False),
+        ("etc/policy.json", policy(REJECT, **{"a.example/team": ACCEPT}), False),
+        (".config/containers/policy.json", "not JSON", True),
+        ("etc/registries.conf", 'unqualified-search-registries = ["a.example"]', False),
+        ("etc/registries.conf", '[[registry]]\nlocation = "b.example"', False),
+        ("etc/registries.conf", '[registries.block]\nregistries = ["a.example"]', True),
+        ("etc/registries.conf.d/a.conf", '[[registry]]\nprefix = "a.example/team"', True),
+        ("etc/certs.d/a.example/ca.crt", "", True),
+    ],
+)
+def test_a_rule_of_the_hosts_is_noticed(home, place, content, applies):
+    path = home(place, content)
+    found = host_rules.file_with_rule(FullName.of(OciReference("a.example/team/app:1")))
+    assert (found in (path, path.parent)) == applies
+
+
+def test_a_rule_is_never_ignored_for_lack_of_skopeo(registry, home):
+    registry.layout.of(layer(file("a")))
+    home("etc/policy.json", policy(REJECT))
+    with pytest.raises(ImageError, match=r"policy\.json has a rule for it.*needs `skopeo`"):
+        pull(registry.name)
+    assert registry.asked == []
+
+
+@pytest.mark.slow
+def test_skopeo_follows_the_hosts_mirror_and_policy(registry, home, monkeypatch):
+    monkeypatch.setenv("PATH", os.defpath)
+    registry.layout.of(layer(file("a")))
+    mirror = f'[[registry]]\nprefix = "{registry.host}/old"\nlocation = "{registry.host}/new"\n'
+    home(".config/containers/registries.conf", mirror)
+    home(".config/containers/policy.json", policy(ACCEPT, **{registry.name: REJECT}))
+    assert pull(f"{registry.host}/old/app") == ["a"]
+    assert "/v2/new/app/manifests/latest" in registry.asked
+    with pytest.raises(ImageError, match="rejected by policy"):
+        pull(registry.name)

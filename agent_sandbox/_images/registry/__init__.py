@@ -1,0 +1,1 @@
+"""Pulls OCI images from registries."""
