@@ -72,12 +72,9 @@ class Dialer:
             return await self._connect_to_one(host, addresses, port)
         stream = await connect(proxy.host, proxy.port)
         with _closed_on_failure(stream):
-            if proxy.uses_tls:
+            if proxy.kind == "https":
                 await _start_tls(stream, proxy.host)
-            if scheme == "http":
-                stream.proxy_headers = proxy.headers
-            else:
-                await proxy.tunnel(stream, host, port)
+            await proxies.lead_to(proxy, stream, host, port, scheme)
         return stream
 
     async def _addresses_of(self, host: str) -> list[str]:

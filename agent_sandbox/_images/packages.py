@@ -16,6 +16,7 @@ from agent_sandbox._errors import ImageError
 from agent_sandbox._images.python import Python
 from agent_sandbox._images.runtime import recipes_digest
 from agent_sandbox._images.tree import FREE_THREADED, Tree
+from agent_sandbox._outbound.certificates import bundles
 from agent_sandbox._provision.pip_config import pip_settings
 from agent_sandbox._provision.tools import ToolFailed, run_tool
 
@@ -91,7 +92,8 @@ def _uv_environment() -> dict[str, str]:
         "UV_EXTRA_INDEX_URL": " ".join(extra),
         "UV_FIND_LINKS": ",".join(links),
         "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
-        "SSL_CERT_FILE": pip.get("cert"),
+        # By itself, uv trusts only the authorities that are built into it.
+        "SSL_CERT_FILE": pip.get("cert") or next(filter(os.path.isfile, bundles()), None),
     }
     return {name: value for name, value in translated.items() if value} | dict(os.environ)
 

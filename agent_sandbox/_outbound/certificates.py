@@ -19,13 +19,13 @@ class UnreadableCertificates(Exception):
 
 
 def bundles() -> tuple[str, ...]:
-    """Return the bundle that the environment names, or else Python's and the system's."""
+    """Return the bundle that the environment names, or else the system's and Python's."""
     configured = _configured_bundle()
     if configured:
         return (configured,)
-    candidates = (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES)
-    found = {os.path.realpath(path) for path in candidates if path and os.path.isfile(path)}
-    return tuple(sorted(found)) or (certifi.where(),)
+    candidates = (*_SYSTEM_BUNDLES, ssl.get_default_verify_paths().cafile)
+    found = [os.path.realpath(path) for path in candidates if path and os.path.isfile(path)]
+    return tuple(dict.fromkeys(found)) or (certifi.where(),)
 
 
 def client_context(paths: tuple[str, ...], folder: str | None) -> ssl.SSLContext:

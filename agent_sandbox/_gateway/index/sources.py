@@ -1,7 +1,6 @@
 """The indexes that the host's pip uses. Their addresses and credentials stay on the host."""
 
 import logging
-import ssl
 import subprocess
 import sys
 import urllib.request
@@ -16,9 +15,9 @@ from pathlib import Path
 import httpx
 
 from agent_sandbox._bridge import in_thread, run_to_completion
-from agent_sandbox._gateway import trust
 from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.index.pages import Distribution, belongs_to, read_page
+from agent_sandbox._gateway.index.transport import index_client
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._provision.pip_config import pip_settings
 
@@ -48,7 +47,7 @@ class Sources:
         self._netrc: httpx.Auth | None = None
         with suppress(OSError, NetrcParseError):
             self._netrc = httpx.NetRCAuth(environ.get("NETRC"))
-        self._client = _client(pip)
+        self._client = index_client(pip, _TIMEOUT_SECONDS)
 
     async def files_of(self, name: str) -> dict[str, Distribution]:
         """Return the package's files by name, from all sources. The earliest source wins.
@@ -137,26 +136,6 @@ class Sources:
             self._logins[url] = login
             return str(url.copy_with(userinfo=b""))
         return location
-
-
-def _client(pip: dict[str, str]) -> httpx.AsyncClient:
-    context = trust.verifying_context()
-    if pip.get("cert") or pip.get("client-cert"):
-        context = ssl.create_default_context(cafile=pip.get("cert") or None)
-        if pip.get("client-cert"):
-            context.load_cert_chain(pip["client-cert"])
-    proxy = pip.get("proxy") or None
-
-    def unverified(host: str) -> httpx.AsyncHTTPTransport:
-        host_proxy = proxy
-        if host_proxy is None and not urllib.request.proxy_bypass(host):
-            host_proxy = urllib.request.getproxies().get("https")
-        return httpx.AsyncHTTPTransport(verify=False, proxy=host_proxy)
-
-    mounts = {f"https://{host}": unverified(host) for host in pip.get("trusted-host", "").split()}
-    return httpx.AsyncClient(
-        verify=context, proxy=proxy, mounts=mounts, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-    )
 
 
 def _check(response: httpx.Response) -> None:
