@@ -17,9 +17,10 @@ from agent_sandbox._policy import Policy
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("mcp"):
-    from mcp import MCPError, types
     from mcp.server import Server
     from mcp.server.stdio import stdio_server
+
+    from agent_sandbox.integrations._mcp import _compat
 
 __all__ = ["serve_stdio"]
 
@@ -52,32 +53,27 @@ def serve_stdio(
 async def _serve(core: CodeTool) -> None:
     async with scope(), stdio_server() as (incoming, outgoing):
         server = _server(core, current_entry())
-        await server.run(incoming, outgoing, server.create_initialization_options())
+        await _compat.serve(server, incoming, outgoing)
 
 
 def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:
-    async def list_tools(_: object, __: object) -> types.ListToolsResult:
+    def list_tools() -> _compat.Json:
         schema = core.schema().model_json_schema()
-        tool = types.Tool(name=core.name, description=core.description, input_schema=schema)
-        return types.ListToolsResult(tools=[tool])
+        tool = {"name": core.name, "description": core.description, "inputSchema": schema}
+        return {"tools": [tool]}
 
-    async def call_tool(_: object, request: types.CallToolRequestParams) -> types.CallToolResult:
-        if request.name != core.name:
-            raise MCPError(types.INVALID_PARAMS, f"The only tool here is {core.name}.")
-        reply = await _reply(core, request.arguments or {}, connection)
+    async def call_tool(name: str, arguments: _compat.Json) -> _compat.Json:
+        if name != core.name:
+            raise _compat.invalid_params(f"The only tool here is {core.name}.")
+        reply = await _reply(core, arguments, connection)
         images = [
-            types.ImageContent(type="image", data=to_base64(image), mime_type=image.mime)
+            {"type": "image", "data": to_base64(image), "mimeType": image.mime}
             for image in reply.images
         ]
-        text = types.TextContent(type="text", text=reply.text)
-        return types.CallToolResult(content=[text, *images], is_error=not reply.result.ok)
+        text = {"type": "text", "text": reply.text}
+        return {"content": [text, *images], "isError": not reply.result.ok}
 
-    return Server(
-        "agent-sandbox",
-        version=version("agent-microvm"),
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
-    )
+    return _compat.new_server("agent-sandbox", version("agent-microvm"), list_tools, call_tool)
 
 
 async def _reply(core: CodeTool, arguments: object, connection: ScopeEntry | None) -> Reply:

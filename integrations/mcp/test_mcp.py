@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
-COMMAND = str(Path(sys.executable).with_name("agent-sandbox"))
+# scripts/test-releases sets this, to serve this client from an older SDK.
+COMMAND = os.environ.get("TEST_MCP_COMMAND") or str(Path(sys.executable).with_name("agent-sandbox"))
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="  # noqa: E501
 
 
