@@ -101,3 +101,18 @@ def test_the_application_shares_files_with_an_agent_only_on_purpose(options, mod
     assert "given.txt" not in listing(SandboxBackend(**options))
     with scope():
         assert "given.txt" in listing(SandboxBackend(**options, per="scope"))
+
+
+def test_the_deepagents_backend_records_commands_files_and_denials(options, gate):
+    events = []
+    with SandboxBackend(**options, gate=gate, audit=events.append) as backend:
+        backend.upload_files([("/tmp/a", b"1"), ("/tmp/forbidden", b"2")])
+        backend.download_files(["/tmp/a"])
+        backend.execute("true")
+    deeds = [(e["event"], e["kind"]) for e in events if "kind" in e and e["event"] != "gate"]
+    assert deeds == [
+        ("transfer", "write"),
+        ("denial", "write"),
+        ("transfer", "read"),
+        ("call", "exec"),
+    ]

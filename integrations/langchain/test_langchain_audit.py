@@ -2,7 +2,6 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from agent_sandbox.integrations.deepagents import SandboxBackend
 from agent_sandbox.integrations.langchain import sandbox_tool
 
 
@@ -24,18 +23,3 @@ def test_a_persons_answer_is_recorded(answer, sequel, options, make_agent, gate,
     agent.invoke(Command(resume=answer), config)
     asked, *_, approval, last = [event for event in events if event.get("code") == plans.COUNT]
     assert (asked["decision"], approval["approved"], last["event"]) == ("ask", answer, sequel)
-
-
-def test_the_deepagents_backend_records_commands_files_and_denials(options, gate):
-    events = []
-    with SandboxBackend(**options, gate=gate, audit=events.append) as backend:
-        backend.upload_files([("/tmp/a", b"1"), ("/tmp/forbidden", b"2")])
-        backend.download_files(["/tmp/a"])
-        backend.execute("true")
-    deeds = [(e["event"], e["kind"]) for e in events if "kind" in e and e["event"] != "gate"]
-    assert deeds == [
-        ("transfer", "write"),
-        ("denial", "write"),
-        ("transfer", "read"),
-        ("call", "exec"),
-    ]
