@@ -1,5 +1,6 @@
 """A sandbox's own copy of its inputs, on the host, and the way from there into a running guest."""
 
+import errno
 import os
 import shutil
 from contextlib import AbstractAsyncContextManager
@@ -11,6 +12,7 @@ from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._errors import file_error
 from agent_sandbox._files.input_copies import InputUpdate, copy_inputs, index_of, plan_update
 from agent_sandbox._files.input_updates import update_guest
 from agent_sandbox._supervisor.client import new_private_folder
@@ -24,6 +26,10 @@ class StagedInputs:
         """The name of each input that it has been given, and its tree if a store has that."""
         self._audit_log = audit_log
         self._pending: NamedInputs = {}
+
+    @property
+    def were_deleted(self) -> bool:
+        return self.folder is not None and not self.folder.is_dir()
 
     def own_folder(self) -> Path:
         if self.folder is None:
@@ -42,6 +48,12 @@ class StagedInputs:
         return pending
 
     async def stage_pending(self) -> None:
+        if self.were_deleted:
+            raise file_error(
+                errno.ENOENT,
+                "This sandbox's copy of its inputs was deleted from the host's cache. "
+                "Make a new sandbox.",
+            )
         if self._pending:
             await self.stage(self._pending)
             self._pending = {}
