@@ -41,7 +41,9 @@ def serve(arguments):
         marks = []
         history = History()
         if request["marks"] is not None:
-            history = History([Mark(*mark) for mark in request["marks"]], list, on_mark=marks.append)
+            history = History(
+                [Mark(*mark) for mark in request["marks"]], list, on_mark=marks.append
+            )
         caller = Caller(Run("soak", nested=False), ("agent",), request["thread"], history=history)
         call = tool.parse({"code": request["code"]}, caller)
         result = call.finish(call.decide()).result
@@ -122,7 +124,9 @@ class Conversation:
         notes = " ".join(reply["notes"])
         missing = expected[len(kept) :]
         is_named = all(f"# turn {each}." in notes for each in missing) or "before those" in notes
-        return "told" if LOST in notes and is_named else f"{missing} lost, with the notice {notes!r}"
+        return (
+            "told" if LOST in notes and is_named else f"{missing} lost, with the notice {notes!r}"
+        )
 
 
 class Soak:

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar, cast
 
 from agent_sandbox._agents.checkpoint_writer import CheckpointWriter, Unstored
@@ -17,6 +18,7 @@ from agent_sandbox._agents.narrowing import EffectivePolicy
 from agent_sandbox._agents.routing import StoredName
 from agent_sandbox._agents.timeline import REWOUND, UNKNOWN_STATE, Access, note_hand_off
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
+from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.page_trees import Damaged
 from agent_sandbox._client.state_loss import NEXT_CALL_IS_FRESH
 from agent_sandbox._errors import SandboxError
@@ -70,6 +72,9 @@ class StoredTimeline:
         self._guest_number = self._current_guest_number
         """Which of the sandbox's guests is in that state."""
         self._watch_for_deletion(store)
+        # A client that the code made on one worker must still trust the gateway of the next.
+        purpose = f"authority/{self._conversation.id}/{hashed(name.holder)}"
+        self._session.gateway.authority_seed = partial(keys.signature, purpose.encode())
 
     async def run(
         self,

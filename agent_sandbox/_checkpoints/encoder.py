@@ -20,7 +20,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import IO, TypedDict
 
-import zstandard
+if sys.version_info >= (3, 14):
+    from compression import zstd as zstd
+else:
+    from backports import zstd as zstd
 
 PAGE = 4096
 BLOCK_PAGES = 16
@@ -100,7 +103,7 @@ class _Pack:
         self._table = table
         self._hashes = hashes
         self._block: list[bytes] = []
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        self._compressor = zstd.ZstdCompressor(level=1)
 
     def add(self, page: bytes, page_hash: bytes) -> int:
         self._block.append(page)
@@ -121,7 +124,7 @@ class _Pack:
 
     def _end_block(self) -> None:
         if self._block:
-            data = self._compressor.compress(b"".join(self._block))
+            data = self._compressor.compress(b"".join(self._block), zstd.ZstdCompressor.FLUSH_FRAME)
             self._file.write(data)
             self._table.write(TABLE_ROW.pack(len(data), hashlib.sha256(data).digest()))
             self._block = []

@@ -10,10 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import zstandard
-
 from agent_sandbox._checkpoints import encoder
-from agent_sandbox._checkpoints.encoder import EXTENT, ZEROS, Job, Report
+from agent_sandbox._checkpoints.encoder import EXTENT, ZEROS, Job, Report, zstd
 from agent_sandbox._checkpoints.page_trees import (
     Damaged,
     Entry,
@@ -132,7 +130,8 @@ def packs_worth_keeping(pages: Counter[Pack]) -> set[Pack]:
 
 def run_encoder(job: Job) -> Report:
     """Raises OSError for a fault."""
-    libraries = Path(zstandard.__file__).parents[1]
+    # Without `site` it starts sooner, and is told where the one package that it needs is.
+    libraries = Path(zstd.__file__).parents[2]
     finished = subprocess.run(
         [sys.executable, "-S", "-P", encoder.__file__],
         input=json.dumps(job).encode(),

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-import zstandard
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, StringConstraints
 
-from agent_sandbox._checkpoints.encoder import BLOCK_PAGES, EXTENT, HASH_BYTES, TABLE_ROW
+from agent_sandbox._checkpoints.encoder import BLOCK_PAGES, EXTENT, HASH_BYTES, TABLE_ROW, zstd
 from agent_sandbox._store.objects import Objects
 
 Kind = Literal["folder", "file", "symlink", "hardlink"]
@@ -91,7 +90,7 @@ class Tree:
             for path, kind, size, is_executable, mtime_ns, target in self.entries
         ]
         header = _Header(entries=entries, sources=self.sources).model_dump_json().encode()
-        data = zstandard.compress(header + b"\n" + self.extents)
+        data = zstd.compress(header + b"\n" + self.extents)
         name = hashlib.sha256(data).hexdigest()
         objects.write(f"{folder}/trees/{name}", data)
         return name
@@ -101,9 +100,9 @@ class Tree:
         """Blocks."""
         data = verified(objects.read(f"{folder}/trees/{name}"), name)
         try:
-            text, _, extents = zstandard.decompress(data).partition(b"\n")
+            text, _, extents = zstd.decompress(data).partition(b"\n")
             header = _Header.model_validate_json(text)
-        except (zstandard.ZstdError, ValueError):
+        except (zstd.ZstdError, ValueError):
             raise Damaged from None
         entries = [
             Entry._make((os.fsdecode(path), *facts, os.fsdecode(target)))

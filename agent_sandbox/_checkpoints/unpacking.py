@@ -11,10 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import zstandard
-
 from agent_sandbox._bridge import start_thread
-from agent_sandbox._checkpoints.encoder import BLOCK_PAGES, EXTENT, PAGE, TABLE_ROW, ZEROS
+from agent_sandbox._checkpoints.encoder import BLOCK_PAGES, EXTENT, PAGE, TABLE_ROW, ZEROS, zstd
 from agent_sandbox._checkpoints.page_trees import Damaged, Entry, Pack, Tree, pack_name, verified
 from agent_sandbox._store.objects import Objects
 
@@ -183,7 +181,6 @@ def _blocks(
     if wanted[-1] >= len(rows):
         raise Damaged
     starts = [0, *accumulate(size for size, _ in rows)]
-    decompressor = zstandard.ZstdDecompressor()
     for first in range(0, len(wanted), _BLOCKS_PER_READ):
         batch = wanted[first : first + _BLOCKS_PER_READ]
         stored = objects.read_ranges(name, [(starts[block], rows[block][0]) for block in batch])
@@ -192,16 +189,14 @@ def _blocks(
         for block, data in zip(batch, stored, strict=True):
             if hashlib.sha256(data).digest() != rows[block][1]:
                 raise Damaged
-            yield block, _decompressed(decompressor, data)
+            yield block, _decompressed(data)
 
 
-def _decompressed(decompressor: zstandard.ZstdDecompressor, data: bytes) -> memoryview:
+def _decompressed(data: bytes) -> memoryview:
     try:
-        if 0 < zstandard.frame_content_size(data) <= _BLOCK_BYTES:
-            return memoryview(decompressor.decompress(data))
-    except zstandard.ZstdError:
-        pass
-    raise Damaged
+        return memoryview(zstd.ZstdDecompressor().decompress(data, _BLOCK_BYTES))
+    except zstd.ZstdError:
+        raise Damaged from None
 
 
 class _Targets:

@@ -91,6 +91,11 @@ async def pull(guest: Guest, request: ReadFile | PackFiles, into: BinaryIO, max_
             transfer.progressed(len(item.data))
 
 
+async def pull_files(guest: Guest, into: BinaryIO, max_bytes: int) -> None:
+    """The writable folders, as a tar that only a guest ever opens."""
+    await pull(guest, PackFiles(max_bytes=max_bytes), into, max_bytes)
+
+
 async def push(
     guest: Guest, request: WriteFile | AddInputFile | UnpackFiles, source: BinaryIO
 ) -> None:

@@ -1,5 +1,6 @@
 """A certificate authority for one sandbox, with which the gateway terminates the guest's TLS."""
 
+import hashlib
 import os
 import ssl
 import tempfile
@@ -35,10 +36,13 @@ class CertificateAuthority:
     Creating one blocks briefly, and so does `context_for`.
     """
 
-    def __init__(self) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
+    def __init__(self, seed: bytes | None = None) -> None:
+        """Authorities with one secret `seed` are the same to a client, in any process."""
+        secret = hashlib.sha256(seed or os.urandom(32)).digest()
+        # With one byte fewer, the number is always below the curve's order.
+        self._key = ec.derive_private_key(int.from_bytes(secret[1:]), ec.SECP256R1())
         self._server_key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _name(f"agent-microvm gateway {os.urandom(8).hex()}")
+        self._name = _name(f"agent-microvm gateway {hashlib.sha256(secret).hexdigest()[:16]}")
         self.certificate = self._sign(
             self._name,
             self._key,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from agent_sandbox._bridge import in_background, in_thread
@@ -55,6 +55,8 @@ class Gateway:
 
     def __init__(self, policy: Policy, log: Log) -> None:
         self.authority: CertificateAuthority | None = None
+        self.authority_seed: Callable[[], bytes | None] = lambda: None
+        """It may block. A sandbox that moves between workers gets the same authority from each."""
         self._policy = policy
         self._access = Access(policy)
         self._credentials = Credentials(policy.secrets)
@@ -124,7 +126,7 @@ class Gateway:
         from agent_sandbox._gateway.certificate_authority import CertificateAuthority
         from agent_sandbox._gateway.connections import Connections
 
-        self.authority = self.authority or CertificateAuthority()
+        self.authority = self.authority or CertificateAuthority(self.authority_seed())
         self._connections = self._connections or Connections(
             self._credentials, self._access, self.authority
         )

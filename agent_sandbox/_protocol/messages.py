@@ -305,6 +305,9 @@ class Remove(Request[Done]):
 class PackFiles(Request[Done]):
     """Send the writable folders as a tar stream."""
 
+    max_bytes: int
+    """The host takes no more, so the guest gives up at once on a huge sparse file."""
+
 
 class UnpackFiles(Request[Done]):
     """Unpack such a stream, as the code's own user."""

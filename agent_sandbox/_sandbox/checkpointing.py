@@ -20,7 +20,6 @@ from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import FileError
-from agent_sandbox._protocol.messages import PackFiles
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._store.layout import Conversation
@@ -114,7 +113,7 @@ class Checkpoints:
         await session.outputs.recover_unread_reports(guest)
         with writing_cache(), (capture.folder / FILES).open("wb") as file:
             try:
-                await transfers.pull(guest, PackFiles(), file, 2 * session.max_transfer_bytes)
+                await transfers.pull_files(guest, file, 2 * session.max_transfer_bytes)
                 capture.parts.files[FILES] = capture.folder / FILES
             except FileError as error:
                 # The code can cause this, as with a huge sparse file, so it is no fault to raise.

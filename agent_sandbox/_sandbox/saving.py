@@ -18,7 +18,6 @@ from agent_sandbox._checkpoints.trees import Writable, ZeroRunEncoder
 from agent_sandbox._client import transfers
 from agent_sandbox._config import arguments
 from agent_sandbox._images.manifest import to_manifest
-from agent_sandbox._protocol.messages import PackFiles
 from agent_sandbox._sandbox.session import Session
 
 
@@ -44,7 +43,7 @@ async def _capture(session: Session, files: BinaryIO, files_only: bool) -> Snaps
             session.require(Capability.SNAPSHOTS)
         session.state_loss.refuse_to_save()
         was_paused = guest.is_paused
-        await transfers.pull(guest, PackFiles(), files, 2 * session.max_transfer_bytes)
+        await transfers.pull_files(guest, files, 2 * session.max_transfer_bytes)
         snapshot = None if files_only else await session.lifecycle.snapshot()
         try:
             if was_paused:

@@ -17,7 +17,17 @@ from measure import Row
 from agent_sandbox import BackendUnavailableError, Image
 from agent_sandbox._backends.registry import backend_named
 
-GROUPS = ("starts", "calls", "tools", "transfers", "crowd", "imports", "gateway", "stores", "firecracker")
+GROUPS = (
+    "starts",
+    "calls",
+    "tools",
+    "transfers",
+    "crowd",
+    "imports",
+    "gateway",
+    "stores",
+    "firecracker",
+)
 _ROOT = Path(__file__).parents[2]
 
 

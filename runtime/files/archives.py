@@ -29,7 +29,7 @@ _MIN_ALIGNED_BYTES = 4 * _PAGE
 
 async def pack(stream: Stream, request: PackFiles) -> None:
     stream.write_message(FileSize(size=0))
-    async with _in_child_process(_pack, "wb") as pipe:
+    async with _in_child_process(partial(_pack, request.max_bytes), "wb") as pipe:
         while data := await _read(pipe):
             await stream.send(data)
     stream.write_reply(request, Done())
@@ -43,11 +43,11 @@ async def unpack(stream: Stream, request: UnpackFiles) -> None:
     stream.write_reply(request, Done())
 
 
-def _pack(pipe: BinaryIO) -> None:
+def _pack(max_bytes: int, pipe: BinaryIO) -> None:
     import tarfile
 
     with tarfile.open(fileobj=pipe, mode="w|", bufsize=65536) as tar:
-        align = partial(_aligned, tar)
+        align = partial(_aligned, tar, max_bytes)
         for top in WRITABLE:
             for folder, folders, files in os.walk(top):
                 for name in sorted(folders + files):
@@ -56,12 +56,14 @@ def _pack(pipe: BinaryIO) -> None:
                         tar.add(os.path.join(folder, name), recursive=False, filter=align)
 
 
-def _aligned(tar: "TarFile", member: "TarInfo") -> "TarInfo":
+def _aligned(tar: "TarFile", max_bytes: int, member: "TarInfo") -> "TarInfo":
     """Pad a header so that the content starts on a page, which a checkpoint then stores only once.
 
     That is done for each large file, and for one in some thirty of the others. So a change in one
     small file's size moves only a few others.
     """
+    if tar.offset + member.size > max_bytes:
+        raise OSError(errno.EFBIG, member.name)
     if member.size >= _MIN_ALIGNED_BYTES or zlib.crc32(os.fsencode(member.name)) % 32 == 0:
         member.pax_headers = {"comment": ""}
         while (tar.offset + len(member.tobuf(tar.format, tar.encoding, tar.errors))) % _PAGE:

@@ -1,5 +1,7 @@
 """A conversation with a history, and workers that each have a pool and a tool of their own."""
 
+import os
+import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -56,9 +58,26 @@ def chat():
     return Chat()
 
 
+@pytest.fixture(scope="session")
+def images_stored_earlier(tmp_path_factory):
+    return tmp_path_factory.mktemp("stored-images")
+
+
 @pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path / "store")
+def store(request, tmp_path, images_stored_earlier):
+    """Storing an image takes seconds, so a store starts with those of earlier tests."""
+    shared = tmp_path / "store/shared"
+    if request.node.get_closest_marker("empty_store") is None:
+        shared.parent.mkdir(mode=0o700)
+        _link_images(images_stored_earlier, shared)
+    yield Store(shared.parent)
+    _link_images(shared, images_stored_earlier)
+
+
+def _link_images(source, target):
+    for image in (record.parent for record in source.glob("*/tree")):
+        if not (target / image.name).exists():
+            shutil.copytree(image, target / image.name, copy_function=os.link)
 
 
 @pytest.fixture

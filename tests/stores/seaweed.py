@@ -22,14 +22,25 @@ def _program():
     with FileLock(f"{_PREFIX}.lock"):
         if not (_PREFIX / "bin/weed").exists():
             assert shutil.which("micromamba"), "Put SeaweedFS's `weed`, or micromamba, on the PATH."
-            install = ["micromamba", "create", "-qy", "-p", _PREFIX, "-c", "conda-forge", "seaweedfs"]
+            install = [
+                "micromamba",
+                "create",
+                "-qy",
+                "-p",
+                _PREFIX,
+                "-c",
+                "conda-forge",
+                "seaweedfs",
+            ]
             subprocess.run(install, check=True)
     return _PREFIX / "bin/weed"
 
 
 def _free_ports(count):
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [each.getsockname()[1] for each in sockets]
 
 
@@ -39,7 +50,11 @@ def s3_server(folder):
     services = ("master", "volume", "filer", "s3")
     names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
-    identity = {"name": "tests", "credentials": [_KEYS], "actions": ["Admin", "Read", "Write", "List"]}
+    identity = {
+        "name": "tests",
+        "credentials": [_KEYS],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [_program(), "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3"]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-s3.config=s3.json"]
@@ -50,8 +65,14 @@ def s3_server(folder):
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         _wait_for(ports["s3.port"], server, folder / "log")
-        shell = [_program(), "shell", f"-master=127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"]
-        subprocess.run(shell, input=b"s3.bucket.create -name bucket", cwd=folder, check=True, timeout=60)
+        shell = [
+            _program(),
+            "shell",
+            f"-master=127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}",
+        ]
+        subprocess.run(
+            shell, input=b"s3.bucket.create -name bucket", cwd=folder, check=True, timeout=60
+        )
         yield {
             "AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3.port']}",
             "AWS_ALLOW_HTTP": "true",

@@ -52,7 +52,10 @@ def test_objects_are_written_read_listed_and_deleted(objects, tmp_path):
     objects.write("a/b/empty", b"")
     objects.write("ab/other", b"other")
     assert (objects.read("a/b/empty"), objects.read("a/b/missing")) == (b"", None)
-    assert objects.read_ranges("a/b/large", [(5, 3), (11_999_990, 10)]) == [content[5:8], content[-10:]]
+    assert objects.read_ranges("a/b/large", [(5, 3), (11_999_990, 10)]) == [
+        content[5:8],
+        content[-10:],
+    ]
     assert objects.read_ranges("a/b/large", [(13_000_000, 3)]) == [b""]
     assert objects.read_ranges("a/b/missing", [(0, 1)]) is None
     listed = {each.name: each.size for each in objects.list("a")}
@@ -119,7 +122,10 @@ from agent_sandbox import Image, Policy, Sandbox
 sandbox = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend="gvisor", store={bucket!r})
 sandbox.restore({checkpoint!r})
 print(sandbox.run_code("x * 2").value, sandbox.checkpoint())"""
-    other_host = {"AGENT_SANDBOX_HOME": tmp_path / "cache", "AGENT_SANDBOX_RUNSC": find_runsc().path}
+    other_host = {
+        "AGENT_SANDBOX_HOME": tmp_path / "cache",
+        "AGENT_SANDBOX_RUNSC": find_runsc().path,
+    }
     output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | other_host)
     assert output.split()[0] == b"42"
     assert not any((tmp_path / "cache").glob("layers/*")), "it built an image of its own"

@@ -108,4 +108,6 @@ def test_a_forged_tree_reads_no_file_of_the_host(pack, unpacked, tmp_path):
     tree = pack()
     for name in ("../store/store.json", str(tmp_path / "store/store.json")):
         with pytest.raises(Damaged):
-            unpacked(replace(tree, sources=dict.fromkeys(tree.sources, name)), base=lambda: tmp_path)
+            unpacked(
+                replace(tree, sources=dict.fromkeys(tree.sources, name)), base=lambda: tmp_path
+            )

@@ -23,6 +23,7 @@ def age(paths, days):
         os.utime(path, (then, then))
 
 
+@pytest.mark.empty_store
 def test_conversations_are_listed_privately_and_share_only_the_image(worker, make_chat, store):
     odd_key = "a/../b \udcff\n"
     worker(make_chat("ann"), "import os; blob = os.urandom(3_000_000)")
@@ -61,6 +62,7 @@ def test_delete_removes_every_byte_and_every_live_copy(
     other = make_worker()
     with scope("ann", inputs={"upload.txt": b"private"}):
         worker(ann, "x = 1")
+    with scope("ann"):
         other(ann, "x = 2")
     worker(bob, "x = 3")
     if not is_this_process:
@@ -88,6 +90,7 @@ def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, s
     assert "deleted" in result.render()
 
 
+@pytest.mark.empty_store
 def test_collect_removes_what_has_expired_and_then_its_image(make_worker, make_chat, store):
     old, recent = make_chat("old"), make_chat("recent")
     worker = make_worker()

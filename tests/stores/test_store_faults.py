@@ -120,13 +120,13 @@ def test_a_full_store_is_an_error_and_loses_nothing(
     assert (result.value, result.state_lost) == ("(1, 'file')", False)
 
 
-def test_a_huge_sparse_file_is_no_fault_of_the_store(make_worker, chat, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._sandbox.session.Session.max_transfer_bytes", 1_000_000)
+def test_a_huge_sparse_file_is_no_fault_of_the_store(make_worker, chat):
     make_worker()(chat, "x = 1; open('huge', 'w').truncate(10**12)")
     result = make_worker()(chat, "import os; x, os.path.getsize('huge')")
     assert (result.value, result.state_lost) == (f"(1, {10**12})", False)
 
 
+@pytest.mark.empty_store
 def test_an_image_that_was_removed_from_the_store_is_stored_again(worker, chat, store):
     worker(chat, "1")
     worker(chat, "2")

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import pytest
-import zstandard
 
 from agent_sandbox import InvalidArgumentError, Policy, Sandbox, Secret, scope
 from agent_sandbox._agents import scope_memory
 from agent_sandbox._agents.narrowing import narrowed, restricted
 from agent_sandbox._agents.routing import child_path
+from agent_sandbox._checkpoints.encoder import zstd
 
 LIST = "import os; sorted(os.listdir('/inputs'))"
 
@@ -94,8 +94,8 @@ def _plain(path):
     """A file's content, with that of the compressed blocks at its start."""
     data = rest = path.read_bytes()
     blocks = []
-    while rest.startswith(zstandard.FRAME_HEADER):
-        reader = zstandard.ZstdDecompressor().decompressobj()
+    while rest.startswith(b"\x28\xb5\x2f\xfd"):
+        reader = zstd.ZstdDecompressor()
         blocks.append(reader.decompress(rest))
         rest = reader.unused_data
     return data + b"".join(blocks)

@@ -4,12 +4,12 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.programs import find_program
-from agent_sandbox._cache.cache import cached, digest, existing
+from agent_sandbox._cache.cache import cached, digest, existing, file_fingerprints
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
@@ -72,6 +72,12 @@ def _fetched(key: str, fetch: Callable[[Path], None]) -> Runsc:
 
 
 def _checked(path: Path) -> Runsc:
+    return _checked_once(path, tuple(file_fingerprints([path])))
+
+
+@lru_cache(maxsize=8)
+def _checked_once(path: Path, _fingerprint: object) -> Runsc:
+    """Each checkpoint and each restore needs the version, and asking takes a process."""
     output = run_tool(path, "--version", timeout=60).decode(errors="replace")
     match = re.match(r"runsc version (\S+)", output)
     if match is None:
