@@ -21,7 +21,6 @@ from agent_sandbox._policy import Policy, Secret
 from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
-from agent_sandbox._store.retention import StoredConversation
 from agent_sandbox._store.store import Store
 
 if _typing.TYPE_CHECKING:
@@ -59,7 +58,6 @@ __all__ = [
     "Scope",
     "Secret",
     "Store",
-    "StoredConversation",
     "count_tokens",
     "default_pool",
     "scope",

@@ -8,7 +8,9 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from agent_sandbox import BackendUnavailableError, Policy, Sandbox
+from agent_sandbox import BackendUnavailableError, Policy, Pool, Sandbox, scope
+from agent_sandbox._agents.runs import APPLICATION
+from agent_sandbox._agents.tool import CodeTool
 
 PUBLIC = "93.184.216.34"
 NETWORK = [
@@ -359,3 +361,13 @@ def test_closing_a_sandbox_closes_its_connections(make_sandbox, serve, eventuall
     assert opened
     sandbox.close()
     eventually(lambda: not any(os.path.islink(f"/proc/self/fd/{fd}") for fd in opened))
+
+
+@pytest.mark.only_on("gvisor")
+def test_a_client_made_on_one_worker_trusts_the_gateway_of_the_next(small, web, tmp_path):
+    options = small | {"policy": Policy(memory_mb=256, network=NETWORK), "store": tmp_path}
+    for code in (CLIENT, "fetch('https://api.example.com/')"):
+        with Pool(warm=0) as pool, scope("ann"):
+            call = CodeTool(**options, pool=pool).parse({"code": code}, APPLICATION)
+            result = call.finish(call.decide()).result
+    assert result.text.startswith("200 "), result.text

@@ -57,7 +57,7 @@ SAMPLES = [
     m.ListFolder(path=".", recursive=False, max_entries=5),
     m.MakeFolder(path="a"),
     m.Remove(path="a"),
-    m.PackFiles(),
+    m.PackFiles(max_bytes=1),
     m.UnpackFiles(),
     m.ListVolumes(),
     m.MountVolume(volume=VOLUME),
