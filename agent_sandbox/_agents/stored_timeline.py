@@ -147,10 +147,11 @@ class StoredTimeline:
             await self._session.guest()
         if self._is_in(state) and self._has_guest:
             return
-        await self._deliveries.load()
         if lost := await self._restore_nearest(state, policy):
             earlier = self._session.state_loss.pending_notice
             self._session.state_loss.set_notice(_lost_calls_notice(lost, earlier))
+        # This is written with a checkpoint, so it is read only after the wait for that.
+        await self._deliveries.load()
         self._set_state(state)
 
     async def _restore_nearest(self, state: str, policy: EffectivePolicy) -> list[str]:
@@ -161,7 +162,7 @@ class StoredTimeline:
                 await self._start_over(None)
                 break
             record = await in_thread(self._journal.call_record, state)
-            if record is None or record.lineage != self._lineage or len(lost) > _MAX_LOST_CALLS:
+            if record is None or not self._is_own(record.lineage) or len(lost) > _MAX_LOST_CALLS:
                 await self._start_over(_NOT_STORED)
                 return []
             try:
@@ -178,7 +179,7 @@ class StoredTimeline:
     async def _restore(self, found: restoring.Found, policy: EffectivePolicy) -> None:
         checkpoint = found.checkpoint
         lifetime = self._session.config.policy.max_lifetime
-        if checkpoint.lineage != self._lineage:
+        if not self._is_own(checkpoint.lineage):
             await self._start_over(_NOT_STORED)
         elif not all(map(policy.shows, checkpoint.input_versions)):
             await self._start_over(_INPUTS_HIDDEN)
@@ -256,6 +257,10 @@ class StoredTimeline:
             else:
                 release()
 
+    def _is_own(self, lineage: str) -> bool:
+        """A history may be forged, and name a checkpoint of another agent in this conversation."""
+        return lineage == self._lineage
+
     def _set_state(self, state: str) -> None:
         self._state = state
         self._guest_number = self._current_guest_number
@@ -296,7 +301,7 @@ class StoredTimeline:
             # A store that cannot be reached is for the next call to report.
             with suppress(SandboxError):
                 is_gone = lineage and not await in_thread(self._journal.has_lineage, lineage)
-                if is_gone and not self._lock.locked() and lineage == self._lineage:
+                if is_gone and not self._lock.locked() and self._lineage == lineage:
                     await self._end()
                     return
 

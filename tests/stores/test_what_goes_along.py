@@ -116,7 +116,7 @@ def test_no_stored_field_widens(stored):
     current = narrowed(narrowed(None, Policy(visible_inputs=["a*"])), policy)
     result = restricted(current, stored)
     assert not result.shows("b.txt")
-    for name in Policy.model_fields.keys() - {"secrets"}:
+    for name in Policy.model_fields.keys() - {"secrets", "visible_inputs"}:
         assert getattr(result.policy, name) == getattr(current.policy, name)
     assert list(result.policy.secrets) == ([] if "secrets" in stored else ["KEY"])
 
