@@ -147,7 +147,7 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
             "ociVersion": "1.0.2",
             "hostname": "sandbox",
             # Newer builds refuse to mount on a path that has a symbolic link in it.
-            "root": {"path": str(self._launcher.root.resolve()), "readonly": True},
+            "root": {"path": str(self._launcher.rootfs.tree.resolve()), "readonly": True},
             "process": {
                 "args": [INIT, "stdio"],
                 "cwd": "/",
