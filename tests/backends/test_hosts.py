@@ -147,11 +147,17 @@ def test_a_real_filter_like_dockers_is_named():
 
 
 def test_a_really_masked_proc_is_named_for_a_gvisor_that_minds(tmp_path):
-    old = script(tmp_path / "runsc", "echo runsc version 0.0~20240729.0")
+    old = script(tmp_path / "runsc", "echo runsc version release-20241028.0")
     masked = in_namespaces("mount --bind /dev/null /proc/uptime && export container=docker")
     output = attempt("gvisor", *masked, RUNSC=old).stdout
     assert "parts of /proc are masked, such as /proc/" in output
     assert "docs/hosts.md#in-a-container. Or use gVisor 20260622.0" in output
+
+
+@pytest.mark.guest
+def test_the_gvisor_in_use_starts_under_a_masked_proc():
+    masked = in_namespaces("mount --bind /dev/null /proc/uptime")
+    assert attempt("gvisor", *masked).stdout.startswith("userspace-kernel 42")
 
 
 @pytest.fixture

@@ -55,9 +55,9 @@ _GUEST_ROOT_CAPABILITIES = [
 # only one user id to map, which rules that out, so the folder is made read-only on the host's side.
 _MOUNT_INPUTS_READ_ONLY = 'mount --bind -o ro inputs inputs && exec "$@"'
 _WITHOUT_ROOT = ("--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
-# From this release on, runsc makes do with a masked /proc.
-_ACCEPTS_MASKED_PROC = "20241104"
-# From this one on, it saves the guest's network as a whole.
+# Only the releases between these two days cannot make do with a masked /proc.
+_NEEDS_NEW_PROC = ("20240827", "20241101")
+# From this day on, it saves the guest's network as a whole.
 _RESTORES_ANY_CONNECTION = "20250603"
 
 
@@ -238,7 +238,9 @@ class GVisor(SnapshotBackend):
 
 def _runsc_for_guests() -> Runsc:
     runsc = find_runsc()
-    if runsc.is_before(_ACCEPTS_MASKED_PROC) and (problem := namespaces.masked_proc_problem()):
+    first_day, last_day = _NEEDS_NEW_PROC
+    needs_new_proc = first_day < (runsc.date or "") < last_day
+    if needs_new_proc and (problem := namespaces.masked_proc_problem()):
         raise BackendUnavailableError(f"{problem} Or use gVisor {RELEASE}, which accepts that.")
     if fault := known_fault(runsc):
         warn_once(fault)
