@@ -7,7 +7,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -47,7 +47,7 @@ class CloudObjects(Objects):
     def read_versioned(self, name: str) -> Versioned | None:
         with self._reporting_faults(), suppress(*_MISSING):
             response = obstore.get(self._client, name)
-            version = {"e_tag": response.meta["e_tag"], "version": response.meta["version"]}
+            version = _version_in(response.meta)
             return Versioned(bytes(response.bytes()), version)
         return None
 
@@ -128,7 +128,9 @@ class CloudObjects(Objects):
     def _write_if(self, name: str, data: bytes, condition: object) -> dict[str, object]:
         """Returns the new version, which is empty if the condition did not hold."""
         with self._reporting_faults(), suppress(AlreadyExistsError, PreconditionError):
-            return dict(obstore.put(self._client, name, data, mode=cast("PutMode", condition)))
+            return _version_in(
+                obstore.put(self._client, name, data, mode=cast("PutMode", condition))
+            )
         return {}
 
     def _renew(
@@ -150,3 +152,8 @@ class CloudObjects(Objects):
             cause = " ".join(str(error).partition("\n\n")[0].split())[:_MAX_PROBLEM_LENGTH]
             remedy = "Check the bucket, the network, and the credentials in the environment"
             raise self.fault(errno.EIO, f"{cause.rstrip('.')}. {remedy}") from error
+
+
+def _version_in(facts: Mapping[str, object]) -> dict[str, object]:
+    """Each service uses one of these, or both. obstore refuses the other as None."""
+    return {name: facts[name] for name in ("e_tag", "version") if facts[name] is not None}

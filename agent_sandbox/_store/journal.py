@@ -150,12 +150,13 @@ class Journal:
         sandboxes = [head if old is position.head else old for old in position.heads.sandboxes]
         with ExitStack() as undo:
             undo.callback(release)
-            undo.callback(self._objects.delete, [name])
             if label is not None:
                 label_name = self._label_name(head.lineage, label)
                 self._objects.write(label_name, head.latest.encode(), durably=False)
             heads = _encoded(_Heads(sandboxes=sandboxes))
-            if not self._objects.swap(self._name, heads, position.stored):
+            # A request that a client repeats can be refused because its first try succeeded.
+            if not self._objects.swap(self._name, heads, position.stored) and not self._shows(head):
+                self._objects.delete([name])
                 return None
             undo.pop_all()
         return release
@@ -167,6 +168,10 @@ class Journal:
             return CallRecord.model_validate_json(self._objects.read(self._call_name(state)) or b"")
         except ValidationError:
             return None
+
+    def _shows(self, head: Head) -> bool:
+        _, heads = self._read_heads()
+        return any(each.latest == head.latest for each in heads.sandboxes)
 
     def _read_heads(self) -> tuple[Versioned | None, _Heads]:
         stored = self._objects.read_versioned(self._name)
