@@ -15,6 +15,7 @@ from agent_sandbox._backends.capabilities import (
     require_isolation,
 )
 from agent_sandbox._backends.container.attached import AttachedContainer
+from agent_sandbox._backends.container.default_mounts import refuse_default_mounts
 from agent_sandbox._backends.container.engine import (
     CONFINEMENT_OPTIONS,
     ENGINE_VARIABLE,
@@ -140,15 +141,6 @@ class Container(Backend):
     def check_host(self) -> None:
         find_engine()
 
-    def capabilities_here(self) -> Capabilities:
-        engine = find_engine()
-        why = (
-            f"{engine.title} has no cgroup controller for it, and would ignore it. Run the engine "
-            "as root, or use cgroups v2 and delegate `cpu memory pids` to this user."
-        )
-        ignored = [limit for limit, is_enforced in engine.enforces.items() if not is_enforced]
-        return self.capabilities.without(dict.fromkeys(ignored, why))
-
     def provision(self) -> str:
         engine = find_engine()
         return f"{engine.title} with {engine.runtime}"
@@ -158,6 +150,7 @@ class Container(Backend):
         # This check comes before the build, which can be long.
         require_isolation(_promised_by(engine.runtime), min_isolation)
         built = engine_image(engine, image)
+        refuse_default_mounts(engine, built.id)
         return ContainerLauncher(engine, built, _probe_isolation(engine, built))
 
 

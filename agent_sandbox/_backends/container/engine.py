@@ -29,6 +29,7 @@ CONFINEMENT_OPTIONS = (
     "--log-driver=none",  # Or the engine would write all of the channel to the host's disk.
 )
 _MAX_OPEN_FILES = 16384
+_SNAP_REFUSALS = ("operation not permitted", "permission denied")
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,21 @@ class Engine:
     cpus: int
     enforces: Mapping[Capability, bool]
     """Whether it enforces each limit. It accepts one that it cannot, with only a warning."""
+    is_snap: bool = False
+    has_default_mounts: bool = False
+    """Whether its own configuration can add the host's folders and devices to every container."""
 
     def call(self, *arguments: str | Path, timeout: float = 1800) -> str:
-        return run_tool(*self.command, *arguments, timeout=timeout).decode(errors="replace")
+        try:
+            return run_tool(*self.command, *arguments, timeout=timeout).decode(errors="replace")
+        except ToolFailed as error:
+            if self.is_snap and any(sign in str(error).lower() for sign in _SNAP_REFUSALS):
+                raise BackendUnavailableError(
+                    f"{self.title} is a snap, whose AppArmor profile lets no container start with "
+                    f"no-new-privileges and hides the cache ({error}). Install Docker from your "
+                    "distribution in its place, as by `sudo apt install docker.io`."
+                ) from None
+            raise
 
     def inspect(self, image: str) -> dict[str, Any] | None:
         try:
@@ -63,10 +76,23 @@ def find_engine() -> Engine:
     return find_program(
         ENGINE_VARIABLE,
         ["podman", "docker"],
-        _describe,
-        missing="it needs Docker or Podman, and neither is installed and running",
+        _checked,
+        missing="it needs Docker or Podman, and neither is installed, running and usable",
         remedy=f"Start one, or set {ENGINE_VARIABLE} to its command.",
     )
+
+
+def _checked(program: Path) -> Engine:
+    """Refuse an engine here, while the next one can still be tried. Every policy has each limit."""
+    engine = _describe(program)
+    for limit, is_enforced in engine.enforces.items():
+        if not is_enforced:
+            raise ToolFailed(
+                f"it cannot enforce the policy's {limit}: {engine.title} has no cgroup controller "
+                "for it, and would ignore it. Run the engine as root, or use cgroups v2 and "
+                "delegate `cpu memory pids` to this user, as docs/hosts.md#podman-and-docker shows"
+            )
+    return engine
 
 
 def _describe(program: Path) -> Engine:
@@ -104,6 +130,7 @@ def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
             Capability.CPU_LIMIT: info["CpuCfsQuota"],
             Capability.PROCESS_LIMIT: info["PidsLimit"],
         },
+        is_snap=info.get("DockerRootDir", "").startswith("/var/snap/"),
     )
 
 
@@ -112,9 +139,9 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     has_cgroups_v1 = host["cgroupVersion"] == "v1"
     is_remote = host["serviceIsRemote"]
     if runtime and is_remote:
-        raise BackendUnavailableError(
+        raise ToolFailed(
             f"a remote Podman cannot be told which runtime to use. Unset {RUNTIME_VARIABLE}, and "
-            "name the runtime in that machine's containers.conf."
+            "name the runtime in that machine's containers.conf"
         )
     default = host["ociRuntime"]["name"]
     # crun refuses a host that mounts both versions of cgroups.
@@ -126,7 +153,10 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
         controllers = ()
     ulimits = () if is_remote else _ulimits_within_ours()
     command = [program]
+    # By default Podman passes the host's proxy settings on to the container.
+    run_options = [*ulimits, "--http-proxy=false", "--systemd=false"]
     if not is_remote:
+        run_options.append("--env-host=false")
         # A mounts.conf puts the host's folders in every container: on Red Hat's systems, its keys.
         command.append(f"--default-mounts-file={os.devnull}")
     if runtime:
@@ -134,8 +164,7 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     return Engine(
         title=f"Podman {info['version']['Version']}",
         command=tuple(command),
-        # By default Podman passes the host's proxy settings on to the container.
-        run_options=(*ulimits, "--http-proxy=false", "--systemd=false"),
+        run_options=tuple(run_options),
         build_options=(*ulimits, "--layers=false", "--pull-never"),
         remove_options=("--time=0", "--ignore"),
         runtime=runtime or default,
@@ -146,6 +175,7 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
             Capability.CPU_LIMIT: "cpu" in controllers,
             Capability.PROCESS_LIMIT: "pids" in controllers,
         },
+        has_default_mounts=True,
     )
 
 
