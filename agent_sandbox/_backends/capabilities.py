@@ -72,12 +72,12 @@ class Capabilities:
 
 # Why a backend whose guest is an ordinary user's process cannot do these.
 UNPRIVILEGED_REASONS: Mapping[Capability, str] = {
-    Capability.SNAPSHOTS: 'it has no snapshots. Use backend="auto".',
-    Capability.PAUSE: 'it cannot stop a guest and go on later. Use backend="auto".',
+    Capability.SNAPSHOTS: "it has no snapshots. Use Firecracker or gVisor, on Linux.",
+    Capability.PAUSE: "it cannot stop a guest and go on later. Use Firecracker or gVisor.",
     Capability.MOUNTS: "its guest has no privileges, so nothing can hide a program. Use "
-    'backend="auto", or leave allow_programs unset.',
+    "Firecracker or gVisor, or leave allow_programs unset.",
     Capability.ADDRESSES: "its guest has no privileges, and can stand in only for names and for "
-    '127.x addresses. Give the host by its name, or use backend="auto".',
+    "127.x addresses. Give the host by its name, or use Firecracker or gVisor.",
 }
 
 

@@ -1,6 +1,7 @@
 """The exit codes that a command uses when a signal or a failure ends it, and not the guest."""
 
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +14,10 @@ from agent_sandbox._errors import SandboxError
 TIMED_OUT = 124
 SANDBOX_FAILED = 125
 KILLED = 137
-STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+SIGPIPE = 13  # Windows has no such signal, and gets the same exit code for a closed pipe.
+STOPPING_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if sys.platform != "win32":
+    STOPPING_SIGNALS += [signal.SIGHUP, signal.SIGQUIT]
 
 
 class SignalExit(Exception):

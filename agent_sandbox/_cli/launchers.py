@@ -12,6 +12,7 @@ from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._policy import Policy
 
 _PYTHON = re.compile(r"python[0-9.]*")
+_WINDOWS_SUFFIX = re.compile(r"\.(exe|cmd)$", re.IGNORECASE)
 _PYTHON_FLAGS = re.compile(r"-[BEIOPqsSu]+|-[WX].+")
 # `--with` takes a list. A comma within extras, or between two versions, does not separate items.
 _BETWEEN_REQUIREMENTS = re.compile(r",(?=[A-Za-z])(?![^\[]*\])")
@@ -62,7 +63,7 @@ class Launch:
         self.argv = self._translate(*command)
 
     def _translate(self, program: str, *words: str) -> list[str]:
-        name = os.path.basename(program)
+        name = _WINDOWS_SUFFIX.sub("", os.path.basename(program))
         if name in _REFUSED:
             raise InvalidArgumentError(f"`{name}` {_REFUSED[name]}")
         match (name, *words):
@@ -149,8 +150,8 @@ class Launch:
             )
 
     def _program(self, program: str) -> list[str]:
-        found = program if "/" in program else shutil.which(program)
-        if "/" not in program and self.packages:
+        found = program if _has_folder(program) else shutil.which(program)
+        if not _has_folder(program) and self.packages:
             return [program]
         if found is None or not os.path.isfile(found):
             raise InvalidArgumentError(
@@ -172,7 +173,7 @@ class Launch:
     def _script(self, path: Path) -> str:
         if not path.is_file():
             if path.is_relative_to("/inputs"):
-                return str(path)
+                return path.as_posix()
             raise InvalidArgumentError(f"There is no script {path}. Give its absolute path.")
         self.packages += scripts.dependencies_of(path)
         return scripts.add_as_input(path, self.inputs, self._policy)
@@ -187,7 +188,7 @@ class Launch:
         if word.startswith("-"):
             name, equals, path = word.partition("=")
             option = name + equals
-        if not (("/" in path or path == ".") and os.path.exists(path)):
+        if not ((_has_folder(path) or path == ".") and os.path.exists(path)):
             return word
         place = scripts.guest_path_among(Path(path), self.inputs)
         if place:
@@ -195,6 +196,10 @@ class Launch:
         if path not in ("/", "/tmp", "/workspace") and not path.startswith("/dev/"):
             self.paths_left_out.append(path)
         return word
+
+
+def _has_folder(path: str) -> bool:
+    return bool(os.path.dirname(path))
 
 
 def _requirement(source: str) -> str:

@@ -1,9 +1,6 @@
 """`agent-sandbox run`: one script or piece of code in a fresh sandbox, as a part of a pipeline."""
 
-import fcntl
 import os
-import termios
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -16,10 +13,10 @@ from agent_sandbox._cli.exit_codes import KILLED, SANDBOX_FAILED, TIMED_OUT, exi
 from agent_sandbox._cli.starting import show_files, started
 from agent_sandbox._cli.streams import (
     STDERR,
-    STDIN,
     STDOUT,
     CallPipes,
     filter_for,
+    input_is_waiting,
     read_input,
     write_all,
 )
@@ -103,7 +100,7 @@ def run(
             write_all(STDOUT, filter_for(STDOUT)(f"{result.model_dump_json()}\n".encode()))
         else:
             _report(result, guest, outputs)
-        if code is not None and _input_is_waiting():
+        if code is not None and input_is_waiting():
             show_warning("Standard input was not read: only a FILE gets it.")
     fallback = SANDBOX_FAILED if result.exit_code is None else result.exit_code
     raise typer.Exit(_EXIT_CODES.get(result.status, fallback))
@@ -123,12 +120,6 @@ def _code_from_input() -> str:
         return b"".join(iter(read_input, b"")).decode()
     except UnicodeError:
         raise InvalidArgumentError("The code on standard input is not UTF-8. Convert it.") from None
-
-
-def _input_is_waiting() -> bool:
-    with suppress(OSError):
-        return not os.isatty(STDIN) and any(fcntl.ioctl(STDIN, termios.FIONREAD, bytes(4)))
-    return False
 
 
 def _report(result: Result, guest: Guest, outputs: Path | None) -> None:

@@ -64,7 +64,8 @@ def guest_path_among(path: Path, inputs: list[Path]) -> str | None:
     """Return the guest's path for a host path that is one of the inputs, or is inside one."""
     for given in inputs:
         if path.resolve().is_relative_to(given.resolve()):
-            return str("/inputs" / Path(given.name) / path.resolve().relative_to(given.resolve()))
+            inside = path.resolve().relative_to(given.resolve())
+            return Path("/inputs", given.name, inside).as_posix()
     return None
 
 

@@ -1,16 +1,17 @@
 """Connects this process's standard streams to a guest's, with backpressure both ways."""
 
 import asyncio
+import errno
 import os
 import select
-import signal
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._cli.escapes import PlainText
-from agent_sandbox._cli.exit_codes import SignalExit
+from agent_sandbox._cli.exit_codes import SIGPIPE, SignalExit
 from agent_sandbox._client.capture import StreamName
 from agent_sandbox._errors import host_files
 from agent_sandbox._sandbox.process import Process
@@ -37,17 +38,41 @@ def read_input() -> bytes:
             return b""
 
 
+def input_is_waiting() -> bool:
+    """Whether a pipe or a file holds unread input. On Windows this cannot be told."""
+    if sys.platform != "win32":
+        import fcntl
+        import termios
+
+        with suppress(OSError):
+            return not os.isatty(STDIN) and any(fcntl.ioctl(STDIN, termios.FIONREAD, bytes(4)))
+    return False
+
+
 def write_all(fd: int, data: bytes) -> None:
     rest = memoryview(data)
     with host_files("write the output", "Check where it is sent."):
         while rest:
             try:
-                written = os.write(fd, rest)
+                written = _write(fd, rest)
                 rest = rest[written:]
             except BlockingIOError:
                 select.select([], [fd], [])
             except ConnectionError:
-                raise SignalExit(signal.SIGPIPE) from None
+                raise SignalExit(SIGPIPE) from None
+
+
+def _write(fd: int, data: memoryview) -> int:
+    if sys.platform != "win32":
+        return os.write(fd, data)
+    try:
+        # A file object gives a console its UTF-8 as text, where `os.write` would garble it.
+        with open(fd, "wb", buffering=0, closefd=False) as file:
+            return file.write(data)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # This is how Windows reports a closed pipe.
+            raise BrokenPipeError from None
+        raise
 
 
 def filter_for(fd: int) -> Filter:
@@ -83,7 +108,7 @@ class CallPipes:
 
     async def read(self) -> bytes:
         with suppress(OSError):
-            if os.tcgetpgrp(STDIN) != os.getpgrp():
+            if sys.platform != "win32" and os.tcgetpgrp(STDIN) != os.getpgrp():
                 return b""  # A background job would be suspended if it read its terminal.
         return await in_thread(read_input)
 
@@ -146,7 +171,9 @@ async def _copy(source: ProcessOutput, fd: int, filtered: Filter) -> None:
 
 def _stop_when_nobody_reads() -> None:
     """Exit when stdout closes. Otherwise a silent process would outlive our own parent."""
-    watch = select.poll()
-    watch.register(STDOUT, 0)
-    watch.poll()
-    raise SignalExit(signal.SIGPIPE)
+    # Windows has no poll, and that of macOS takes an open terminal for a closed one.
+    if sys.platform == "linux":
+        watch = select.poll()
+        watch.register(STDOUT, 0)
+        watch.poll()
+        raise SignalExit(SIGPIPE)

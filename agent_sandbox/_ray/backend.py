@@ -8,7 +8,7 @@ from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation
 
-_STAYS_ON_ITS_NODE = 'only the channel of a guest on a node reaches us. Use backend="auto".'
+_STAYS_ON_ITS_NODE = "only the channel of a guest on a node reaches us. Use Firecracker or gVisor."
 
 
 class Ray(Backend):

@@ -148,7 +148,7 @@ class Node:
         if upload is not None:
             folder = await in_thread(_unpacked, upload, await _incoming_archive())
             image = uploads.with_files_from(folder, image)
-        template, guest = await selection.restore(selection.TemplateKey.of("auto", image, policy))
+        template, guest = await selection.restore(selection.TemplateKey.on_node(image, policy))
         try:
             # The caller's hello then finds a guest that waits for one, as after a restore.
             async with deadline(ANSWER_SECONDS):

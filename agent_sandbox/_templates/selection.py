@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from agent_sandbox._backends.base import Backend, Resources
 from agent_sandbox._backends.capabilities import Capability, needed_by, require_isolation
-from agent_sandbox._backends.registry import automatic_backend_names, backend_named
+from agent_sandbox._backends.registry import automatic_backend_names, backend_named, backend_names
 from agent_sandbox._bridge import after_fork, in_background, in_thread
 from agent_sandbox._cache import cache
 from agent_sandbox._client.guest import Guest
@@ -24,6 +25,8 @@ from agent_sandbox._warnings import warn_once
 
 logger = logging.getLogger("agent_sandbox")
 
+_VARIABLE = "AGENT_SANDBOX_BACKEND"
+
 
 @dataclass(frozen=True)
 class TemplateKey:
@@ -35,13 +38,39 @@ class TemplateKey:
     image: Image
     resources: Resources
     variable_values: tuple[str | None, ...]
+    warns_of_shared_kernel: bool
+    """Whether the caller asked for `auto`, and may get a shared kernel."""
 
     @classmethod
     def of(cls, backend: str, image: Image, policy: Policy) -> Self:
-        names = candidates(backend)
+        return cls._among(candidates(backend), image, policy, is_automatic=backend == "auto")
+
+    @classmethod
+    def on_node(cls, image: Image, policy: Policy) -> Self:
+        """As `auto`, for a guest that this host runs for a caller elsewhere."""
+        automatic = automatic_backend_names()
+        names = candidates("auto")
+        if names == ("ray",):
+            # A node often inherits its caller's variables, and must not pass the guest on again.
+            names = automatic
+        for name in names:
+            # The caller sets the other limits later, which only a restored guest allows.
+            if Capability.SNAPSHOTS not in backend_named(name).capabilities:
+                raise BackendUnavailableError(
+                    f"a node runs guests on Firecracker or gVisor, and this one would use {name}. "
+                    f"Use a Linux node, and unset {_VARIABLE} there."
+                )
+        return cls._among(names, image, policy, is_automatic=True)
+
+    @classmethod
+    def _among(
+        cls, names: tuple[str, ...], image: Image, policy: Policy, *, is_automatic: bool
+    ) -> Self:
         resources = Resources(policy.cpus, policy.memory_mb)
         variables = list(probe_cache.COMMON_VARIABLES)
+        warns = False
         for candidate in map(backend_named, names):
+            warns |= is_automatic and candidate.isolation in (None, "shared-kernel")
             variables += candidate.variables
             if Capability.SNAPSHOTS not in candidate.capabilities:
                 # Every limit is then fixed at the start, so a warm guest suits fewer policies.
@@ -49,20 +78,20 @@ class TemplateKey:
                     resources, disk_mb=effective_disk_mb(policy), max_processes=policy.max_processes
                 )
         values = tuple(map(os.environ.get, variables))
-        return cls(names, policy.min_isolation, needed_by(policy), image, resources, values)
+        return cls(names, policy.min_isolation, needed_by(policy), image, resources, values, warns)
 
 
 def candidates(backend: str) -> tuple[str, ...]:
     """The names of the backends to try, in order."""
     if backend != "auto":
         return (backend,)
-    automatic = automatic_backend_names()
-    chosen = os.environ.get("AGENT_SANDBOX_BACKEND", "")
-    if chosen in ("", "auto"):
-        return automatic
-    if chosen not in automatic:
+    chosen = os.environ.get(_VARIABLE) or "auto"
+    if chosen == "auto":
+        return automatic_backend_names()
+    if chosen not in backend_names():
         raise InvalidArgumentError(
-            f"AGENT_SANDBOX_BACKEND is {chosen!r}. Set it to {' or '.join(automatic)}, or unset it."
+            f"AGENT_SANDBOX_BACKEND is {chosen!r}. Set it to one of {', '.join(backend_names())}, "
+            "or unset it."
         )
     return (chosen,)
 
@@ -115,7 +144,21 @@ async def _start_guest(template: Template, key: TemplateKey) -> Guest:
     except BackendUnavailableError as error:
         await guest.close()
         raise cannot_start(template.backend, error) from None
+    if key.warns_of_shared_kernel and template.isolation_of(guest) == "shared-kernel":
+        _warn_of_shared_kernel(template.backend)
     return guest
+
+
+def _warn_of_shared_kernel(backend: Backend) -> None:
+    if sys.platform == "linux":
+        whose = f"this host's kernel, because {_VARIABLE} chooses that backend"
+    else:
+        whose = "the kernel of the engine's virtual machine"
+    warn_once(
+        f"Using {backend.name} (shared-kernel): sandboxes share {whose}. One bug in that kernel "
+        f'lets code out of its sandbox. Pass backend="{backend.name}" to accept that, or set the '
+        "policy's min_isolation to refuse it."
+    )
 
 
 def _discard(template: Template, key: TemplateKey, error: Exception) -> None:
@@ -156,7 +199,8 @@ async def _choose_and_build(key: TemplateKey) -> Template:
 
 def _is_probed(backend: Backend) -> bool:
     """Only a backend that `auto` may step past needs its boots remembered."""
-    return backend.name in automatic_backend_names()
+    automatic = automatic_backend_names()
+    return len(automatic) > 1 and backend.name in automatic
 
 
 def _check_usable(backend: Backend, key: TemplateKey) -> None:

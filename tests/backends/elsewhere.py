@@ -1,4 +1,4 @@
-"""Run as `elsewhere.py PLATFORM FOLDER`: uses a container with what that system lacks hidden.
+"""Run as `elsewhere.py PLATFORM CODE [ARGUMENT...]`: runs code with what that system lacks hidden.
 
 Only this library's own modules are deceived, since the standard library has to go on working.
 """
@@ -11,10 +11,10 @@ import types
 from pathlib import Path
 
 PLATFORM = sys.argv[1]
-FOLDER = Path(sys.argv[2])
 LACKS = {
     "os": "O_PATH memfd_create pidfd_open pipe2 sched_getaffinity sched_setaffinity setns unshare",
     "socket": "SOCK_SEQPACKET AF_VSOCK",
+    "select": "epoll",
     "signal": "",
     "sys": "",
 }
@@ -22,11 +22,12 @@ MODULES_LACKED = {"ctypes"}  # It exists there, but the C library that we would 
 if PLATFORM == "win32":
     LACKS["os"] += (
         " O_CLOEXEC O_DIRECTORY O_NOCTTY O_NOFOLLOW O_NONBLOCK chown fchmod fork getegid geteuid"
-        " getuid killpg pread register_at_fork statvfs sysconf uname"
+        " getpgrp getuid killpg pread register_at_fork statvfs sysconf tcgetpgrp uname"
     )
     LACKS["socket"] += " AF_UNIX MSG_DONTWAIT recv_fds send_fds"
-    LACKS["signal"] += "SIGCHLD SIGKILL SIGSTOP"
-    MODULES_LACKED |= {"fcntl", "grp", "pwd", "resource", "termios"}
+    LACKS["signal"] += "SIGCHLD SIGHUP SIGKILL SIGPIPE SIGQUIT SIGSTOP SIGWINCH"
+    LACKS["select"] += " poll"
+    MODULES_LACKED |= {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}
 
 
 def without_folder_descriptors(function):
@@ -71,24 +72,6 @@ def without_proc(event, arguments):
 if __name__ == "__main__":
     builtins.__import__ = importing
     sys.addaudithook(without_proc)
-    from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
-
-    try:
-        Sandbox().run_code("1")
-    except BackendUnavailableError as error:
-        print('backend="container"' in str(error))
-    with Pool(warm=0) as pool:
-        sandbox = pool.acquire(
-            Policy(memory_mb=256),
-            image=Image([], files={"/opt/note": PLATFORM.encode()}),
-            backend="container",
-            inputs={"folder/a": b"in"},
-            outputs=FOLDER / "out",
-            audit=FOLDER / "audit.jsonl",
-        )
-        sandbox.exec(
-            r"cd /outputs; mkdir d; cat /inputs/folder/a /opt/note | tee d/a '..\up' C:b nul.txt"
-        )
-        sandbox.files.upload(FOLDER / "out", "back")
-        sandbox.files.download("back", FOLDER / "again")
-        print(sandbox.run_code("6 * 7").render())
+    code = sys.argv[2]
+    sys.argv = ["agent-sandbox", *sys.argv[3:]]
+    exec(code, {"__name__": "__main__"})

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_sandbox import BackendUnavailableError, Image, ImageError
+from agent_sandbox import BackendUnavailableError, Image, ImageError, Policy, Sandbox
 from agent_sandbox._backends.container.engine import find_engine
 from agent_sandbox._backends.gvisor.binary import find_runsc
 
@@ -204,20 +204,111 @@ def test_without_the_default_base_linux_makes_the_image_and_says_so(sandbox, mon
     assert "this host's Python and tools" in caplog.text
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_it_uses_nothing_that_only_linux_has(backend, tmp_path, platform):
-    # Elsewhere, Podman runs in a machine of its own, whose limits are not ours to mind.
+@pytest.mark.parametrize("added", ["volume", "device"])
+def test_an_engine_that_adds_the_hosts_files_to_every_container_is_refused(
+    make_sandbox, monkeypatch, tmp_path, added
+):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "containers.conf").write_text('[containers]\ndevices = ["/dev/zero:/dev/disk"]\n')
+    # Podman 4.3 drops the volumes of containers.conf if any is given. Later releases keep them.
+    script, named = {
+        "volume": (
+            f"""for word; do shift; set -- "$@" "$word"
+            case $word in create | run) set -- "$@" --volume={tmp_path}/keys:/mnt:ro ;; esac; done""",
+            "/keys",
+        ),
+        "device": (f"export CONTAINERS_CONF={tmp_path}/containers.conf", "/dev/zero"),
+    }[added]
+    engine = program(tmp_path / "engine", f'{script}\nexec podman "$@"')
+    monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_ENGINE", engine)
+    before = find_engine().call("ps", "--all", "--quiet", "--filter=status=created")
+    with pytest.raises(
+        BackendUnavailableError, match=f"{named} to every container.*containers.conf"
+    ):
+        make_sandbox().run_code("1")
+    assert find_engine().call("ps", "--all", "--quiet", "--filter=status=created") == before
+
+
+def test_the_variable_chooses_it_with_one_warning_and_min_isolation_wins(
+    small, monkeypatch, caplog
+):
+    monkeypatch.setattr("agent_sandbox._warnings._warned", set())
+    with Sandbox(**small):
+        assert "shared-kernel" not in caplog.text
+    monkeypatch.setenv("AGENT_SANDBOX_BACKEND", "container")
+    for _ in range(2):
+        with Sandbox(small["policy"], image=small["image"]) as sandbox:
+            assert sandbox.backend == "container"
+    assert caplog.text.count("sandboxes share this host's kernel") == 1
+    with pytest.raises(BackendUnavailableError, match="min_isolation"):
+        Sandbox(Policy(min_isolation="userspace-kernel")).run_code("1")
+
+
+LIBRARY_ELSEWHERE = r"""
+import sys
+from agent_sandbox import BackendUnavailableError, Image, Policy, Pool, Sandbox
+from agent_sandbox.integrations.langchain import sandbox_tool
+
+try:
+    Sandbox(Policy(min_isolation="userspace-kernel")).run_code("1")
+except BackendUnavailableError as error:
+    print("min_isolation" in str(error))
+with Pool(warm=0) as pool:
+    sandbox = pool.acquire(
+        Policy(memory_mb=256),
+        image=Image([], files={"/opt/note": sys.argv[1].encode()}),
+        inputs={"folder/a": b"in"},
+        outputs="out",
+        audit="audit.jsonl",
+    )
+    sandbox.exec(r"cd /outputs; mkdir d; cat /inputs/folder/a /opt/note | tee d/a '..\up' C:b nul.txt")
+    sandbox.files.upload("out", "back")
+    sandbox.files.download("back", "again")
+print(sandbox_tool(policy=Policy(memory_mb=256), image=Image.minimal()).invoke({"code": "6 * 7"}))
+"""
+COMMAND_LINE = "from agent_sandbox._cli.main import main; main()"
+
+
+@pytest.fixture(params=["darwin", "win32"])
+def elsewhere(request, backend, tmp_path):
+    """Runs code in `tmp_path`, with what macOS or Windows lacks hidden."""
+    # There, Podman runs in a machine of its own, whose limits are not ours to mind.
     ulimits = [o.removeprefix("--ulimit=") for o in find_engine().run_options if "ulimit" in o]
     (tmp_path / "containers.conf").write_text(f"[containers]\ndefault_ulimits = {ulimits}\n")
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("elsewhere.py"), platform, tmp_path],
-        env=os.environ | {"CONTAINERS_CONF": str(tmp_path / "containers.conf")},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.stdout.split(), done.stderr) == (["True", "42"], "")
+
+    def run(code, *arguments, input=""):
+        imitation = Path(__file__).with_name("elsewhere.py")
+        return subprocess.run(
+            [sys.executable, imitation, request.param, code, *arguments],
+            env=os.environ | {"CONTAINERS_CONF": str(tmp_path / "containers.conf")},
+            cwd=tmp_path,
+            input=input,
+            capture_output=True,
+            text=True,
+        )
+
+    run.platform = request.param
+    return run
+
+
+def test_off_linux_auto_takes_it_and_warns_once(elsewhere, tmp_path):
+    platform = elsewhere.platform
+    done = elsewhere(LIBRARY_ELSEWHERE, platform)
+    assert done.stdout.split() == ["True", "42"], done.stderr
+    (warning,) = done.stderr.splitlines()
+    assert "share the kernel of the engine's virtual machine" in warning
     names = [".._up", "C_b", "_nul.txt"] if platform == "win32" else ["..\\up", "C:b", "nul.txt"]
     for copy in (tmp_path / "out", tmp_path / "again"):
         files = {str(p.relative_to(copy)): p.read_text() for p in copy.rglob("*") if p.is_file()}
         assert files == dict.fromkeys(["d/a", *names], f"in{platform}")
     assert '"backend":"container"' in (tmp_path / "audit.jsonl").read_text().replace(" ", "")
+
+
+def test_off_linux_the_command_line_works(elsewhere, tmp_path):
+    (tmp_path / "shout.py").write_text("print(input().upper()); raise SystemExit(3)")
+    for command in (["run", "--minimal", "shout.py"], ["mcp-wrap", "python", "shout.py"]):
+        done = elsewhere(COMMAND_LINE, *command, input="hé\n")
+        assert (done.returncode, done.stdout) == (3, "HÉ\n"), done.stderr
+    done = elsewhere(COMMAND_LINE, "doctor")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert 'backend="auto" uses a container, with isolation "shared-kernel"' in done.stdout
