@@ -22,29 +22,42 @@ def doctor(
         str | None,
         typer.Option("--backend", help=f"Try only this one: {', '.join(backend_names())}."),
     ] = None,
+    full: Annotated[
+        bool,
+        typer.Option(
+            "--full", help="Prove isolation, limits, the gateway, fork and save, for a bug report."
+        ),
+    ] = False,
 ) -> None:
     """Say what this host can run, why not the rest, and the remedy.
 
     It exits 0 where `auto` works or, with a backend named, where that one does.
     """
-    if only is not None and only != "auto":
-        Sandbox(backend=only)  # This raises if no backend has that name.
-        raise typer.Exit(0 if _report(backend_named(only)) else 1)
-    automatic = candidates("auto")
+    name = "auto" if only is None else only
+    Sandbox(backend=name)  # This raises if no backend has that name.
+    if name != "auto" and not full:
+        raise typer.Exit(0 if _report(backend_named(name)) else 1)
+    choices = candidates(name)
     forget_failures()
-    working = [name for name in automatic_backend_names() if _report(backend_named(name))]
+    if full:
+        # This is imported late to keep it out of every other command's start.
+        from agent_sandbox._cli.host_report import report
+
+        raise typer.Exit(0 if report(name) else 1)
+    names = dict.fromkeys((*automatic_backend_names(), *choices))
+    isolations = {each: _report(backend_named(each)) for each in names}
     stdout.print(f"The cache is at {_settings.home()}")
-    usable = [name for name in automatic if name in working]
+    usable = [choice for choice in choices if isolations[choice]]
     if usable:
-        chosen = backend_named(usable[0])
-        stdout.print(f'backend="auto" uses {chosen.title}, with isolation "{chosen.isolation}".')
+        title = backend_named(usable[0]).title.replace("A ", "a ", 1)
+        stdout.print(f'backend="auto" uses {title}, with isolation "{isolations[usable[0]]}".')
     else:
         stdout.print('backend="auto" has nothing to use. Apply one of the remedies above.')
         raise typer.Exit(1)
 
 
-def _report(backend: Backend) -> bool:
-    """Try a backend, print the outcome, and return whether it works."""
+def _report(backend: Backend) -> Isolation | None:
+    """Try a backend, print the outcome, and return its isolation if it works."""
     isolation = backend.isolation
     works = False
     try:
@@ -56,7 +69,7 @@ def _report(backend: Backend) -> bool:
     name = f"{backend.title} ({isolation}) " if isolation else f"{backend.title} "
     mark = ("works", "green") if works else ("cannot start", "red")
     stdout.print(Text.assemble((name, "bold"), mark, f": {details}"))
-    return works
+    return isolation if works else None
 
 
 def _try(backend: Backend) -> tuple[Isolation, str]:
