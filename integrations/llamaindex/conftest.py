@@ -5,6 +5,12 @@ from llama_index.core.llms import ChatMessage
 from llama_index.core.llms.mock import MockFunctionCallingLLM
 
 
+@pytest.fixture(autouse=True)
+def _share_tokenizers(monkeypatch):
+    """Older releases of workflows copy an agent's tokenizer at each step, which is very slow."""
+    monkeypatch.setattr("tiktoken.Encoding.__deepcopy__", lambda self, _: self, raising=False)
+
+
 @pytest.fixture
 def llm(plans):
     def reply(messages, **options):
