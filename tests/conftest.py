@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -84,7 +85,17 @@ class Cluster:
         variables = {"BACKEND": "gvisor"} | variables
         node = self._start(settings, {f"AGENT_SANDBOX_{k}": str(v) for k, v in variables.items()})
         self.nodes[node] = self._processes[-1]
+        self._wait_until_known(node)
         return node
+
+    def _wait_until_known(self, node):
+        """On older releases a node starts before it has joined the cluster."""
+        import ray
+
+        deadline = time.monotonic() + 60
+        while node not in {each["NodeID"] for each in ray.nodes()}:
+            assert time.monotonic() < deadline, "a node did not join"
+            time.sleep(0.1)
 
     def node_of(self, pid):
         (node,) = [n for n, process in self.nodes.items() if pid in procfs.family(process.pid)]
