@@ -1,11 +1,11 @@
 """The system calls that a guest may not make, as the BPF program that `bwrap --seccomp` loads."""
 
 import errno
-import struct
 
-_MACHINES = ("x86_64", "aarch64")
-_AUDIT_ARCHITECTURES = (0xC000_003E, 0xC000_00B7)
-# Each pair below holds a system call's number on those two machines.
+from agent_sandbox._backends import bpf
+from agent_sandbox._backends.bpf import IF_ANY_BIT, IF_EQUAL, when
+
+# Each pair below holds a system call's number on x86-64 and on aarch64.
 _SOCKET = (41, 198)
 _CLONE = (56, 220)
 _FORBIDDEN = {
@@ -59,50 +59,17 @@ _ABSENT = {
 # Only Unix, IPv4, IPv6 and netlink are allowed. Vsock, for one, reaches past a network namespace.
 _SOCKET_FAMILIES = (1, 2, 10, 16)
 _NEW_NAMESPACES = 0x7E02_0000
-_X32_CALLS = 0x4000_0000
-
-# BPF's operation codes.
-_LOAD = 0x20
-_IF_EQUAL = 0x15
-_IF_AT_LEAST = 0x35
-_IF_ANY_BIT = 0x45
-_RETURN = 0x06
-_INSTRUCTION_BYTES = 8
-
-# Offsets in the kernel's `seccomp_data`.
-_NUMBER = 0
-_ARCHITECTURE = 4
-_FIRST_ARGUMENT = 16
-
-# What a filter can return.
-_ALLOW = 0x7FFF_0000
-_FAIL_WITH = 0x0005_0000
 
 
 def program(machine: str) -> bytes:
-    column = _MACHINES.index(machine)
-    allow = _instruction(_RETURN, _ALLOW)
-    forbid = _instruction(_RETURN, _FAIL_WITH | errno.EPERM)
-    absent = _instruction(_RETURN, _FAIL_WITH | errno.ENOSYS)
-    no_such_family = _instruction(_RETURN, _FAIL_WITH | errno.EAFNOSUPPORT)
-    load_argument = _instruction(_LOAD, _FIRST_ARGUMENT)
-    allow_families = b"".join(_when(_IF_EQUAL, family, allow) for family in _SOCKET_FAMILIES)
-    forbid_namespaces = _when(_IF_ANY_BIT, _NEW_NAMESPACES, forbid)
+    column = bpf.MACHINES.index(machine)
+    first_argument = bpf.load_argument(0)
+    allow_families = b"".join(when(IF_EQUAL, family, bpf.ALLOW) for family in _SOCKET_FAMILIES)
+    no_such_family = bpf.fail_with(errno.EAFNOSUPPORT)
+    forbid_namespaces = when(IF_ANY_BIT, _NEW_NAMESPACES, bpf.FORBID)
 
-    rules = [_instruction(_LOAD, _NUMBER), _when(_IF_AT_LEAST, _X32_CALLS, absent)]
-    rules += [_when(_IF_EQUAL, numbers[column], forbid) for numbers in _FORBIDDEN.values()]
-    rules += [_when(_IF_EQUAL, numbers[column], absent) for numbers in _ABSENT.values()]
-    rules.append(_when(_IF_EQUAL, _SOCKET[column], load_argument, allow_families, no_such_family))
-    rules.append(_when(_IF_EQUAL, _CLONE[column], load_argument, forbid_namespaces))
-    rules.append(allow)
-    native_calls = _when(_IF_EQUAL, _AUDIT_ARCHITECTURES[column], *rules)
-    return _instruction(_LOAD, _ARCHITECTURE) + native_calls + absent
-
-
-def _when(test: int, value: int, *then: bytes) -> bytes:
-    body = b"".join(then)
-    return _instruction(test, value, else_skip=len(body) // _INSTRUCTION_BYTES) + body
-
-
-def _instruction(code: int, value: int, else_skip: int = 0) -> bytes:
-    return struct.pack("HBBI", code, 0, else_skip, value)
+    rules = [when(IF_EQUAL, numbers[column], bpf.FORBID) for numbers in _FORBIDDEN.values()]
+    rules += [when(IF_EQUAL, numbers[column], bpf.ABSENT) for numbers in _ABSENT.values()]
+    rules.append(when(IF_EQUAL, _SOCKET[column], first_argument, allow_families, no_such_family))
+    rules.append(when(IF_EQUAL, _CLONE[column], first_argument, forbid_namespaces))
+    return bpf.program(machine, rules)

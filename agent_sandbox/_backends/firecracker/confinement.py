@@ -1,14 +1,21 @@
 """What stands between the host and a guest that has broken into its VMM."""
 
 import os
+import platform
+import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 
 from agent_sandbox._backends import host, namespaces
+from agent_sandbox._backends.firecracker import seccomp
 from agent_sandbox._backends.firecracker.binary import Binaries
+from agent_sandbox._provision.tools import ToolFailed, run_tool
 from agent_sandbox._warnings import warn_once
 
 API_SOCKET = "api"
+# Firecracker connects to this socket when the guest dials the host's port 5000.
+LISTENER = "vsock_5000"
+_LANDLOCK_WITH_SIGNALS = 6
 _ARGUMENTS = ("--api-sock", API_SOCKET, "--level", "Warn")
 
 
@@ -65,6 +72,14 @@ class Namespaces(Confinement):
         return [unshare, *outer, *mount_kvm, unshare, *inner, "/firecracker", *_ARGUMENTS]
 
 
+class Landlock(Confinement):
+    """Where namespaces are blocked: no file but its own, and no socket but our listener."""
+
+    def command(self) -> list[str | Path]:
+        os.link(self._binaries.firecracker, self.root / "firecracker")
+        return [*_enter_landlock(), "./firecracker", *_ARGUMENTS]
+
+
 class SeccompOnly(Confinement):
     def command(self) -> list[str | Path]:
         return [self._binaries.firecracker, *_ARGUMENTS]
@@ -78,7 +93,28 @@ def best_confinement(binaries: Binaries) -> type[Confinement]:
             "Firecracker's `jailer` is not beside it or on the PATH, so each VMM runs in "
             "namespaces but keeps root's user id. Put the jailer there."
         )
-    if problem := namespaces.user_namespace_problem():
-        warn_once(f"Each Firecracker VMM has only its seccomp filter. For a jail, {problem}")
+    problem = namespaces.user_namespace_problem()
+    if problem is None:
+        return Namespaces
+    try:
+        run_tool(*_enter_landlock(), cwd=Path("/"), timeout=60)
+    except ToolFailed as error:
+        warn_once(
+            "Each Firecracker VMM has only its seccomp filter, as Landlock cannot confine it here "
+            f"({error.stderr.strip() or error}). For a jail, {problem}"
+        )
         return SeccompOnly
-    return Namespaces
+    gaps = "see which files exist"
+    if host.landlock_version() < _LANDLOCK_WITH_SIGNALS:
+        gaps += ", and end this user's other processes"
+    warn_once(
+        f"Each Firecracker VMM is confined by Landlock, so a guest that broke into one could "
+        f"{gaps}. For a jail, {problem}"
+    )
+    return Landlock
+
+
+def _enter_landlock() -> list[str | Path]:
+    seccomp_filter = seccomp.program(platform.machine())
+    script = Path(__file__).with_name("enter.py")
+    return [sys.executable, "-I", "-S", script, seccomp_filter.hex(), LISTENER]

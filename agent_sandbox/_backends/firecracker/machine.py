@@ -22,7 +22,7 @@ from agent_sandbox._backends.base import (
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.binary import find_binaries
-from agent_sandbox._backends.firecracker.confinement import API_SOCKET, best_confinement
+from agent_sandbox._backends.firecracker.confinement import API_SOCKET, LISTENER, best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
@@ -32,8 +32,6 @@ from agent_sandbox._provision.tools import ToolFailed
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 
 _VSOCK = "vsock"
-# Firecracker connects to this socket when the guest dials the host's port 5000.
-_LISTENER = "vsock_5000"
 _SNAPSHOT_FILES = ("state", "memory")
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd "
@@ -84,10 +82,10 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable):
         self._cleanup.callback(os.close, root_fd)
         short_root = f"/proc/self/fd/{root_fd}"
         self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(f"{short_root}/{_LISTENER}")
+        self._listener.bind(f"{short_root}/{LISTENER}")
         self._listener.listen(1)
         self._listener.setblocking(False)
-        self._jail.grant_write_access(self._root / _LISTENER)
+        self._jail.grant_write_access(self._root / LISTENER)
         self._link_files(snapshot)
 
         self.process = supervisor().spawn(
