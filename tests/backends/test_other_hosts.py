@@ -139,3 +139,14 @@ def test_snaps_docker_is_named_as_the_cause_and_not_the_image(install, monkeypat
     monkeypatch.setenv("AGENT_SANDBOX_CONTAINER_BASE", "base")
     with pytest.raises(BackendUnavailableError, match=r"is a snap.*apt install docker\.io"):
         Sandbox(backend="container").run_code("1")
+
+
+def test_the_seccomp_profile_allows_what_gvisor_needs_and_little_else():
+    profile = json.loads((Path(__file__).parents[2] / "docker/seccomp.json").read_text())
+    rules = [rule for rule in profile["syscalls"] if rule["action"] == "SCMP_ACT_ALLOW"]
+    allowed = {name for rule in rules if "args" not in rule for name in rule["names"]}
+    assert profile["defaultAction"] == "SCMP_ACT_ERRNO"
+    # Without this list, runc fails a call that it does not know with EPERM, and gVisor panics.
+    assert "SCMP_ARCH_X86_64" in profile["architectures"]
+    assert {"chroot", "clone", "mount", "pivot_root", "ptrace", "umount2", "unshare"} <= allowed
+    assert not {"bpf", "io_uring_setup", "keyctl", "setns", "socket", "userfaultfd"} & allowed
