@@ -24,7 +24,7 @@ from agent_sandbox._backends.base import (
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.binary import find_binaries
-from agent_sandbox._backends.firecracker.confinement import API_SOCKET, best_confinement
+from agent_sandbox._backends.firecracker.confinement import API_SOCKET, LISTENER, best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
@@ -34,8 +34,6 @@ from agent_sandbox._provision.tools import ToolFailed
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
 
 _VSOCK = "vsock"
-# Firecracker connects to this socket when the guest dials the host's port 5000.
-_LISTENER = "vsock_5000"
 _SNAPSHOT_FILES = ("state", "memory")
 # Each slot's name: that of its drive, and of its file in the jail and in a snapshot.
 _VOLUMES = ("inputs", "inputs_1", "inputs_2", "inputs_3")
@@ -91,10 +89,10 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         self._cleanup.callback(os.close, root_fd)
         short_root = f"/proc/self/fd/{root_fd}"
         self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(f"{short_root}/{_LISTENER}")
+        self._listener.bind(f"{short_root}/{LISTENER}")
         self._listener.listen(1)
         self._listener.setblocking(False)
-        self._jail.grant_write_access(self._root / _LISTENER)
+        self._jail.grant_write_access(self._root / LISTENER)
         self._link_files(snapshot)
 
         self.process = supervisor().spawn(
