@@ -8,11 +8,12 @@ users at once, and every run uses the same tool-call ids.
 import json
 import threading
 import uuid
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agent_sandbox import Allow, Ask, Deny
+from agent_sandbox import Allow, Ask, Deny, Pool
 
 
 class Plans:
@@ -100,6 +101,23 @@ def nothing_left(pool, eventually, running_guests):
         eventually(lambda: len(set(running_guests()) - before) == pool.stats().warm)
 
     return check
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "sandboxes"
+
+
+@pytest.fixture
+def worker(options, store):
+    """Makes a tool's arguments with a new pool and the one store, as another worker has them."""
+    with ExitStack() as pools:
+
+        def make(**changes):
+            pool = pools.enter_context(Pool(warm=0))
+            return options | {"pool": pool, "store": store} | changes
+
+        yield make
 
 
 @pytest.fixture

@@ -129,7 +129,7 @@ class CallContext:
 
     @property
     def _store(self) -> Store | None:
-        return (self.entry.store if self.entry else None) or self.tool.sandbox.store
+        return store_of(self.tool, self.entry)
 
     @asynccontextmanager
     async def _borrow(
@@ -310,6 +310,10 @@ class CallContext:
         if key.kind == "run" and self.caller.run is not None and self.caller.run.has_ended:
             return True
         return self.entry is not None and self.entry.has_ended()
+
+
+def store_of(tool: ToolConfig, entry: ScopeEntry | None) -> Store | None:
+    return (entry.store if entry else None) or tool.sandbox.store
 
 
 def _actor(keys: tuple[str, ...], caller: Caller) -> Actor:

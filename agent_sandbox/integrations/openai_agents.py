@@ -1,7 +1,9 @@
 """For the OpenAI Agents SDK: a sandbox tool, a ShellTool executor and a sandbox client."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from agent_sandbox._agents import operations
@@ -10,11 +12,13 @@ from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import arun
 from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._gate import Approved, Ask
 from agent_sandbox._policy import Policy
 from agent_sandbox._result import Result
+from agent_sandbox.integrations import _sharing
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):
@@ -32,7 +36,7 @@ with needs_extra("openai-agents"):
     )
     from agents.tool_context import ToolContext
 
-    from agent_sandbox.integrations._openai_agents import runs
+    from agent_sandbox.integrations._openai_agents import _compat, history, runs
     from agent_sandbox.integrations._openai_agents.client import SandboxClient
 
 __all__ = ["SandboxClient", "sandbox_tool", "shell_executor"]
@@ -54,6 +58,7 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
         FileError: If an input does not exist.
     """
     core = CodeTool(policy, **options)
+    _sharing.register(core.config)
 
     def is_enabled(context: RunContextWrapper[Any], _: object) -> bool:
         runs.track_if_resumed(context)
@@ -73,6 +78,9 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         caller, task = runs.identify(context)
+        if task is not None:
+            await _wait_for_earlier_calls(core.config, context)
+            caller = await task.with_history(caller, core.config, context.tool_call_id, arguments)
         call = core.parse(_parsed(arguments), caller)
         if isinstance(call, Reply):
             return call.text
@@ -83,7 +91,7 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
             decision = await call.adecide()
         if isinstance(decision, Ask) and _is_approved(context, arguments):
             decision = Approved()
-        return _output(await call.afinish(decision))
+        return _output(history.unmistakable(await call.afinish(decision)))
 
     return FunctionTool(
         name=core.name,
@@ -115,23 +123,38 @@ def shell_executor(
         FileError: If an input does not exist.
     """
     reject_unknown(options, TextOptions)
-    core = CodeTool(policy, **options, images=False, name="shell")
+    core = CodeTool(policy, **options, images=False, name=history.SHELL)
+    _sharing.register(core.config)
 
     async def execute(request: ShellCommandRequest) -> ShellResult:
-        caller, _ = runs.identify(request.ctx_wrapper)
-        context = CallContext(core.config, caller)
-        approved = request.ctx_wrapper.get_approval_status("shell", request.data.call_id) is True
+        caller, task = runs.identify(request.ctx_wrapper)
+        call_id = request.data.call_id
         action = request.data.action
+        if task is not None:
+            caller = await task.with_history(caller, core.config, call_id, action.commands)
+        shown = caller.history
+        approved = request.ctx_wrapper.get_approval_status("shell", call_id) is True
         seconds = (action.timeout_ms or 0) / 1000
         outputs = []
-        for command in action.commands:
+        for number, command in enumerate(action.commands):
+            own = replace(shown, call=shown.call and f"{shown.call}/{number}")
+            context = CallContext(core.config, replace(caller, history=own))
             result = await arun(operations.execute(context, command, seconds, approved=approved))
             reply = await core.presenter.apresent(result, parts=len(action.commands))
+            reply = history.unmistakable(reply)
             outcome = _shell_outcome(result)
             outputs.append(ShellCommandOutput(stdout=reply.text, outcome=outcome, command=command))
         return ShellResult(outputs)
 
     return execute
+
+
+async def _wait_for_earlier_calls(tool: ToolConfig, context: ToolContext[Any]) -> None:
+    """The SDK starts a message's calls side by side, and hooks or a gate may delay any of them."""
+    calls = _compat.earlier_calls(context)
+    earlier = [task for name, task in calls if _sharing.shares_sandbox(tool, name)]
+    if earlier:
+        await asyncio.wait(earlier)
 
 
 def _shell_outcome(result: Result) -> ShellCallOutcome:

@@ -159,7 +159,8 @@ def test_after_a_hand_off_each_agent_has_its_own_and_finds_it_again(
     to_b = [["transfer_to_b", {}]]
     plan = plans.of(plans.mark("a"), to_b, plans.LOOK, to_a, plans.LOOK)
     _, _, other, _, own = json.loads(run(a, plan).final_output)
-    assert (other, own) == (plans.NOTHING, plans.marked("a"))
+    assert plans.NOTHING in other and "interpreter is new" in other
+    assert own == plans.marked("a")
     nothing_left()
 
 

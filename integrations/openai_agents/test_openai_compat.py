@@ -3,14 +3,16 @@
 import json
 
 import pytest
-from agents import Runner
+from agents import Runner, SQLiteSession
 
 from agent_sandbox import scope
 from agent_sandbox.integrations._openai_agents import _compat
 from agent_sandbox.integrations.openai_agents import SandboxClient, sandbox_tool
 
 
-@pytest.mark.parametrize("name", ["spans_probe", "resume_probe", "client_probe"])
+@pytest.mark.parametrize(
+    "name", ["spans_probe", "resume_probe", "session_probe", "order_probe", "client_probe"]
+)
 def test_the_installed_release_has_every_name(name, probe_again):
     probe = getattr(_compat, name)
     warnings = probe_again(probe)
@@ -43,6 +45,19 @@ async def test_without_the_approval_record_a_run_still_waits_for_approval(
         paused = await Runner.run(agent, plans.of("x = 10", plans.COUNT))
         assert (len(paused.interruptions), len(turn.results)) == (1, 1)
         nothing_left()
+    assert len(warnings()) == 1
+
+
+async def test_where_the_session_is_not_found_the_next_turn_is_told(
+    options, make_agent, plans, probe_again, monkeypatch
+):
+    monkeypatch.setitem(_compat.session_probe._checks, "a name that is gone", lambda: False)
+    warnings = probe_again(_compat.session_probe)
+    agent = make_agent(sandbox_tool(**options))
+    session = SQLiteSession("ann")
+    await Runner.run(agent, plans.of(plans.mark("ann")), session=session)
+    seen = (await Runner.run(agent, plans.of(plans.LOOK), session=session)).final_output
+    assert plans.NOTHING in seen and "fresh sandbox" in seen
     assert len(warnings()) == 1
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -17,6 +18,7 @@ from agents.sandbox.types import ExecResult, User
 
 from agent_sandbox._agents import operations
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.history import History, Mark
 from agent_sandbox._agents.options import SlotOptions
 from agent_sandbox._agents.runs import Caller, Run
 from agent_sandbox._agents.tool_config import ToolConfig
@@ -29,13 +31,19 @@ from agent_sandbox._sandbox import files
 from agent_sandbox._sandbox.execution import exec_command
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox.integrations._openai_agents import _compat
+from agent_sandbox.integrations._progress import Progress, no_marks
 
 _ROOT = "/workspace"
 _ARCHIVE = "/tmp/.workspace.tar"
+_FILES_LOST = (
+    "This is a fresh sandbox. The files of the one before are gone, since no store or snapshot "
+    "had them."
+)
 
 
 class _State(SandboxSessionState):
     type: Literal["agent_microvm"] = "agent_microvm"
+    progress: dict[str, Any] | None = None
 
 
 class SandboxClient(BaseSandboxClient[None]):
@@ -87,7 +95,9 @@ class SandboxClient(BaseSandboxClient[None]):
         return await self.resume(_State(manifest=manifest, snapshot=saved))
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
-        """Make a session with a fresh sandbox, which the SDK fills from its workspace snapshot.
+        """Make a session whose sandbox is as the earlier one left it, if a store has that state.
+
+        Otherwise it is a fresh sandbox, which the SDK fills from its workspace snapshot.
 
         Args:
             state: The state of an earlier session.
@@ -136,19 +146,46 @@ class _Session(_compat.SessionBase):
         self.state = state
         self._run = Run("openai-agents", nested=True)
         self._run.has_ended = True
+        self._progress = Progress.from_json(getattr(state, "progress", None)) or Progress()
+        history = History(self._progress.marks, no_marks, on_mark=self._add_mark)
         caller = Caller(self._run, ("sandbox",), run_ids=(self._run.id,))
+        caller = replace(caller, durable_id=self._progress.id, history=history)
         self._call_context = CallContext(config, caller)
         self._env: dict[str, str] = {}
+        self._notice: str | None = None
+        self._is_ready = False
+
+    def _add_mark(self, mark: Mark) -> None:
+        self._progress.add(mark)
+        if isinstance(self.state, _State):
+            self.state.progress = self._progress.to_json()
 
     def _running_context(self) -> CallContext:
         if self._run.has_ended:
             raise SandboxClosedError("This session is not running. Use it inside `async with`.")
         return self._call_context
 
-    async def _start_sandbox(self) -> None:
+    async def _start_sandbox(self) -> bool:
+        async def start(session: Session) -> bool:
+            await session.guest()
+            is_fresh = session.state_loss.pending is not None
+            # The SDK's own commands come first, and would use the notice up.
+            self._notice = session.state_loss.take_notice()
+            return bool(self._progress.marks) and not is_fresh
+
+        self._is_ready = False
         self._env = await self.state.manifest.environment.resolve()
         self._run.has_ended = False
-        await arun(self._running_context().perform(Session.guest))
+        has_its_files = await arun(self._running_context().perform(start))
+        if not self.state.workspace_root_ready:
+            return False
+        if not has_its_files:
+            has_snapshot = await self.state.snapshot.restorable(dependencies=self.dependencies)
+            self._notice = None if has_snapshot else _FILES_LOST
+        return has_its_files
+
+    async def _workspace_is_ready(self) -> None:
+        self._is_ready = True
 
     async def _close_sandbox(self) -> None:
         self._run.has_ended = True
@@ -162,6 +199,9 @@ class _Session(_compat.SessionBase):
         result = await arun(operations.execute(context, command, timeout, env=self._env))
         if result.status == "timeout":
             raise sdk.ExecTimeoutError(command=command, timeout_s=timeout or result.duration)
+        if self._is_ready and self._notice is not None:
+            result = result.model_copy(update={"notes": [self._notice, *result.notes]})
+            self._notice = None
         return ExecResult(
             stdout=result.stdout.encode(),
             stderr=(result.stderr + operations.format_notices(result)).encode(),

@@ -1,31 +1,54 @@
 """Tells which run of the OpenAI Agents SDK a call belongs to, from its spans."""
 
+import json
+import os
 from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
-from agents import RunContextWrapper, Span, get_current_span
+from agents import RunContextWrapper, Span, SQLiteSession, get_current_span
 
 from agent_sandbox._agents import runs
+from agent_sandbox._agents.call_context import store_of
+from agent_sandbox._agents.history import History, Mark
+from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run, new_id
+from agent_sandbox._agents.scope import current_entry
+from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._gate import Decision
-from agent_sandbox.integrations._openai_agents import _compat
+from agent_sandbox.integrations._openai_agents import _compat, history
+from agent_sandbox.integrations._progress import Progress, no_marks
 
 _RUN_SPAN_TYPES = {"task", "agent", "turn", "function", "handoff", "guardrail"}
 _LOSS_REASON = "it did not outlast the pause for approval"
 
 # A record of resume tokens that is not among these is a copy, which only a RunState makes.
 _original_records: WeakSet[object] = WeakSet()
+_databases_in_memory: WeakKeyDictionary[SQLiteSession, str] = WeakKeyDictionary()
+# A conversation's items do not say which agent made a call. This has it by thread and label.
+_callers: LruCache[tuple[str | None, str], str] = LruCache(100_000)
 
 
 class Task:
     """One call of `Runner.run`. It is kept on the span that lasts as long as the call."""
 
-    def __init__(self, span: Span[Any], context: RunContextWrapper[Any], *, nested: bool) -> None:
+    def __init__(
+        self, span: Span[Any], top_span: Span[Any], context: RunContextWrapper[Any], *, nested: bool
+    ) -> None:
         self.run = Run("openai-agents", nested=nested)
         self.run.id = _run_id(span)
+        self.progress = Progress()
         self.decisions: dict[Hashable, Decision] = {}
         """What the gate said of calls that are about to run, so that it is asked only once."""
+        conversation = _compat.conversation_of(top_span)
+        # A RunState may have passed through a client, so it is never asked for the thread.
+        self._thread = _thread(conversation)
+        self._database = _database(conversation.session)
+        is_on_server = conversation.conversation_id is not None
+        self._session = None if is_on_server or span is not top_span else conversation.session
+        self._transcripts: dict[str, history.Transcript] = {}
         self._context = context
         self._token = new_id()
         self._stored: _compat.ResumeTokens | None = None
@@ -36,28 +59,116 @@ class Task:
         _compat.on_finish(span, self._finish)
         vars(span)["agent_sandbox_task"] = self
 
+    async def with_history(
+        self, caller: Caller, tool: ToolConfig, call_id: str, arguments: object
+    ) -> Caller:
+        """The caller, with what its conversation shows at a call with this id and arguments."""
+        thread = self._thread
+        # Only a store asks for ids that are unique. Without one, each database may repeat them.
+        if thread is not None and store_of(tool, current_entry()) is None:
+            thread += self._database
+        if tool.digest not in self._transcripts:
+            transcript = await history.read(tool, self._context.turn_input, self._session)
+            self._transcripts[tool.digest] = transcript
+        transcript = self._transcripts[tool.digest]
+        batch = self.progress.batches.pop(call_id, None)
+        agent = caller.path[-1]
+        labels = transcript.labels(tool)
+        own_labels = [name for name in labels if _callers.get((thread, name)) in (None, agent)]
+        label = history.label(call_id, arguments)
+        _callers.put((thread, label), agent)
+        shown = History(
+            marks=self.progress.marks,
+            older_marks=no_marks if transcript.is_whole or self._has_own_sandbox() else None,
+            # An agent that has only seen others' calls must learn that its sandbox is new.
+            labels=labels if not own_labels or tool.per == "scope" else own_labels,
+            label=label,
+            source=thread,
+            batch=batch,
+            call=None if batch is None else call_id,
+            on_mark=self._add_mark,
+        )
+        return replace(caller, thread=thread, durable_id=self.progress.id, history=shown)
+
+    def _has_own_sandbox(self) -> bool:
+        """Whether the sandbox began with this run, so that the run's marks are all there are."""
+        entry = current_entry()
+        is_named = self._thread is not None or (entry is not None and bool(entry.keys))
+        return not (self.run.is_top and is_named)
+
+    def _add_mark(self, mark: Mark) -> None:
+        self.progress.add(mark)
+        self._save()
+
+    def _save(self) -> None:
+        if self._stored is not None:
+            # Runs that share a context cannot tell whose progress a RunState should get.
+            is_alone = self._stored.tokens == [self._token]
+            self._stored.progress[:] = [json.dumps(self.progress.to_json())] if is_alone else []
+
     def _exchange_token(self, stored: _compat.ResumeTokens) -> None:
-        """Use a RunState's token to resume the earlier run, and leave a new token in its place."""
-        if stored.tokens and stored.record not in _original_records:
+        """Go on from the run that a RunState was made of, and leave a new token in its place."""
+        if stored.record not in _original_records and (stored.tokens or stored.progress):
             self._is_resumed = True
-            # Several tokens mean that runs shared one context, so none identifies this run.
-            if len(stored.tokens) > 1 or not self.run.resume(stored.tokens[0]):
-                self.run.loss_reason = _LOSS_REASON
+            self._resume(stored)
             stored.tokens.clear()
         _original_records.add(stored.record)
         stored.tokens.append(self._token)
+        self._save()
+
+    def _resume(self, stored: _compat.ResumeTokens) -> None:
+        # Several tokens mean that runs shared one context, so none identifies this run.
+        is_live = len(stored.tokens) == 1 and self.run.resume(stored.tokens[0])
+        progress = _parse(stored.progress) if len(stored.tokens) <= 1 else None
+        if progress is not None:
+            self.progress = progress
+        elif not is_live:
+            self.run.loss_reason = _LOSS_REASON
 
     def _finish(self, has_failed: bool) -> None:
         stored = self._stored
-        if self.run.agents and not has_failed and _compat.has_unfinished_calls(self._context):
+        waiting = [] if has_failed else _compat.unfinished_calls(self._context)
+        for call_id in waiting:
+            # Each run that resumes this one gets the same batch, so a store runs the call once.
+            self.progress.batch_of(call_id)
+        self._save()
+        if waiting and self.run.agents:
             self.run.is_paused = True
             self.run.allow_resume(self._token)
         else:
             self.run.end()
-            if stored is not None and self._token in stored.tokens:
-                stored.tokens.remove(self._token)
+        if not waiting and stored is not None and self._token in stored.tokens:
+            stored.tokens.remove(self._token)
         if stored is not None and self._is_resumed:
             _original_records.discard(stored.record)
+
+
+def _parse(texts: list[str]) -> Progress | None:
+    try:
+        (text,) = texts
+        return Progress.from_json(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _thread(conversation: _compat.Conversation) -> str | None:
+    name = conversation.conversation_id
+    if name is None:
+        # A session that lives on OpenAI's server raises until it has been used.
+        with suppress(ValueError):
+            name = getattr(conversation.session, "session_id", None)
+    return str(name) if name else None
+
+
+def _database(session: object) -> str:
+    """What tells a SQLiteSession from another one with the same id."""
+    while inner := getattr(session, "underlying_session", None):
+        session = inner
+    if not isinstance(session, SQLiteSession):
+        return ""
+    if str(session.db_path) in (":memory:", ""):
+        return " in " + _databases_in_memory.setdefault(session, new_id())
+    return f" in {os.path.abspath(session.db_path)} {session.messages_table}"
 
 
 def identify(context: RunContextWrapper[Any]) -> tuple[Caller, Task | None]:
@@ -84,7 +195,8 @@ def identify(context: RunContextWrapper[Any]) -> tuple[Caller, Task | None]:
         return UNKNOWN, None
     task = _task_of(own_span)
     if task is None:
-        task = Task(own_span, context, nested=not is_complete or own_span is not spans[-1])
+        is_nested = not is_complete or own_span is not spans[-1]
+        task = Task(own_span, task_spans[-1], context, nested=is_nested)
     path = tuple(span.span_data.name for span in reversed(agent_spans))
     run_ids = tuple(_run_id(span) for span in reversed(task_spans))
     return Caller(task.run, path, run_ids=run_ids), task
