@@ -3,11 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Unpack
 
+from agent_sandbox._agents.artifacts import artifact_for
 from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._policy import Policy
+from agent_sandbox.integrations import _sharing
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("llamaindex"):
@@ -15,7 +17,7 @@ with needs_extra("llamaindex"):
     from llama_index.core.tools import FunctionTool, ToolMetadata, ToolOutput
     from workflows import Context
 
-    from agent_sandbox.integrations._llamaindex import _compat, runs
+    from agent_sandbox.integrations._llamaindex import calls
 
 __all__ = ["code_executor", "sandbox_tool"]
 
@@ -59,10 +61,11 @@ def code_executor(
     """
     reject_unknown(options, TextOptions)
     core = CodeTool(policy, **options, images=False, name="execute")
+    _sharing.register(core.config)
 
     async def execute(code: str) -> str:
         """Run Python code in a sandbox, and return its output."""
-        return (await _areply(core, {"code": code})).text
+        return (await calls.areply(core, {"code": code})).text
 
     return execute
 
@@ -72,22 +75,23 @@ class _SandboxTool(FunctionTool):
 
     def __init__(self, core: CodeTool) -> None:
         def run_code(code: str, language: str = "python") -> str:
-            return _reply(core, {"code": code, "language": language}).text
+            return calls.reply(core, {"code": code, "language": language}).text
 
         async def arun_code(code: str, language: str = "python") -> str:
-            return (await _areply(core, {"code": code, "language": language})).text
+            return (await calls.areply(core, {"code": code, "language": language})).text
 
         metadata = ToolMetadata(core.description, core.name, core.schema())
         super().__init__(run_code, metadata, arun_code)
         self._core = core
+        _sharing.register(core.config)
 
     def call(self, /, *args: Any, **kwargs: Any) -> ToolOutput:
         arguments = _arguments(args, kwargs)
-        return self._output(_reply(self._core, arguments), arguments)
+        return self._output(calls.reply(self._core, arguments), arguments)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> ToolOutput:
         arguments = _arguments(args, kwargs)
-        return self._output(await _areply(self._core, arguments), arguments)
+        return self._output(await calls.areply(self._core, arguments), arguments)
 
     def _output(self, reply: Reply, arguments: dict[str, Any]) -> ToolOutput:
         images = [ImageBlock(image=image.data, image_mimetype=image.mime) for image in reply.images]
@@ -95,7 +99,7 @@ class _SandboxTool(FunctionTool):
             tool_name=self._core.name,
             blocks=[TextBlock(text=reply.text), *images],
             raw_input={"args": (), "kwargs": arguments},
-            raw_output=reply.result,
+            raw_output=artifact_for(reply.result),
             is_error=reply.failed,
         )
 
@@ -103,23 +107,3 @@ class _SandboxTool(FunctionTool):
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     given = dict(zip(("code", "language"), args, strict=False)) | kwargs
     return {name: value for name, value in given.items() if not isinstance(value, Context)}
-
-
-def _reply(core: CodeTool, arguments: object) -> Reply:
-    """A blocking call cannot pause a workflow, so here `Ask` is a denial."""
-    call = core.parse(arguments, runs.known_caller())
-    if isinstance(call, Reply):
-        return call
-    return call.finish(call.decide())
-
-
-async def _areply(core: CodeTool, arguments: object) -> Reply:
-    call = core.parse(arguments, await runs.caller())
-    if isinstance(call, Reply):
-        return call
-    if core.has_gate:
-        workflow_run = runs.current_workflow_run()
-        ctx = runs.step_context()
-        if workflow_run is not None and ctx is not None and _compat.approvals_probe.passes():
-            return await workflow_run.approvals.decide_and_finish(call, ctx, core.name)
-    return await call.afinish(await call.adecide())

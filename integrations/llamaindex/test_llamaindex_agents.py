@@ -85,7 +85,8 @@ async def test_a_scopes_key_wins_over_the_context(options, make_agent, plans):
         ctx = Context(agent)
         await outputs(agent, plans.of(plans.mark("ann")), ctx=ctx)
     async with scope("bob"):
-        assert await outputs(agent, plans.of(plans.LOOK), ctx=ctx) == [plans.NOTHING]
+        (seen,) = await outputs(agent, plans.of(plans.LOOK), ctx=ctx)
+        assert plans.NOTHING in seen and "fresh sandbox" in seen
     async with scope("ann"):
         assert await outputs(agent, plans.of(plans.LOOK)) == [plans.marked("ann")]
 
@@ -112,7 +113,8 @@ async def test_after_a_hand_off_each_agent_has_its_own_and_finds_it_again(
     team = [make_agent(tool, name=name, description=name) for name in "ab"]
     plan = plans.of(plans.mark("a"), to("b"), plans.LOOK, to("a"), plans.LOOK)
     _, _, other, _, own = await outputs(AgentWorkflow(team, root_agent="a"), plan)
-    assert (other, own) == (plans.NOTHING, plans.marked("a"))
+    assert plans.NOTHING in other and "interpreter is new" in other
+    assert own == plans.marked("a")
     nothing_left()
 
 

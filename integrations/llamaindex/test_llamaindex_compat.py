@@ -15,7 +15,9 @@ async def outputs(agent, plan, **arguments):
     return json.loads(str(await agent.run(user_msg=plan, **arguments)))
 
 
-@pytest.mark.parametrize("name", ["runs_probe", "conversations_probe", "approvals_probe"])
+@pytest.mark.parametrize(
+    "name", ["runs_probe", "conversations_probe", "steps_probe", "approvals_probe"]
+)
 def test_the_installed_release_has_every_name(name, probe_again):
     probe = getattr(_compat, name)
     warnings = probe_again(probe)
@@ -60,19 +62,21 @@ async def test_without_the_steps_state_ask_is_a_denial(
     options, make_agent, gate, plans, probe_again, monkeypatch
 ):
     monkeypatch.delattr("workflows.runtime.types.results.StepWorkerStateContextVar")
+    probe_again(_compat.steps_probe)
     warnings = probe_again(_compat.approvals_probe)
     agent = make_agent(sandbox_tool(**options, gate=gate))
     asked, after = await outputs(agent, plans.of(plans.COUNT, plans.LOOK))
     assert "nobody to ask" in asked and after == plans.NOTHING
-    (warning,) = warnings()
+    (warning,) = [warning for warning in warnings() if "Ask is a denial" in warning]
     assert "StepWorkerStateContextVar" in warning
 
 
-async def test_a_tool_without_a_gate_imports_none_of_the_runtime(
-    options, make_agent, plans, monkeypatch
+async def test_a_tool_without_a_gate_works_without_the_steps_state(
+    options, make_agent, plans, probe_again, monkeypatch
 ):
-    imported = []
-    monkeypatch.setattr(_compat, "import_module", imported.append)
+    monkeypatch.delattr("workflows.runtime.types.results.StepWorkerStateContextVar")
+    warnings = probe_again(_compat.steps_probe)
     agent = make_agent(sandbox_tool(**options))
     assert plans.saw_only_itself(str(await agent.run(user_msg=plans.visit("a"))), "a")
-    assert imported == []
+    (warning,) = warnings()
+    assert "out of order" in warning

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -35,7 +35,7 @@ def _run_function_takes(parameter: str) -> bool:
 
 
 def _results() -> ModuleType:
-    """Only approval needs this module, so a tool without a gate never imports it."""
+    """It is imported late, so that the tool still works if it is gone."""
     return import_module("workflows.runtime.types.results")
 
 
@@ -63,6 +63,15 @@ conversations_probe = Probe(
             code is not None and "ctx" in code.co_varnames for code in _AGENT_RUNS
         ),
         _TAGS: lambda: _run_function_takes(_TAGS),
+    },
+)
+steps_probe = Probe(
+    "llama-index-workflows",
+    "the calls of one message may run out of order",
+    {
+        "StepWorkerStateContextVar": lambda: _results().StepWorkerStateContextVar,
+        "StepWorkerContext": lambda: _has_fields("StepWorkerContext", "state"),
+        "StepWorkerState": lambda: _has_fields("StepWorkerState", "step_name", "work_item_id"),
     },
 )
 approvals_probe = Probe(
@@ -116,7 +125,7 @@ async def current_agent_name(ctx: Context) -> str | None:
     return None
 
 
-def current_step() -> tuple[Hashable, object]:
+def current_step() -> tuple[tuple[str, str | None], object]:
     """A key that is the same in each replay of the running step, and an object for this attempt."""
     attempt = _results().StepWorkerStateContextVar.get()
     return (attempt.state.step_name, attempt.state.work_item_id), attempt
