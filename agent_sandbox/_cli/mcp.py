@@ -4,13 +4,26 @@ import asyncio
 import os
 import signal
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import Annotated
 
+import typer
+
+from agent_sandbox._agents.scope import scope
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import show_note, showing_log
 from agent_sandbox._cli.exit_codes import STOPPING_SIGNALS
-from agent_sandbox._errors import SandboxError
+from agent_sandbox._errors import InvalidArgumentError, SandboxError
 from agent_sandbox._pool.pool import Pool
+
+StoreLocation = Annotated[
+    str | None,
+    typer.Option("--store", metavar="LOCATION", help="Keep the sandbox in this folder or bucket."),
+]
+ConversationName = Annotated[
+    str | None,
+    typer.Option("--conversation", metavar="NAME", help="The sandbox's name in the store."),
+]
 
 
 def mcp(
@@ -21,11 +34,20 @@ def mcp(
     minimal: options.Minimal = False,
     backend: options.BackendName = "auto",
     audit: options.AuditFile = None,
+    store: StoreLocation = None,
+    conversation: ConversationName = None,
 ) -> None:
     """Serve a run_code tool to an MCP client over stdio.
 
-    The connection has a sandbox of its own, which keeps its state from call to call.
+    The connection has a sandbox of its own, which keeps its state from call to call. With --store
+    and --conversation, a restarted server goes on where the last one stopped.
     """
+    if store is not None and not conversation:
+        raise InvalidArgumentError(
+            "--store needs --conversation NAME, by which a later server finds the sandbox."
+        )
+    if conversation is not None and store is None:
+        raise InvalidArgumentError("--conversation needs --store LOCATION, which keeps it.")
     policy = options.policy_from(policy_file)
     image = options.image_from(packages, minimal)
     input_paths = options.inputs_from(inputs)
@@ -43,7 +65,8 @@ def mcp(
         pool.close()
         os._exit(128 + number)  # A normal exit would wait for the SDK's read of standard input.
 
-    with showing_log(), Pool(warm=0) as pool:
+    named = nullcontext() if conversation is None else scope(conversation)
+    with showing_log(), Pool(warm=0) as pool, named:
         serving = serve_stdio(
             policy,
             image=image,
@@ -52,6 +75,7 @@ def mcp(
             outputs=outputs,
             audit=audit,
             pool=pool,
+            store=store,
         )
         for number in STOPPING_SIGNALS:
             signal.signal(number, stop)

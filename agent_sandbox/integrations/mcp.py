@@ -1,19 +1,26 @@
 """The sandbox tool as an MCP server on standard input and output."""
 
 import logging
-from collections.abc import Coroutine
+import signal
+import threading
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib.metadata import version
 from typing import Any, Unpack
 
+from agent_sandbox._agents.call_context import store_of
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply, failure
+from agent_sandbox._agents.routing import is_keyed
 from agent_sandbox._agents.runs import APPLICATION
-from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope
+from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope, scope_group
 from agent_sandbox._agents.tool import CodeTool
+from agent_sandbox._bridge import arun, run
 from agent_sandbox._config.options import lists_options
-from agent_sandbox._errors import SandboxError
+from agent_sandbox._errors import InvalidArgumentError, SandboxError
 from agent_sandbox._policy import Policy
+from agent_sandbox._pool.leases import close_group
 from agent_sandbox.integrations._extras import needs_extra
 
 with needs_extra("mcp"):
@@ -34,7 +41,8 @@ def serve_stdio(
 ) -> Coroutine[Any, Any, None]:
     """Serve the tool to the MCP client on standard input and output.
 
-    The connection has a sandbox of its own.
+    The connection has a sandbox of its own. With a `store`, await this inside `scope(name)`: the
+    sandbox is then that conversation's, and a later server goes on where this one stopped.
 
     Args:
         policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
@@ -44,16 +52,53 @@ def serve_stdio(
         A coroutine that serves until the client leaves.
 
     Raises:
-        InvalidArgumentError: If an option is invalid.
+        InvalidArgumentError: If an option is invalid. The coroutine raises it if there is a store,
+            and no scope names the conversation.
         FileError: If an input does not exist.
     """
     return _serve(CodeTool(policy, **options))
 
 
 async def _serve(core: CodeTool) -> None:
-    async with scope(), stdio_server() as (incoming, outgoing):
+    async with _connection(core), stdio_server() as (incoming, outgoing):
         server = _server(core, current_entry())
         await _compat.serve(server, incoming, outgoing)
+
+
+def _connection(core: CodeTool) -> AbstractAsyncContextManager[object]:
+    entry = current_entry()
+    if store_of(core.config, entry) is None:
+        return scope()
+    if entry is None or not is_keyed(entry.path):
+        raise InvalidArgumentError(
+            "A store needs the conversation's name. Await serve_stdio() inside "
+            "`with scope(name):`, and outside any scope that has no key."
+        )
+    return _storing_at_the_end(entry)
+
+
+@asynccontextmanager
+async def _storing_at_the_end(entry: ScopeEntry) -> AsyncIterator[None]:
+    """A client closes the server's input, and soon sends SIGTERM. Neither may cut a write short."""
+    group = scope_group(entry.path)
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        run(close_group(group))
+        signal.raise_signal(number)
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    takes_signal = is_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if takes_signal:
+        signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        try:
+            await arun(close_group(group))
+        finally:
+            if takes_signal:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:

@@ -5,12 +5,17 @@ import base64
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
+
+from agent_sandbox import InvalidArgumentError
+from agent_sandbox.integrations.mcp import serve_stdio
 
 # scripts/test-releases sets this, to serve this client from an older SDK.
 COMMAND = os.environ.get("TEST_MCP_COMMAND") or str(Path(sys.executable).with_name("agent-sandbox"))
@@ -115,3 +120,75 @@ async def test_the_readmes_config_wraps_a_third_party_server(connect):
         noon = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
         reply = await client.call_tool("convert_time", noon)
     assert "T21:00:00+09:00" in reply.content[0].text
+
+
+COUNT = "n = globals().get('n', 0) + 1; n"
+OWN_SERVER = """
+import asyncio, sys
+from agent_sandbox import Image, Policy, scope
+from agent_sandbox.integrations.mcp import serve_stdio
+
+with scope("ann"):
+    options = {"image": Image.minimal(), "backend": "gvisor", "store": sys.argv[1]}
+    asyncio.run(serve_stdio(Policy(memory_mb=256), **options))
+"""
+
+
+@pytest.mark.slow
+async def test_a_restarted_server_goes_on_with_its_own_conversation(connect, store):
+    async def count(name):
+        async with connect("mcp", "--minimal", "--store", store, "--conversation", name) as client:
+            return (await run(client, COUNT)).content[0].text.strip()
+
+    assert [await count(name) for name in ("ann", "bob", "ann")] == ["1", "1", "2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["command", "own"])
+def test_a_server_that_is_ended_right_after_a_reply_loses_nothing(program, store, tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text("memory_mb = 256")
+    argv = [COMMAND, "mcp", "--minimal", "--backend", "gvisor", "--policy", policy]
+    argv += ["--store", store, "--conversation", "ann"]
+    if program == "own":
+        argv = [sys.executable, "-c", OWN_SERVER, store]
+
+    def count(*, closes_input):
+        client = {"name": "test", "version": "1"}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
+        code = f"import os; noise = os.urandom(30_000_000); {COUNT}"
+        call = {"name": "run_code", "arguments": {"code": code}}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(argv, **pipes, start_new_session=True) as server:
+            for message in (
+                {"id": 1, "method": "initialize", "params": hello},
+                {"method": "notifications/initialized"},
+                {"id": 2, "method": "tools/call", "params": call},
+            ):
+                print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
+            reply = next(m for m in map(json.loads, server.stdout) if m.get("id") == 2)
+            if closes_input:
+                server.stdin.close()
+                # The server is then ending, and has its checkpoint still to write.
+                with suppress(subprocess.TimeoutExpired):
+                    server.wait(0.1)
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+        return reply["result"]["content"][0]["text"].strip()
+
+    assert [count(closes_input=closes) for closes in (True, False, True)] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("given", "missing"), [("--store", "--conversation"), ("--conversation", "--store")]
+)
+def test_a_store_and_a_name_need_each_other(given, missing, tmp_path):
+    argv = [COMMAND, "mcp", given, "ann"]
+    done = subprocess.run(argv, cwd=tmp_path, input="", capture_output=True, text=True)
+    assert done.returncode != 0 and f"{given} needs {missing}" in done.stderr
+
+
+async def test_a_server_with_a_store_needs_a_scope_with_a_key(store):
+    with pytest.raises(InvalidArgumentError, match=r"scope\(name\)"):
+        await serve_stdio(store=store)
