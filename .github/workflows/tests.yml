@@ -54,6 +54,8 @@ jobs:
           ruff format --check .
           mypy --strict
           lint-imports
+      # The tests of buckets install their S3 server with it.
+      - uses: mamba-org/setup-micromamba@v2
       - run: scripts/test --all
 
   ubuntu:
