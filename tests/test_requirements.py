@@ -25,6 +25,7 @@ USERS = {
     "integrations/mcp": "mcp",
     "integrations/_mcp": "mcp",
     "_ray/": "ray",
+    "_store/cloud": "cloud",
     "_audit/spans": "otel",
 }
 # These are in the standard library of a later Python, or are used only if the application has

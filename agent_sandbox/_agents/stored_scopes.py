@@ -5,16 +5,18 @@ import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
 from agent_sandbox._agents import tool_stores
 from agent_sandbox._agents.narrowing import EffectivePolicy, restricted
-from agent_sandbox._agents.routing import is_keyed
+from agent_sandbox._agents.routing import ScopePath, is_keyed
+from agent_sandbox._agents.scope_memory import ScopeConfig
 from agent_sandbox._bridge import in_background, in_thread
 from agent_sandbox._cache.cache import section, writing_cache
 from agent_sandbox._checkpoints.checkpoint import opened, signed
@@ -24,18 +26,30 @@ from agent_sandbox._checkpoints.unpacking import unpack
 from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._files.input_copies import copy_inputs
+from agent_sandbox._policy import Policy
 from agent_sandbox._pool.fingerprints import take_fingerprint
 from agent_sandbox._store.layout import KEY, Conversation, hashed
 from agent_sandbox._store.store import Store
 from agent_sandbox._warnings import warn_once
 
-if TYPE_CHECKING:
-    from agent_sandbox._agents.scope import ScopeEntry
-
 logger = logging.getLogger("agent_sandbox")
 
 _INPUT = "input"
 _GRANTS = ("network", "private_hosts", "secrets", "allow_install")
+
+
+class Turn(Protocol):
+    """What this module needs of a `ScopeEntry`."""
+
+    path: ScopePath
+    keys: tuple[str, ...]
+    given: ScopeConfig
+    own: ScopeConfig
+    given_policies: tuple[Policy, ...]
+    store: Store | None
+    stored: dict[str, asyncio.Task[Any]]
+
+    def outwards(self) -> Sequence["Turn"]: ...
 
 
 class _Input(BaseModel):
@@ -96,7 +110,7 @@ class Settings:
         return None
 
 
-async def settings_of(innermost: "ScopeEntry", store: Store) -> Settings:
+async def settings_of(innermost: Turn, store: Store) -> Settings:
     """The outermost scope must have a key."""
     settings = Settings(_conversation(innermost, store))
     for entry in reversed(innermost.outwards()):
@@ -113,7 +127,7 @@ async def settings_of(innermost: "ScopeEntry", store: Store) -> Settings:
     return settings
 
 
-async def synchronize(entry: "ScopeEntry", store: Store) -> _Record:
+async def synchronize(entry: Turn, store: Store) -> _Record:
     """Store what the turn gives, and read the rest. This happens once for each turn."""
     task = entry.stored.get(store.location)
     if task is None or (task.done() and task.exception() is not None):
@@ -123,7 +137,7 @@ async def synchronize(entry: "ScopeEntry", store: Store) -> _Record:
     return record
 
 
-async def store_unseen_turn(entry: "ScopeEntry") -> None:
+async def store_unseen_turn(entry: Turn) -> None:
     """For a turn in which no tool was called, so that the next worker still learns of it.
 
     A scope need not name a store. If the process has only ever had one, that is meant. Otherwise
@@ -138,10 +152,10 @@ async def store_unseen_turn(entry: "ScopeEntry") -> None:
             if tool_stores.has_only_one() or await in_thread(store._objects.exists, key):
                 await synchronize(entry, store)
         except SandboxError as error:
-            logger.warning("The settings of %r were not stored: %s", entry.scope, error)
+            logger.warning("The settings of scope(%r) were not stored: %s", entry.keys[-1], error)
 
 
-def _add_stored(settings: Settings, entry: "ScopeEntry", record: _Record) -> None:
+def _add_stored(settings: Settings, entry: Turn, record: _Record) -> None:
     if record.policies != _dumps(entry):
         settings.restrictions += record.policies
     for name, stored in record.inputs.items():
@@ -153,7 +167,7 @@ def _add_stored(settings: Settings, entry: "ScopeEntry", record: _Record) -> Non
         settings.outputs_are_lost = record.outputs is None
 
 
-def _exchange(entry: "ScopeEntry", store: Store) -> _Record:
+def _exchange(entry: Turn, store: Store) -> _Record:
     conversation = _conversation(entry, store)
     objects = conversation.objects
     objects.open()
@@ -174,7 +188,7 @@ def _exchange(entry: "ScopeEntry", store: Store) -> _Record:
     return record
 
 
-def _updated(record: _Record, entry: "ScopeEntry", inputs: dict[str, _Input]) -> _Record:
+def _updated(record: _Record, entry: Turn, inputs: dict[str, _Input]) -> _Record:
     """What this process remembers may be out of date, so it counts only if nothing is stored."""
     changes: dict[str, object] = {"inputs": record.inputs | inputs}
     if entry.given_policies or not record.policies:
@@ -198,7 +212,7 @@ def _parsed(conversation: Conversation, name: str, data: bytes | None) -> _Recor
 
 
 def _store_inputs(
-    conversation: Conversation, entry: "ScopeEntry", store: Store, record: _Record
+    conversation: Conversation, entry: Turn, store: Store, record: _Record
 ) -> dict[str, _Input]:
     stored = {}
     for name, source in entry.own.inputs.items():
@@ -241,9 +255,9 @@ def _fingerprint(source: Path | bytes) -> str | None:
     return hashed(str(source), fingerprint.metadata.hex())
 
 
-def _dumps(entry: "ScopeEntry") -> list[dict[str, Any]]:
+def _dumps(entry: Turn) -> list[dict[str, Any]]:
     return [policy.model_dump(mode="json") for policy in entry.own.policies]
 
 
-def _conversation(entry: "ScopeEntry", store: Store) -> Conversation:
+def _conversation(entry: Turn, store: Store) -> Conversation:
     return Conversation.named(store._objects, entry.keys[0])

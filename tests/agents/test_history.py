@@ -71,7 +71,7 @@ class Service:
 
     def open_lease(self, caller):
         context = CallContext(self.tool, caller)
-        request = context._lease_request(context._route())
+        request = context._lease_request(context._route(), context._policy(None), None)
         run(self.leases.enter_async_context(self.tool.pool._leases.borrow(request)))
 
     def close_a_scope(self):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.programs import find_program
-from agent_sandbox._cache.cache import cached, digest, existing, file_fingerprints
+from agent_sandbox._cache.cache import cached, digest, existing
 from agent_sandbox._provision import debian
 from agent_sandbox._provision.downloads import Download
 from agent_sandbox._provision.tools import ToolFailed, run_tool
@@ -71,14 +71,14 @@ def _fetched(key: str, fetch: Callable[[Path], None]) -> Runsc:
     return _checked(cached("programs", key, fetch) / "runsc")
 
 
-def _checked(path: Path) -> Runsc:
-    return _checked_once(path, tuple(file_fingerprints([path])))
-
-
 @lru_cache(maxsize=8)
-def _checked_once(path: Path, _fingerprint: object) -> Runsc:
+def _version_output(path: Path, _changed_at: int | None) -> str:
     """Each checkpoint and each restore needs the version, and asking takes a process."""
-    output = run_tool(path, "--version", timeout=60).decode(errors="replace")
+    return run_tool(path, "--version", timeout=60).decode(errors="replace")
+
+
+def _checked(path: Path) -> Runsc:
+    output = _version_output(path, path.stat().st_ctime_ns if path.exists() else None)
     match = re.match(r"runsc version (\S+)", output)
     if match is None:
         raise ToolFailed(f"{path} is not runsc")
