@@ -116,6 +116,9 @@ class StoredTimeline:
         if recorded != START and not self._conversation.has_id(recorded):
             recorded = UNKNOWN_STATE
         step = self._journal.next_step(head.lineage, recorded, history.batch, _call_id(access))
+        if step.parent == head.marked and not step.attempts:
+            # A call without a mark may have come between two of this batch.
+            step = step._replace(parent=head.latest)
         return position, step, is_guess and step.order == 0
 
     async def _recorded_result(self, access: Access, step: Step) -> Result | None:
@@ -150,6 +153,9 @@ class StoredTimeline:
         changes |= {"latest": step.id, "tools": sorted({*head.tools, access.tool})}
         if access.can_be_recorded:
             changes |= {"marked": step.id, "source": hashed(access.history.source)}
+        elif step.order == 0 and step.parent != head.latest:
+            # The conversation has gone back, and will go on showing that state after this call.
+            changes["marked"] = step.parent
         record = CallRecord(
             lineage=head.lineage,
             parent=step.parent,
