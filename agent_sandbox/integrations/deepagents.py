@@ -3,8 +3,8 @@
 import inspect
 import os
 import posixpath
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Coroutine
+from functools import partial, wraps
 from typing import Any, Self, TypeVar, Unpack, cast
 
 from agent_sandbox._agents import operations
@@ -29,13 +29,19 @@ with needs_extra("deepagents"):
     from deepagents.backends.sandbox import BaseSandbox
 
     from agent_sandbox.integrations._langchain import runs
+    from agent_sandbox.integrations._langchain.calls import CallSite, register_tools
 
 __all__ = ["SandboxBackend"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+_Work = Callable[[CallContext], Coroutine[Any, Any, T]]
 
 # deepagents keeps its own files in these folders of the root, which is read-only in a guest.
 _ARTIFACT_FOLDERS = ("large_tool_results", "conversation_history", "blobs")
+_TOOLS = ("execute", "ls", "read_file", "write_file", "edit_file", "delete", "glob", "grep")
+# deepagents gives this tool a few seconds, and catches whatever it raises.
+_HURRIED_TOOLS = ("glob",)
 _ERROR_CODES = {
     FileNotFoundError: "file_not_found",
     PermissionError: "permission_denied",
@@ -85,6 +91,7 @@ class SandboxBackend(BaseSandbox):
         """
         reject_unknown(options, SlotOptions)
         self._config = ToolConfig("deepagents", policy, options)
+        register_tools(_TOOLS, self._config)
         self._application_entry = ScopeEntry(scope(), None)
         self._id = f"agent-sandbox-{os.urandom(8).hex()}"
 
@@ -106,7 +113,8 @@ class SandboxBackend(BaseSandbox):
         Raises:
             BackendUnavailableError: If no sandbox can start.
         """
-        return _response(run(operations.execute(self._context(), command, timeout)))
+        work = partial(operations.execute, command=command, timeout=timeout)
+        return _response(self._perform(work))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         """Write files into the caller's sandbox.
@@ -120,7 +128,7 @@ class SandboxBackend(BaseSandbox):
         Raises:
             BackendUnavailableError: If no sandbox can start.
         """
-        return run(_upload(self._context(), files))
+        return self._perform(partial(_upload, files=files))
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         """Read files from the caller's sandbox.
@@ -134,7 +142,7 @@ class SandboxBackend(BaseSandbox):
         Raises:
             BackendUnavailableError: If no sandbox can start.
         """
-        return run(_download(self._context(), paths))
+        return self._perform(partial(_download, paths=paths))
 
     def close(self) -> None:
         """End the application's own sandbox. An agent's sandbox ends with its run or scope."""
@@ -142,15 +150,16 @@ class SandboxBackend(BaseSandbox):
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         """The async form of `execute`."""
-        return _response(await arun(operations.execute(self._context(), command, timeout)))
+        work = partial(operations.execute, command=command, timeout=timeout)
+        return _response(await self._aperform(work))
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         """The async form of `upload_files`."""
-        return await arun(_upload(self._context(), files))
+        return await self._aperform(partial(_upload, files=files))
 
     async def adownload_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         """The async form of `download_files`."""
-        return await arun(_download(self._context(), paths))
+        return await self._aperform(partial(_download, paths=paths))
 
     async def aclose(self) -> None:
         """The async form of `close`."""
@@ -176,8 +185,21 @@ class SandboxBackend(BaseSandbox):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _context(self) -> CallContext:
-        caller, entry = runs.identify()
+    def _perform(self, work: _Work[T]) -> T:
+        site = CallSite(self._config, is_async=False, hurried_tools=_HURRIED_TOOLS)
+        with site.in_turn():
+            site.pause_with_earlier_calls()
+            return run(work(self._context(site)))
+
+    async def _aperform(self, work: _Work[T]) -> T:
+        site = CallSite(self._config, is_async=True, hurried_tools=_HURRIED_TOOLS)
+        async with site.ain_turn():
+            site.pause_with_earlier_calls()
+            return await arun(work(self._context(site)))
+
+    def _context(self, site: CallSite) -> CallContext:
+        caller = site.caller
+        entry = site.entry
         is_in_scope = entry is not None or current_entry() is not None
         if caller == APPLICATION and not is_in_scope and not runs.is_inside_a_run():
             entry = self._application_entry

@@ -5,12 +5,13 @@ from typing import Any, Literal, Unpack
 
 from pydantic import PrivateAttr
 
+from agent_sandbox._agents.artifacts import artifact_for
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._config.options import lists_options
-from agent_sandbox._gate import Allow
+from agent_sandbox._gate import Allow, Approved, Decision, Deny
 from agent_sandbox._policy import Policy
 from agent_sandbox._warnings import warn_once
 from agent_sandbox.integrations._extras import needs_extra
@@ -20,6 +21,7 @@ with needs_extra("langchain"):
     from langchain_core.tools import BaseTool
 
     from agent_sandbox.integrations._langchain import _compat, runs
+    from agent_sandbox.integrations._langchain.calls import CallSite, register_tools
 
 __all__ = ["sandbox_tool"]
 
@@ -48,6 +50,7 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
     _compat.tool_input_probe.passes()
     tool = _SandboxTool(name=core.name, description=core.description, args_schema=core.schema())
     tool._core = core
+    register_tools([core.name], core.config)
     return tool
 
 
@@ -59,38 +62,51 @@ class _SandboxTool(_compat.RawInputTool):
 
     def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         arguments, call_id = _compat.raw_input(args, kwargs)
-        call = self._parse_call(arguments)
+        site = CallSite(self._core.config, call_id, is_async=False)
+        call = self._parse_call(arguments, site)
         if isinstance(call, Reply):
             return self._response(call, call_id)
-        finish = partial(call.finish, images=runs.takes_images(call_id))
-        if not self._core.has_gate:
-            return self._response(finish(Allow()), call_id)
-        approvals = runs.step_approvals()
-        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
-        decision = approvals.resolve(key, call.decide(), self._payload(call, call_id))
-        reply = approvals.once(key, partial(finish, decision))
+        with site.in_turn(may_ask=self._core.has_gate):
+            reply = self._carry_out(call, call_id, site)
         return self._response(reply, call_id)
 
     async def _arun(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         arguments, call_id = _compat.raw_input(args, kwargs)
-        call = self._parse_call(arguments)
+        site = CallSite(self._core.config, call_id, is_async=True)
+        call = self._parse_call(arguments, site)
         if isinstance(call, Reply):
             return self._response(call, call_id)
+        async with site.ain_turn(may_ask=self._core.has_gate):
+            reply = await self._acarry_out(call, call_id, site)
+        return self._response(reply, call_id)
+
+    def _carry_out(self, call: Call, call_id: str | None, site: CallSite) -> Reply:
+        finish = partial(call.finish, images=runs.takes_images(call_id))
+        if not self._core.has_gate:
+            site.pause_with_earlier_calls()
+            return finish(Allow())
+        approvals = site.approvals()
+        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
+        decision = approvals.resolve(key, call.decide(), self._payload(call, call_id))
+        _keep_order(site, decision)
+        return approvals.once(key, partial(finish, decision))
+
+    async def _acarry_out(self, call: Call, call_id: str | None, site: CallSite) -> Reply:
         finish = partial(call.afinish, images=runs.takes_images(call_id))
         if not self._core.has_gate:
-            return self._response(await finish(Allow()), call_id)
-        approvals = runs.step_approvals()
+            site.pause_with_earlier_calls()
+            return await finish(Allow())
+        approvals = site.approvals()
         key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
         decision = await call.adecide()
         decision = await approvals.aresolve(key, decision, self._payload(call, call_id))
-        reply = await approvals.aonce(key, partial(finish, decision))
-        return self._response(reply, call_id)
+        _keep_order(site, decision)
+        return await approvals.aonce(key, partial(finish, decision))
 
-    def _parse_call(self, arguments: object) -> Call | Reply:
+    def _parse_call(self, arguments: object, site: CallSite) -> Call | Reply:
         if isinstance(arguments, str):
             arguments = {"code": arguments}
-        caller, entry = runs.identify()
-        return self._core.parse(arguments, caller, entry)
+        return self._core.parse(arguments, site.caller, site.entry)
 
     def _payload(self, call: Call, call_id: str | None) -> dict[str, object]:
         """What a person is shown of a call that needs approval."""
@@ -99,7 +115,7 @@ class _SandboxTool(_compat.RawInputTool):
 
     def _response(self, reply: Reply, call_id: str | None) -> tuple[Any, Any]:
         """The content and the artifact."""
-        result = reply.result
+        result = artifact_for(reply.result)
         if reply.failed and call_id is not None:
             # A ToolException would mark the error too, but would lose the artifact.
             message = ToolMessage(
@@ -115,3 +131,9 @@ class _SandboxTool(_compat.RawInputTool):
             for image in reply.images
         ]
         return [{"type": "text", "text": reply.text}, *images], result
+
+
+def _keep_order(site: CallSite, decision: Decision) -> None:
+    # LangGraph would forget a person's answer if the call paused now, and ask them again.
+    if not isinstance(decision, Approved | Deny):
+        site.pause_with_earlier_calls()

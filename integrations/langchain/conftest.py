@@ -1,11 +1,22 @@
 import asyncio
+import time
+from contextlib import ExitStack
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
 from langchain.chat_models import BaseChatModel
 from langchain.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import StructuredTool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+
+from agent_sandbox import Pool, Store
+from agent_sandbox._agents import runs
+from agent_sandbox.integrations._langchain import order, steps
+from agent_sandbox.integrations.langchain import sandbox_tool
 
 
 @pytest.fixture
@@ -33,6 +44,32 @@ def model(plans):
 
 
 @pytest.fixture
+def graph_of(model):
+    """An agent that makes all of a message's calls in one step, which `node` carries out."""
+
+    def make(node, checkpointer=None):
+        graph = StateGraph(MessagesState)
+        graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+        graph.add_node("tools", node).add_edge(START, "model").add_edge("tools", "model")
+        graph.add_conditional_edges("model", tools_condition)
+        return graph.compile(checkpointer or InMemorySaver())
+
+    return make
+
+
+@pytest.fixture(params=["a step for each call", "one step"])
+def either_agent(request, make_agent, graph_of):
+    """Makes LangChain's own agent, or a graph with one ToolNode."""
+
+    def make(*tools, checkpointer=None):
+        if request.param == "one step":
+            return graph_of(ToolNode(tools), checkpointer)
+        return make_agent(*tools, checkpointer=checkpointer or InMemorySaver())
+
+    return make
+
+
+@pytest.fixture
 def make_agent(model):
     """An agent whose `delegate` tool runs that same agent object."""
 
@@ -55,9 +92,9 @@ def make_agent(model):
 def invoke(request):
     """Runs a graph on a plan or a Command. Gives its answer, or else its interrupts."""
 
-    def invoke(graph, plan, thread=None):
+    def invoke(graph, plan, thread=None, **configurable):
         given = {"messages": [plan]} if isinstance(plan, str) else plan
-        config = {"configurable": {"thread_id": thread}} if thread else None
+        config = {"configurable": {"thread_id": thread, **configurable}} if thread else None
         if request.param == "sync":
             state = graph.invoke(given, config)
         else:
@@ -65,3 +102,66 @@ def invoke(request):
         return state.get("__interrupt__") or state["messages"][-1].text
 
     return invoke
+
+
+class Workers:
+    """Each has its own pool. They share a checkpointer, and a store if `store` is not None."""
+
+    def __init__(self, options, store, stack):
+        self.saver = InMemorySaver()
+        self.store = store
+        self._options = options
+        self._stack = stack
+
+    def options(self):
+        pool = self._stack.enter_context(Pool(warm=0))
+        return self._options | {"pool": pool, "store": self.store}
+
+    def tool(self, **more):
+        return sandbox_tool(**self.options(), **more)
+
+    def stop(self):
+        """End every worker, with what its process knows of paused runs."""
+        self._stack.close()
+        steps._interrupted._reset()
+        runs._resumable._reset()
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    """Storing an image takes seconds, so the tests share one store."""
+    return Store(tmp_path_factory.mktemp("stores") / "store")
+
+
+@pytest.fixture
+def workers(options, shared_store):
+    with ExitStack() as stack:
+        yield Workers(options, shared_store, stack)
+    for conversation in shared_store.conversations():
+        shared_store.delete(conversation.key)
+
+
+@pytest.fixture
+def endless_patience(monkeypatch):
+    """A call that waited for one which will never come would run into the test's time limit."""
+    monkeypatch.setattr(order, "PATIENCE_SECONDS", 3600)
+
+
+class Reversing(AgentMiddleware):
+    """Holds each call back for less time than the one before."""
+
+    def delay(self, request):
+        return 0.1 / (1 + int(request.tool_call["id"][-1]))
+
+    def wrap_tool_call(self, request, handler):
+        time.sleep(self.delay(request))
+        return handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        await asyncio.sleep(self.delay(request))
+        return await handler(request)
+
+
+@pytest.fixture
+def reversing():
+    return Reversing()

@@ -116,3 +116,39 @@ def test_the_deepagents_backend_records_commands_files_and_denials(options, gate
         ("transfer", "read"),
         ("call", "exec"),
     ]
+
+
+def test_the_calls_of_one_message_run_in_order(
+    options, model, reversing, endless_patience, invoke, plans
+):
+    calls = [
+        ["write_file", {"file_path": "/workspace/a.txt", "content": "one"}],
+        ["execute", {"command": "cp a.txt b.txt"}],
+        ["edit_file", {"file_path": "/workspace/b.txt", "old_string": "one", "new_string": "two"}],
+        ["execute", {"command": "cp b.txt c.txt; cat c.txt"}],
+        ["ls", {"path": "/workspace"}],
+    ]
+    agent = create_deep_agent(model, backend=SandboxBackend(**options), middleware=[reversing])
+    *_, copied, found = json.loads(invoke(agent, plans.of(calls)))
+    assert copied.startswith("two") and "c.txt" in found
+
+
+@pytest.mark.slow
+def test_a_deep_agents_files_follow_its_conversation(workers, model, invoke, plans):
+    def turn(*calls, **at):
+        backend = SandboxBackend(**workers.options())
+        agent = create_deep_agent(model, backend=backend, checkpointer=workers.saver)
+        answer = invoke(agent, plans.of(*([call] for call in calls)), "t", **at)
+        saved = agent.get_state({"configurable": {"thread_id": "t"}}).config["configurable"]
+        return json.loads(answer), saved["checkpoint_id"]
+
+    cat = ["execute", {"command": "cat a.txt"}]
+    _, empty = turn()
+    _, written = turn(["write_file", {"file_path": "/workspace/a.txt", "content": "one"}])
+    turn(["execute", {"command": "echo two > a.txt; seq 60000"}])
+    # The middleware put that long output aside after the tool had ended.
+    search = "grep -hx -e two -e 60000 a.txt /tmp/deepagents/large_tool_results/*"
+    aside = ["execute", {"command": search}]
+    assert turn(aside)[0][0].startswith("two\n60000")
+    assert turn(cat, checkpoint_id=written)[0][0].startswith("one\n")
+    assert "No such file" in turn(cat, checkpoint_id=empty)[0][0]

@@ -4,8 +4,9 @@ import json
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
 from agent_sandbox.integrations.langchain import sandbox_tool
@@ -98,17 +99,10 @@ def test_with_nobody_to_ask_it_is_a_denial(options, make_agent, gate, invoke, pl
     assert "nobody to ask" in run_code.invoke({"code": plans.COUNT})
 
 
-def graph_of(model, node):
-    graph = StateGraph(MessagesState)
-    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-    graph.add_node("tools", node).add_edge(START, "model").add_edge("tools", "model")
-    return graph.add_conditional_edges("model", tools_condition).compile(InMemorySaver())
-
-
 def test_calls_in_one_node_run_once_and_each_answer_goes_to_the_call_that_was_shown(
-    options, model, gate, invoke, plans
+    options, graph_of, gate, invoke, plans
 ):
-    graph = graph_of(model, ToolNode([sandbox_tool(**options, gate=gate)]))
+    graph = graph_of(ToolNode([sandbox_tool(**options, gate=gate)]))
     slowly = "import time; time.sleep(0.1); ran.append"
     codes = [f"{slowly}('free')", *(f"{slowly}({n})  # risky" for n in "123")]
     outcome = invoke(graph, plans.of("ran = []", list(map(plans.code, codes)), "ran"), "t")
@@ -117,8 +111,8 @@ def test_calls_in_one_node_run_once_and_each_answer_goes_to_the_call_that_was_sh
         code = outcome[0].value["args"]["code"]
         shown.append(code)
         outcome = invoke(graph, Command(resume="no" if "2" in code else "yes"), "t")
-    assert sorted(shown) == codes[1:]
-    assert sorted(json.loads(outcome)[-1].strip("[]").split(", ")) == ["'free'", "1", "3"]
+    assert shown == codes[1:]
+    assert json.loads(outcome)[-1] == "['free', 1, 3]"
 
 
 def test_an_answer_is_good_for_neither_other_code_nor_another_question(options, gate):
@@ -139,3 +133,16 @@ def test_an_answer_is_good_for_neither_other_code_nor_another_question(options, 
     graph.invoke(APPROVE, config)
     graph.invoke(Command(resume="its answer"), config)
     assert outputs == [("2", "its answer")]
+
+
+def test_each_task_of_an_entrypoint_is_asked_about_once(options, gate):
+    run_code = sandbox_tool(**options, gate=gate)
+    call = task(name="call")(lambda code: run_code.invoke({"code": code}))
+    agent = entrypoint(InMemorySaver())(lambda codes: [call(code).result() for code in codes])
+    config = {"configurable": {"thread_id": "t"}}
+    codes = ["1  # risky", "2  # risky"]
+    outcome = agent.invoke(codes, config)
+    for code in codes:
+        assert outcome["__interrupt__"][0].value["args"]["code"] == code
+        outcome = agent.invoke(APPROVE, config)
+    assert outcome == ["1", "2"]

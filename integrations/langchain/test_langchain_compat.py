@@ -14,7 +14,9 @@ from agent_sandbox.integrations._langchain import _compat, runs
 from agent_sandbox.integrations.langchain import sandbox_tool
 
 
-@pytest.mark.parametrize("name", ["steps_probe", "checkpointer_probe", "tool_input_probe"])
+@pytest.mark.parametrize(
+    "name", ["steps_probe", "checkpointer_probe", "history_probe", "tool_input_probe"]
+)
 def test_the_installed_release_has_every_name(name, probe_again):
     probe = getattr(_compat, name)
     warnings = probe_again(probe)
@@ -46,6 +48,19 @@ def test_without_the_checkpointers_key_ask_is_a_denial(
     agent = make_agent(sandbox_tool(**options, gate=gate), checkpointer=InMemorySaver())
     asked, after = json.loads(invoke(agent, plans.of(plans.COUNT, plans.LOOK), "t"))
     assert "nobody to ask" in asked and after == plans.NOTHING
+    assert len(warnings()) == 1
+
+
+def test_without_the_reader_of_a_graphs_state_a_thread_goes_on_from_its_latest(
+    options, make_agent, plans, probe_again, monkeypatch
+):
+    monkeypatch.setattr(_compat, "_READ", "a key that LangGraph does not use")
+    warnings = probe_again(_compat.history_probe)
+    agent = make_agent(sandbox_tool(**options), checkpointer=InMemorySaver())
+    config = {"configurable": {"thread_id": "t"}}
+    for count in "12":
+        state = agent.invoke({"messages": [plans.of(plans.COUNT)]}, config)
+        assert json.loads(state["messages"][-1].text) == [count]
     assert len(warnings()) == 1
 
 

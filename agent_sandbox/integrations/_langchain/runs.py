@@ -1,8 +1,10 @@
 """Follows LangChain's runs by their callbacks, to tell which agent a tool call belongs to."""
 
+import json
 import threading
 from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -20,7 +22,7 @@ from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run
 from agent_sandbox._agents.scope import ScopeEntry, current_entry
 from agent_sandbox.integrations._langchain import _compat
-from agent_sandbox.integrations._langchain.approvals import StepApprovals
+from agent_sandbox.integrations._langchain.steps import Step, Superstep
 
 # Only Chat Completions, and the APIs modelled on it, give these as a reply's finish_reason.
 _CHAT_COMPLETIONS_ENDINGS = ("tool_calls", "stop", "length")
@@ -39,9 +41,13 @@ class _Node:
         """What is the same when this run is started again after an interrupt."""
         self.is_step = False
         self.is_tool = False
-        self.is_single_tool_call = False
+        self.tool_name: str | None = None
+        self.call_id: str | None = None
+        """For a tool, the id of the model's call."""
         self.was_interrupted = False
-        self.approvals: StepApprovals | None = None
+        self.step: Step | None = None
+        self.superstep: Superstep | None = None
+        """For a graph, the steps that it is running."""
         self.lock = threading.Lock()
         self.duplicates = 0
         """How many unfinished runs were given this one's id, if that is more than one."""
@@ -52,6 +58,12 @@ class _Node:
         while parent := nodes[-1].parent:
             nodes.append(parent)
         return nodes
+
+    def superstep_numbered(self, number: object) -> Superstep:
+        with self.lock:
+            if self.superstep is None or self.superstep.number != number:
+                self.superstep = Superstep(number, self.superstep)
+            return self.superstep
 
     def become_agent(self, resume_token: Hashable) -> None:
         is_in_graph = self.namespace is not None
@@ -66,7 +78,6 @@ class _Node:
 
 
 _nodes: LruCache[UUID | None, _Node] = LruCache(1_000_000)
-_interrupted_steps: LruCache[str | None, StepApprovals] = LruCache(1000)
 _text_only_calls: LruCache[str | None, bool] = LruCache(100_000)
 # A scope carries a policy, so it must never be evicted. A config refers to its run's UUID object,
 # which keeps the entry here for exactly as long as a call could be made with that config.
@@ -85,16 +96,19 @@ class _Tracker(BaseCallbackHandler):
             _start_step(node, _nodes.get(run.get("parent_run_id")), inputs, metadata)
 
     def on_tool_start(self, serialized: Any, input_str: str, **run: Any) -> None:
-        _start(run, {}).is_tool = True
+        node = _start(run, {})
+        node.is_tool = True
+        node.tool_name = (serialized or {}).get("name")
+        node.call_id = run.get("tool_call_id")
 
     def on_retriever_start(self, serialized: Any, query: str, **run: Any) -> None:
         _start(run, {})
 
     def on_chain_end(self, outputs: Any, **run: Any) -> None:
-        _finish(run["run_id"], interrupted=False)
+        _finish(run["run_id"], outputs, None)
 
     def on_chain_error(self, error: BaseException, **run: Any) -> None:
-        _finish(run["run_id"], interrupted=isinstance(error, GraphInterrupt))
+        _finish(run["run_id"], None, error)
 
     on_tool_end = on_retriever_end = on_chain_end  # type: ignore[assignment]
     on_tool_error = on_retriever_error = on_chain_error
@@ -108,7 +122,7 @@ class _Tracker(BaseCallbackHandler):
             return
         step = _nearest_step(lineage)
         resume_token = None
-        if step is not None and step.is_single_tool_call:
+        if step is not None and step.step is not None and step.step.is_single_call:
             resume_token = ("tool", step.namespace, nearest.name)
         nearest.become_agent(resume_token)
 
@@ -167,14 +181,13 @@ def _start_step(step: _Node, graph: _Node | None, inputs: Any, metadata: Mapping
         return
     if graph.run is None:
         graph.become_agent(_graph_resume_token(graph, step, metadata.get("thread_id")))
-    approvals = _interrupted_steps.pop(step.namespace)
-    if approvals is not None:
-        approvals.start_replay()
-        step.approvals = approvals
+    step.step = Step(graph.superstep_numbered(_compat.step_number(metadata)), step.namespace)
     if _compat.is_sent(metadata):
         calls = inputs if isinstance(inputs, list) else [inputs]
         if calls and all(map(_is_tool_call, calls)):
-            step.is_single_tool_call = len(calls) == 1
+            if len(calls) == 1:
+                step.step.is_single_call = True
+                step.step.call_id = _id_of_call(calls[0])
         elif step.name != "tools":
             step.become_agent(("branch", step.namespace))
 
@@ -190,7 +203,13 @@ def _is_tool_call(value: object) -> bool:
     return isinstance(value, dict) and ("tool_call" in value or {"name", "args"} <= value.keys())
 
 
-def _finish(run_id: UUID, *, interrupted: bool) -> None:
+def _id_of_call(value: dict[str, Any]) -> str | None:
+    call = value.get("tool_call", value)
+    call_id = call.get("id") if isinstance(call, dict) else None
+    return call_id if isinstance(call_id, str) else None
+
+
+def _finish(run_id: UUID, output: object, error: BaseException | None) -> None:
     node = _nodes.get(run_id)
     if node is None:
         return
@@ -198,11 +217,16 @@ def _finish(run_id: UUID, *, interrupted: bool) -> None:
         node.duplicates -= 1
         return
     _nodes.pop(run_id)
+    interrupted = isinstance(error, GraphInterrupt)
+    if node.step is not None:
+        node.step.end(output, error)
+    elif node.call_id is not None:
+        step, tool = _step_and_tool(node.upwards())
+        if step is not None and tool is node:
+            step.end_tool(node.call_id, error)
     if interrupted and node.is_step and node.parent:
         # A top graph reports no error of its own when one of its steps is interrupted.
         node.parent.was_interrupted = True
-        if node.approvals:
-            _interrupted_steps.put(node.namespace, node.approvals)
     run = node.run
     if run is None:
         return
@@ -234,16 +258,85 @@ def _nearest_step(lineage: list[_Node]) -> _Node | None:
     return next((node for node in lineage if node.is_step), None)
 
 
-def identify() -> tuple[Caller, ScopeEntry | None]:
-    """From inside a tool or a graph's node: who calls, and the scope in which its run began."""
+def _step_and_tool(lineage: list[_Node]) -> tuple[Step | None, _Node | None]:
+    """The nearest step, and the outermost tool within it."""
+    tool = None
+    for node in lineage:
+        if node.is_step:
+            return node.step, tool
+        if node.is_tool:
+            tool = node
+    return None, None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a call comes from.
+
+    Attributes:
+        entry: The scope in which the caller's run began.
+        step: The step of a graph that the call is inside.
+        is_graphs_own: Whether that graph is the agent that calls, so that its messages are the
+            caller's. Otherwise the agent is a tool, or a branch of `Send`.
+        source: Names the caller's history.
+        tool_name: The tool that the step called.
+        call_id: The id of the model's call of that tool.
+    """
+
+    caller: Caller
+    entry: ScopeEntry | None
+    config: RunnableConfig
+    step: Step | None = None
+    is_graphs_own: bool = False
+    source: str | None = None
+    tool_name: str | None = None
+    call_id: str | None = None
+
+
+def identify(call_id: str | None = None) -> Origin:
+    """Call this from inside a tool or a graph's node. A tool may give the id of its own call."""
     config = _ambient_config()
-    return _caller(config), _scope_entry_of(_run_id_of(config))
-
-
-def _caller(config: RunnableConfig) -> Caller:
+    entry = _scope_entry_of(_run_id_of(config))
     if config and not _compat.can_follow_graphs():
-        return UNKNOWN
+        return Origin(UNKNOWN, entry, config)
     lineage = _lineage(config)
+    if call_id is not None and lineage and lineage[0].is_tool:
+        # Early releases of LangChain do not tell callbacks this id.
+        lineage[0].call_id = call_id
+    caller = _caller(config, lineage)
+    step, tool = _step_and_tool(lineage)
+    if step is None or caller.run is None:
+        return Origin(caller, entry, config, step)
+    agent = next(node for node in lineage if node.run)
+    source = caller.thread
+    if not caller.run.is_top:
+        name = _lasting_name(agent, step)
+        source = name or caller.run.id
+        # Any middleware may pause a sub-agent, and another process may resume it.
+        if _compat.checkpointer(config) is not None:
+            caller = replace(caller, durable_id=name)
+    return Origin(
+        caller,
+        entry,
+        config,
+        step,
+        is_graphs_own=agent.superstep is step.superstep,
+        source=source,
+        tool_name=tool.tool_name if tool else None,
+        call_id=step.call_id or (tool.call_id if tool else None),
+    )
+
+
+def _lasting_name(agent: _Node, step: Step) -> str | None:
+    """A sub-agent's name in any process that resumes it."""
+    # Graphs that are given a thread of their own have no namespace to tell their runs apart.
+    is_own_thread = agent.superstep is not None and not _compat.graph_namespace(step.namespace)
+    if agent.resume_token is None or is_own_thread:
+        return None
+    return json.dumps(agent.resume_token)
+
+
+def _caller(config: RunnableConfig, lineage: list[_Node]) -> Caller:
     agents = [node for node in lineage if node.run]
     if not agents:
         has_namespace = _compat.step_namespace(config.get("metadata", {})) is not None
@@ -260,18 +353,6 @@ def _caller(config: RunnableConfig) -> Caller:
         thread=None if thread in (None, "") else str(thread),
         run_ids=tuple(node.run.id for node in path if node.run),
     )
-
-
-def step_approvals() -> StepApprovals:
-    """The approvals of the graph's step that is running here. Outside one, nobody can be asked."""
-    config = _ambient_config()
-    step = _nearest_step(_lineage(config))
-    if step is None or not _compat.can_follow_graphs() or not _compat.has_checkpointer(config):
-        return StepApprovals(can_pause=False)
-    with step.lock:
-        if step.approvals is None:
-            step.approvals = StepApprovals(is_single_call=step.is_single_tool_call)
-        return step.approvals
 
 
 def is_inside_a_run() -> bool:
