@@ -1,15 +1,12 @@
 """Each recipe runs as a program, with its scripted model, and is judged by what really happened."""
 
-import importlib
 import io
 import os
 import pickle
 import re
 import runpy
 import shutil
-import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import PIL.Image
@@ -18,7 +15,7 @@ import pytest
 from agent_sandbox import default_pool
 
 HERE = Path(__file__).parent
-SUPPORT = {"conftest", "models", "samples", "test_cookbook"}
+SUPPORT = {"conftest", "models", "samples", "test_chat_service", "test_cookbook"}
 RECIPES = sorted({path.stem for path in HERE.glob("*.py")} - SUPPORT)
 slow = pytest.mark.slow
 
@@ -157,44 +154,6 @@ def test_control_codes_cannot_hide_code_from_the_approver(monkeypatch, capsys):
     ask = runpy.run_path(HERE / "human_approval.py")["ask_a_person"]
     ask({"language": "python", "code": "harm()  #\r\x1b[2K\u202eprint(1)"})
     assert r"harm()  #\r\x1b[2K\u202eprint(1)" in capsys.readouterr().out
-
-
-@slow
-def test_each_user_of_the_service_has_a_conversation_of_their_own(cook):
-    from fastapi.testclient import TestClient
-
-    service = importlib.import_module("chat_service")
-    model = service.langchain_model(Namespace(model=None), lambda message: [message])
-
-    def chat(token, message):
-        return client.post("/chat", json={"message": message}, headers=login(token))
-
-    def login(token):
-        return {"Authorization": f"Bearer {token}"}
-
-    look = "import os; globals().get('x'), os.listdir()"
-    with TestClient(service.make_app(model, {"a": "ann", "b": "bob"})) as client:
-        chat("a", "x = 21; open('notes', 'w').close()")
-        assert chat("b", look).json() == {"answer": "(None, [])"}
-        assert chat("a", look).json() == {"answer": "(21, ['notes'])"}
-        assert chat("ann", look).status_code == 401
-        assert client.delete("/chat", headers=login("a")).status_code == 204
-        assert chat("a", look).json() == {"answer": "(None, [])"}
-
-
-@slow
-def test_the_service_answers_the_command_that_it_prints():
-    command = [sys.executable, HERE / "chat_service.py", "--port", "0"]
-    env = os.environ | {"AGENT_SANDBOX_BACKEND": "gvisor", "no_proxy": "127.0.0.1"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=env, **pipes) as service:
-        try:
-            curl = service.stdout.readline().removeprefix("As ann: ")
-            ready = next(line for line in service.stdout if "running on" in line)
-            curl = curl.replace("127.0.0.1:0", re.search(r"127\.0\.0\.1:\d+", ready)[0])
-            assert subprocess.check_output(curl, shell=True, env=env) == b'{"answer":"42"}'
-        finally:
-            service.terminate()
 
 
 def test_a_real_model_without_a_key_or_a_server_is_refused_at_once(monkeypatch, capsys):

@@ -1,0 +1,141 @@
+"""The chat service under real gunicorn, with two workers and a restart."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from agent_sandbox import Store
+
+COUNT = "n = globals().get('n', 0) + 1; n"
+LOOK = "import os; globals().get('n'), os.listdir('/inputs')"
+
+
+class Service:
+    """Keeps a connection to each worker, and sends each request to the other one than the last."""
+
+    def __init__(self, clients, tokens, curl):
+        self.clients = clients
+        self.tokens = tokens
+        self.curl = curl
+
+    def request(self, method, path, user="ann", **arguments):
+        self.clients.reverse()
+        worker, client = self.clients[0]
+        headers = {"Authorization": f"Bearer {self.tokens.get(user, user)}"}
+        response = client.request(method, path, headers=headers, **arguments)
+        assert client.get("/health").json() == {"worker": worker}
+        return response
+
+    def json(self, *route, **arguments):
+        return self.request(*route, **arguments).raise_for_status().json()
+
+    def say(self, message, user="ann"):
+        return self.json("POST", "/chat", user, json={"message": message})
+
+    def edit(self, earlier, message):
+        return self.json("PUT", f"/chat/{earlier['id']}", json={"message": message})
+
+    def decide(self, paused, decision):
+        (approval,) = paused["approvals"]
+        return self.json("POST", f"/approvals/{approval}", json=decision)
+
+
+@pytest.fixture
+def serve(tmp_path, eventually):
+    command = [sys.executable, Path(__file__).with_name("chat_service.py"), "--port", "0"]
+    env = os.environ | {"AGENT_SANDBOX_BACKEND": "gvisor"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+
+    def connect_to_both(url, stack):
+        clients = {}
+
+        def has_both():
+            client = httpx.Client(base_url=url, timeout=300, trust_env=False, limits=limits)
+            stack.enter_context(client)
+            clients.setdefault(client.get("/health").json()["worker"], client)
+            return len(clients) == 2
+
+        limits = httpx.Limits(keepalive_expiry=None)
+        eventually(has_both, seconds=300)
+        return list(clients.items())
+
+    @contextmanager
+    def serve():
+        log = []
+        with subprocess.Popen(command, cwd=tmp_path, env=env, **pipes) as gunicorn:
+            reader = threading.Thread(target=log.extend, args=[gunicorn.stdout])
+            try:
+                while "".join(log).count("startup complete") < 2:
+                    log.append(gunicorn.stdout.readline())
+                    assert log[-1], "".join(log)
+                reader.start()
+                address = re.search(r"Listening at: http://(\S+)", "".join(log))[1]
+                curl = next(line for line in log if line.startswith("As bob: "))
+                curl = curl.removeprefix("As bob: ").replace("127.0.0.1:0", address)
+                users = json.loads((tmp_path / "chat-data/tokens.json").read_text())
+                with ExitStack() as stack:
+                    clients = connect_to_both(f"http://{address}", stack)
+                    yield Service(clients, {name: token for token, name in users.items()}, curl)
+            finally:
+                gunicorn.terminate()
+                if reader.is_alive():
+                    reader.join()
+                print("".join(log))
+        assert gunicorn.returncode == 0 and "Traceback" not in "".join(log)
+
+    return serve
+
+
+@pytest.mark.slow
+def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, eventually):
+    report = "n += 1; open('/outputs/report.txt', 'w').write(f'{n} {rows}') and n"
+    with serve() as service:
+        counted = [service.say(COUNT) for _ in range(4)]
+        assert [reply["answer"] for reply in counted] == ["1", "2", "3", "4"]
+        assert service.request("PUT", "/uploads/rows.csv", content=b"a,b").status_code == 204
+        assert service.say("rows = open('/inputs/rows.csv').read(); rows")["answer"] == "'a,b'"
+        assert service.decide(service.say(report), {"type": "approve"})["answer"].startswith("5")
+        paused = service.say(report)
+        assert [call["code"] for call in paused["approvals"].values()] == [report]
+        assert service.request("GET", "/downloads/report.txt").text == "5 a,b"
+
+    with serve() as service:
+        (approval,) = paused["approvals"]
+        for user, status in [("bob", 404), ("a wrong token", 401)]:
+            for route in [("POST", f"/approvals/{approval}"), ("PUT", f"/chat/{paused['id']}")]:
+                assert service.request(*route, user, json={"message": "1"}).status_code == status
+            assert service.request("GET", "/downloads/report.txt", user).status_code == status
+        assert service.say(LOOK, "bob")["answer"] == "(None, [])"
+
+        assert service.decide(paused, {"type": "approve"})["answer"].startswith("6")
+        assert service.request("POST", f"/approvals/{approval}", json={}).status_code == 404
+        download = service.request("GET", "/downloads/report.txt")
+        assert download.text == "6 a,b" and "attachment" in download.headers["content-disposition"]
+        edit = {"type": "edit", "args": {"code": "n += 10; n"}}
+        assert service.decide(service.say(report), edit)["answer"].startswith("16")
+
+        assert service.edit(counted[2], "n, 'rows' in globals()")["answer"] == "(2, False)"
+        assert service.say(COUNT)["answer"] == "3"
+        assert service.edit(counted[0], LOOK)["answer"] == "(None, ['rows.csv'])"
+
+        assert service.request("PUT", "/uploads/..%2Fchat.db", content=b"").status_code == 404
+        assert service.request("PUT", "/uploads/.hidden", content=b"").status_code == 422
+        assert service.say(COUNT)["answer"] == "1"
+        assert service.request("DELETE", "/chat").status_code == 204
+        # The other worker may first finish the checkpoint that it is writing, and then remove it.
+        store = Store(tmp_path / "chat-data/sandboxes")
+        eventually(lambda: [conversation.key for conversation in store.conversations()] == ["bob"])
+        for _ in service.clients[:]:
+            assert service.say(LOOK)["answer"].startswith("(None, [])")
+
+        env = os.environ | {"no_proxy": "127.0.0.1"}
+        printed = subprocess.check_output(service.curl, shell=True, env=env)
+        assert json.loads(printed)["answer"] == "42"
