@@ -29,7 +29,7 @@ LOOK = "globals().get('n') or 'nothing'"
 NOTHING = "'nothing'"
 APPROVE = Command(resume={"type": "approve"})
 THREAD = {"configurable": {"thread_id": "t"}}
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -241,7 +241,6 @@ def test_without_a_store_it_comes_with_a_notice(workers, worker, gate, plans):
     assert worker(gate=gate).invoke(APPROVE, THREAD)["messages"][-2].artifact.state_lost
 
 
-@slow
 def test_siblings_run_once_and_nobody_is_asked_twice_whichever_worker_resumes(
     workers, either_agent, gate, invoke, plans
 ):
