@@ -265,3 +265,28 @@ async def test_a_stored_context_holds_little_of_a_large_result(options, make_age
     assert live.model_dump() == turn.results[0].model_dump()
     (call,) = await restored(agent, text).store.get("current_tool_calls")
     assert call.tool_output.raw_output["dropped_bytes"] > 5_900_000
+
+
+async def test_a_pause_that_the_last_release_stored_can_be_resumed(options, gate, plans):
+    tool = sandbox_tool(**options, gate=gate)
+
+    class Counting(Workflow):
+        @step
+        async def count(self, event: StartEvent) -> StopEvent:
+            return StopEvent([(await tool.acall(code=plans.COUNT)).content for _ in range(2)])
+
+    workflow = Counting(timeout=None)
+    handler = workflow.run()
+    events = handler.stream_events()
+    await anext(event async for event in events if isinstance(event, InputRequiredEvent))
+    handler.ctx.send_event(HumanResponseEvent(response="yes"))
+    await anext(event async for event in events if isinstance(event, InputRequiredEvent))
+    text = json.dumps(handler.ctx.to_dict())
+    await handler.cancel_run()
+    await asyncio.gather(handler, return_exceptions=True)
+
+    older = text.replace("_llamaindex.approvals._NeverSent", "_llamaindex_approvals._NeverSent")
+    assert older != text
+    handler = workflow.run(ctx=restored(workflow, older))
+    handler.ctx.send_event(HumanResponseEvent(response="yes"))
+    assert await handler == ["1", "2"]
