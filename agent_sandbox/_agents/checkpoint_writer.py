@@ -64,7 +64,6 @@ class CheckpointWriter:
         self._writes.append(task)
         task.add_done_callback(self._writes.remove)
         task.add_done_callback(lambda _: release())
-        _hold_up_exit(task)
 
     async def wait_until_ready(self) -> None:
         """Return once the guest may be changed. Raises if its state could not be stored."""
@@ -109,9 +108,18 @@ class CheckpointWriter:
             retention.delete_if_headless(self._journal.conversation)
 
 
-def _hold_up_exit(task: asyncio.Task[None]) -> None:
-    """Python waits for a thread that is no daemon, before it runs the handlers that end guests."""
-    is_done = threading.Event()
-    task.add_done_callback(lambda _: is_done.set())
-    arguments = (_MAX_EXIT_SECONDS,)
-    threading.Thread(target=is_done.wait, args=arguments, daemon=False).start()
+def holding_up_exit(release: Release) -> Release:
+    """Keep the process from exiting until the claim is released.
+
+    Python waits for a thread that is no daemon, before it runs the handlers that end guests. The
+    thread starts while the code runs, so that the reply does not wait for it.
+    """
+    is_released = threading.Event()
+    thread = threading.Thread(target=is_released.wait, args=[_MAX_EXIT_SECONDS], daemon=False)
+    asyncio.get_running_loop().call_soon(thread.start)
+
+    def release_both() -> None:
+        is_released.set()
+        release()
+
+    return release_both

@@ -5,29 +5,33 @@ It runs on the core.
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar, cast
 
 from agent_sandbox._agents.alignment import Alignment
-from agent_sandbox._agents.checkpoint_writer import CheckpointWriter, Unstored
+from agent_sandbox._agents.checkpoint_writer import CheckpointWriter, Unstored, holding_up_exit
 from agent_sandbox._agents.deletions import watch_for_deletion
 from agent_sandbox._agents.deliveries import Deliveries
 from agent_sandbox._agents.routing import StoredName
 from agent_sandbox._agents.timeline import UNKNOWN_STATE, Access, note_hand_off
-from agent_sandbox._bridge import in_background, in_thread
+from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.page_trees import Damaged
 from agent_sandbox._client.state_loss import NEXT_CALL_IS_FRESH
+from agent_sandbox._errors import SandboxError
 from agent_sandbox._pool.leases import Lease
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import restoring
 from agent_sandbox._sandbox.checkpointing import Checkpoints
-from agent_sandbox._store.journal import CallRecord, Journal, Position, Step, Tool
+from agent_sandbox._store.journal import CallRecord, Head, Journal, Position, Step, Tool
 from agent_sandbox._store.layout import START, hashed
 from agent_sandbox._store.objects import Release
 from agent_sandbox._store.store import Store
+
+logger = logging.getLogger("agent_sandbox")
 
 T = TypeVar("T")
 
@@ -79,9 +83,18 @@ class StoredTimeline:
                 await prepare()
                 if access.summary is None:
                     return await work()
-                release = await self._begin(access, position, step)
+                # A call that a mark placed does not go by the head, so it need not wait for that.
+                is_placed = step.parent == access.recorded_in(access.history.marks)
+                defers_head = is_placed and access.history.label is None
+                release = await self._begin(access, position, step, defers_head)
                 if release is not None:
-                    return await self._change(access, step, release, work)
+                    break
+            moving = in_background(self._move_head(access, position, step)) if defers_head else None
+            try:
+                return await self._change(access, step, release, work)
+            finally:
+                if moving is not None and not moving.done():
+                    await run_to_completion(asyncio.wait([moving]))
 
     async def _locate(self, access: Access) -> tuple[Position, Step]:
         """Find the state that the call starts from, and the id of the one that it will leave."""
@@ -134,41 +147,43 @@ class StoredTimeline:
                     return result
         return None
 
-    async def _begin(self, access: Access, position: Position, step: Step) -> Release | None:
+    async def _begin(
+        self, access: Access, position: Position, step: Step, defers_head: bool
+    ) -> Release | None:
         """Record the call. Returns None if another worker has recorded one meanwhile."""
         # A sandbox that cannot start must not leave a record of a call that never ran.
         await self._session.guest()
         if not self._alignment.is_in(step.parent):
             return None
-        beginning = in_background(in_thread(self._write_journal, access, position, step))
+        record = CallRecord(
+            lineage=position.head.lineage,
+            parent=step.parent,
+            call=_call_id(access),
+            summary=ascii(" ".join((access.summary or "").split())[:_MAX_SUMMARY_LENGTH]),
+        )
+        if defers_head:
+            write = partial(self._journal.claim, step.id, record)
+        else:
+            head = _moved(position.head, access, step)
+            write = partial(self._journal.begin, position, head, record, access.history.label)
+        beginning = in_background(in_thread(write))
         try:
             return await asyncio.shield(beginning)
         except asyncio.CancelledError:
             beginning.add_done_callback(_release_claim)
             raise
 
-    def _write_journal(self, access: Access, position: Position, step: Step) -> Release | None:
-        head = position.head
-        changes: dict[str, object] = {"digest": access.digest, "turn": access.turn}
-        changes |= {"latest": step.id, "tools": sorted({*head.tools, access.tool})}
-        if access.can_be_recorded:
-            changes |= {"marked": step.id, "source": hashed(access.history.source)}
-        elif step.order == 0 and step.parent != head.latest:
-            # The conversation has gone back, and will go on showing that state after this call.
-            changes["marked"] = step.parent
-        record = CallRecord(
-            lineage=head.lineage,
-            parent=step.parent,
-            call=_call_id(access),
-            summary=ascii(" ".join((access.summary or "").split())[:_MAX_SUMMARY_LENGTH]),
-        )
-        moved = head.model_copy(update=changes)
-        return self._journal.begin(position, moved, record, access.history.label)
+    async def _move_head(self, access: Access, position: Position, step: Step) -> None:
+        try:
+            await in_thread(self._journal.move_head, position, _moved(position.head, access, step))
+        except SandboxError as error:
+            logger.error("A conversation's latest call was not noted: %s", error)
 
     async def _change(
         self, access: Access, step: Step, release: Release, work: Callable[[], Awaitable[T]]
     ) -> T:
         result = None
+        release = holding_up_exit(release)
         try:
             if step.parent == START:
                 note_hand_off(self.lease, access)
@@ -195,6 +210,17 @@ class StoredTimeline:
     async def _end(self) -> None:
         self._on_deleted()
         await self.lease.leases.close_lease(self.lease, _DELETED)
+
+
+def _moved(head: Head, access: Access, step: Step) -> Head:
+    changes: dict[str, object] = {"digest": access.digest, "turn": access.turn}
+    changes |= {"latest": step.id, "tools": sorted({*head.tools, access.tool})}
+    if access.can_be_recorded:
+        changes |= {"marked": step.id, "source": hashed(access.history.source)}
+    elif step.order == 0 and step.parent != head.latest:
+        # The conversation has gone back, and will go on showing that state after this call.
+        changes["marked"] = step.parent
+    return head.model_copy(update=changes)
 
 
 def _call_id(access: Access) -> str | None:

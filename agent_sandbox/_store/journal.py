@@ -136,30 +136,35 @@ class Journal:
                 parent = state
         return Step(parent, state, order, tuple(attempts))
 
+    def claim(self, state: str, record: CallRecord) -> Release | None:
+        """Record a call that is about to run. None if another has taken its place in the batch."""
+        return self._objects.claim(self._call_name(state), _encoded(record))
+
     def begin(
         self, position: Position, head: Head, record: CallRecord, label: str | None
     ) -> Release | None:
-        """Record a call that is about to run, and move the head to the state that it will leave.
-
-        Returns None if another call has begun since `position` was read.
-        """
-        name = self._call_name(head.latest)
-        release = self._objects.claim(name, _encoded(record))
+        """Like `claim`, and move the head. None also if it has moved since `position` was read."""
+        release = self.claim(head.latest, record)
         if release is None:
             return None
-        sandboxes = [head if old is position.head else old for old in position.heads.sandboxes]
         with ExitStack() as undo:
             undo.callback(release)
             if label is not None:
                 label_name = self._label_name(head.lineage, label)
                 self._objects.write(label_name, head.latest.encode(), durably=False)
-            heads = _encoded(_Heads(sandboxes=sandboxes))
             # A request that a client repeats can be refused because its first try succeeded.
-            if not self._objects.swap(self._name, heads, position.stored) and not self._shows(head):
-                self._objects.delete([name])
+            if not self._swap(position.stored, position.heads, head) and not self._shows(head):
+                self._objects.delete([self._call_name(head.latest)])
                 return None
             undo.pop_all()
         return release
+
+    def move_head(self, position: Position, head: Head) -> None:
+        """Move it wherever it stands. This is for a call that did not go by the head."""
+        stored: Versioned | None = position.stored
+        heads = position.heads
+        while stored is not None and not self._swap(stored, heads, head):
+            stored, heads = self._read_heads()
 
     def call_record(self, state: str) -> CallRecord | None:
         if not self.conversation.has_id(state):
@@ -168,6 +173,10 @@ class Journal:
             return CallRecord.model_validate_json(self._objects.read(self._call_name(state)) or b"")
         except ValidationError:
             return None
+
+    def _swap(self, stored: Versioned, heads: _Heads, head: Head) -> bool:
+        sandboxes = [head if old.lineage == head.lineage else old for old in heads.sandboxes]
+        return self._objects.swap(self._name, _encoded(_Heads(sandboxes=sandboxes)), stored)
 
     def _shows(self, head: Head) -> bool:
         _, heads = self._read_heads()
