@@ -63,7 +63,6 @@ class Chain:
         self._forget_if_deleted()
         with writing_cache(), building():
             if self._is_shared:
-                self.conversation.register()
                 self._publish_template(checkpoint, parts.template)
             base = parts.template.base if checkpoint.memory is not None else None
             if base != self._base:

@@ -137,6 +137,9 @@ class Checkpoints:
                 added_input_bytes=capture.snapshot.added_input_bytes,
             )
         self.chain.write(capture.checkpoint, parts)
+        # A tool's conversation is listed by its first call, and not again once it is deleted.
+        if self.store is not None and not capture.checkpoint.lineage:
+            self.conversation.register()
 
 
 def checkpoints_of(session: Session) -> Checkpoints:
