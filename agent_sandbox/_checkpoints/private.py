@@ -46,6 +46,7 @@ class PackedSnapshot:
     def __init__(self, snapshot: Snapshot) -> None:
         self.size = 0
         self._store = PrivateStore("suspended")
+        self.folder = self._store.folder
         self._template = snapshot.template
         memory = StoredMemory(
             backend=snapshot.template.backend.name,
@@ -83,12 +84,12 @@ class PackedSnapshot:
         self._store.release()
 
     def _write(self, snapshot: Snapshot) -> None:
-        scratch = self._store.folder / "scratch"
+        scratch = self.folder / "scratch"
         scratch.mkdir()
         chain = Chain(self._store.conversation, scratch, is_shared=False)
         chain.write(self._checkpoint, Parts(snapshot.template, snapshot=snapshot.folder))
         shutil.rmtree(scratch)
-        self.size = sum(disk_use(self._store.folder).values())
+        self.size = sum(disk_use(self.folder).values())
 
 
 def local_base(template: Template) -> Base:

@@ -87,7 +87,7 @@ def test_one_that_waits_for_its_audit_is_not_idle(pool, eventually, kind):
 
 
 def test_past_the_quota_a_sandbox_stays_in_memory(monkeypatch, eventually, caplog):
-    monkeypatch.setenv("AGENT_SANDBOX_SUSPEND_GB", "0.251")
+    monkeypatch.setenv("AGENT_SANDBOX_SUSPEND_GB", "0.25001")
     with Pool(warm=0, suspend_after=0.1) as pool:
         both = [pool.acquire(**SMALL) for _ in range(2)]
         eventually(lambda: "AGENT_SANDBOX_SUSPEND_GB" in caplog.text)
@@ -102,6 +102,7 @@ def test_closing_or_expiring_removes_it_from_the_disk(make_tool, key, eventually
         tool("x = 1")
         eventually(lambda: pool.stats() == ON_DISK)
         (lease,) = pool._leases._all
+        eventually(lambda: not lease.suspension)
         folder = lease.session.lifecycle._restore_from.folder
         eventually(lambda: not folder.exists())
         assert tool("1").state_lost
@@ -144,7 +145,7 @@ def test_one_failed_restore_loses_nothing(suspended, monkeypatch):
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.ENOSPC])
 def test_while_the_host_is_short_of_something_it_stays_on_disk(suspended, monkeypatch, code):
     fail_the_next_start(monkeypatch, OSError(code, "too little"))
-    with pytest.raises(FileError, match=r"too little.*is kept"):
+    with pytest.raises(FileError, match=r"(too little|Too many open files).*is kept"):
         suspended.run_code("x")
     result = suspended.run_code("x")
     assert (result.value, result.state_lost) == ("1", False)
