@@ -24,6 +24,7 @@ def age(paths, days):
 
 
 @pytest.mark.empty_store
+@pytest.mark.slow
 def test_conversations_are_listed_privately_and_share_only_the_image(worker, make_chat, store):
     odd_key = "a/../b \udcff\n"
     worker(make_chat("ann"), "import os; blob = os.urandom(3_000_000)")
@@ -39,6 +40,7 @@ def test_conversations_are_listed_privately_and_share_only_the_image(worker, mak
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_only_what_changed(make_worker, chat, store):
     def size_after(code):
         worker = make_worker()
@@ -54,6 +56,7 @@ def test_a_checkpoint_holds_only_what_changed(make_worker, chat, store):
 
 
 @pytest.mark.parametrize("is_this_process", [True, False])
+@pytest.mark.slow
 def test_delete_removes_every_byte_and_every_live_copy(
     make_worker, make_chat, store, eventually, is_this_process
 ):
@@ -79,6 +82,7 @@ def test_delete_removes_every_byte_and_every_live_copy(
     assert make_worker()(bob, "x").value == "3"
 
 
+@pytest.mark.slow
 def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, store, monkeypatch):
     monkeypatch.setattr(store._objects, "poll_seconds", 3600)
     chat = make_chat(marks=None)
@@ -91,6 +95,7 @@ def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, s
 
 
 @pytest.mark.empty_store
+@pytest.mark.slow
 def test_collect_removes_what_has_expired_and_then_its_image(make_worker, make_chat, store):
     old, recent = make_chat("old"), make_chat("recent")
     worker = make_worker()
@@ -112,6 +117,7 @@ def test_collect_removes_what_has_expired_and_then_its_image(make_worker, make_c
     assert {path.name for path in files_in(store)} == {"store.json", "collected"}
 
 
+@pytest.mark.slow
 def test_workers_collect_by_themselves(make_worker, make_chat, store, eventually):
     worker = make_worker()
     worker(make_chat("old"), "1")

@@ -34,6 +34,7 @@ def stopped(worker, chat):
 
 
 @pytest.mark.parametrize("changed", ["the processor", "the guest program"])
+@pytest.mark.slow
 def test_on_another_processor_or_release_the_files_come_back(
     stopped, make_worker, chat, monkeypatch, changed
 ):
@@ -46,11 +47,13 @@ def test_on_another_processor_or_release_the_files_come_back(
     assert not worker(chat, READ).state_lost
 
 
+@pytest.mark.slow
 def test_with_other_limits_the_files_come_back(stopped, make_worker, chat, options):
     policy = Policy(memory_mb=options["policy"].memory_mb, max_processes=64)
     assert_only_files_came_back(make_worker(policy=policy)(chat, READ), "max_processes")
 
 
+@pytest.mark.slow
 def test_memory_that_the_key_does_not_vouch_for_is_not_restored(
     stopped, make_worker, chat, monkeypatch, tmp_path
 ):
@@ -59,6 +62,7 @@ def test_memory_that_the_key_does_not_vouch_for_is_not_restored(
 
 
 @pytest.mark.parametrize("damage", ["pack", "short pack", "no pack", "tree", "checkpoint"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_found_and_not_restored(make_worker, chat, stored, damage):
     first = make_worker()
     first(chat, KEEP)
@@ -81,12 +85,14 @@ def test_a_damaged_checkpoint_is_found_and_not_restored(make_worker, chat, store
     assert "x = 2" in result.render()
 
 
+@pytest.mark.slow
 def test_where_only_the_memory_is_damaged_the_files_come_back(stopped, make_worker, chat, stored):
     (pack,) = stored("packs")
     flip_a_byte(pack, pack.stat().st_size // 2)
     assert_only_files_came_back(make_worker()(chat, READ), "damaged")
 
 
+@pytest.mark.slow
 def test_a_store_that_is_gone_is_an_error_and_the_sandbox_is_unharmed(worker, chat, store):
     worker(chat, KEEP)
     worker(chat, "1")
@@ -100,6 +106,7 @@ def test_a_store_that_is_gone_is_an_error_and_the_sandbox_is_unharmed(worker, ch
     assert (result.value, result.state_lost) == ("(1, 'file')", False)
 
 
+@pytest.mark.slow
 def test_a_full_store_is_an_error_and_loses_nothing(
     make_worker, chat, monkeypatch, caplog, eventually
 ):
@@ -120,6 +127,7 @@ def test_a_full_store_is_an_error_and_loses_nothing(
     assert (result.value, result.state_lost) == ("(1, 'file')", False)
 
 
+@pytest.mark.slow
 def test_a_huge_sparse_file_is_no_fault_of_the_store(make_worker, chat):
     make_worker()(chat, "x = 1; open('huge', 'w').truncate(10**12)")
     result = make_worker()(chat, "import os; x, os.path.getsize('huge')")
@@ -127,6 +135,7 @@ def test_a_huge_sparse_file_is_no_fault_of_the_store(make_worker, chat):
 
 
 @pytest.mark.empty_store
+@pytest.mark.slow
 def test_an_image_that_was_removed_from_the_store_is_stored_again(worker, chat, store):
     worker(chat, "1")
     worker(chat, "2")

@@ -29,6 +29,7 @@ def restarted(make_worker, key):
     return make
 
 
+@pytest.mark.slow
 def test_inputs_go_along_and_can_be_replaced(restarted, chat, key, tmp_path):
     upload = tmp_path / "upload.txt"
     upload.write_text("first")
@@ -50,6 +51,7 @@ def test_inputs_go_along_and_can_be_replaced(restarted, chat, key, tmp_path):
     assert (result.value, result.state_lost) == ("(1, 'newer', 'second')", False)
 
 
+@pytest.mark.slow
 def test_a_turn_without_a_call_is_stored_too(restarted, chat, key, store):
     with scope(key, inputs={"a.txt": b"a", "b.txt": b"b"}, store=store):
         pass
@@ -61,6 +63,7 @@ def test_a_turn_without_a_call_is_stored_too(restarted, chat, key, store):
         assert restarted()(chat, LIST).value == "['a.txt']"
 
 
+@pytest.mark.slow
 def test_a_stored_policy_narrows(restarted, chat, key):
     inputs = {"public.txt": b"a", "private.txt": b"b"}
     with scope(key, policy=Policy(visible_inputs=["public*"], timeout=7)):
@@ -72,6 +75,7 @@ def test_a_stored_policy_narrows(restarted, chat, key):
     assert [event["timeout"] for event in events if event["event"] == "call"] == [7]
 
 
+@pytest.mark.slow
 def test_a_stored_policy_grants_nothing_and_holds_no_secret(restarted, chat, key, store):
     value = "sk-never-in-the-store-0123456789"
     secrets = {"API_KEY": Secret(value, hosts=["localhost:9"])}
@@ -121,6 +125,7 @@ def test_no_stored_field_widens(stored):
     assert list(result.policy.secrets) == ([] if "secrets" in stored else ["KEY"])
 
 
+@pytest.mark.slow
 def test_a_state_that_has_seen_a_hidden_input_is_not_restored(restarted, chat, key, options, store):
     with scope(key, inputs={"private.txt": b"private"}):
         code = "import shutil; copy = open(shutil.copy('/inputs/private.txt', '.')).read()"
@@ -133,6 +138,7 @@ def test_a_state_that_has_seen_a_hidden_input_is_not_restored(restarted, chat, k
         sandbox.restore(checkpoint)
 
 
+@pytest.mark.slow
 def test_a_conversation_replaces_its_own_files_and_nobody_elses(
     restarted, chat, make_chat, key, tmp_path
 ):
@@ -150,6 +156,7 @@ def test_a_conversation_replaces_its_own_files_and_nobody_elses(
     assert contents == {"report.txt": "three", "report-1.txt": "bob's"}
 
 
+@pytest.mark.slow
 def test_the_limit_on_outputs_holds_across_workers(restarted, chat, key, tmp_path):
     write = "open('/outputs/{}', 'wb').write(bytes(700_000))".format
     with scope(key, outputs=tmp_path / "outputs", policy=Policy(max_outputs_mb=1)):
@@ -160,6 +167,7 @@ def test_the_limit_on_outputs_holds_across_workers(restarted, chat, key, tmp_pat
     assert [path.name for path in (tmp_path / "outputs").iterdir()] == ["a"]
 
 
+@pytest.mark.slow
 def test_an_outputs_folder_that_the_key_does_not_vouch_for_is_not_used(
     restarted, chat, key, tmp_path, stored
 ):

@@ -42,6 +42,7 @@ def test_going_back_restores_that_state_and_keeps_the_other_branch(worker, chat)
     assert worker(chat, "rows").value == "[1, 2]"
 
 
+@pytest.mark.slow
 def test_going_back_without_a_store_is_told(make_worker, chat):
     worker = make_worker(store=None)
     worker(chat, "rows = [1, 2, 3]")
@@ -54,6 +55,7 @@ def test_going_back_without_a_store_is_told(make_worker, chat):
 
 
 @pytest.mark.parametrize("has_store", [True, False])
+@pytest.mark.slow
 def test_a_summary_keeps_the_state_and_a_new_start_does_not(make_worker, chat, has_store):
     worker = make_worker(inputs={"a.txt": b"a"}, **({} if has_store else {"store": None}))
     worker(chat, "x = 1")
@@ -66,6 +68,7 @@ def test_a_summary_keeps_the_state_and_a_new_start_does_not(make_worker, chat, h
     assert (restarted.value, restarted.state_lost) == ("(False, 'a')", False)
 
 
+@pytest.mark.slow
 def test_labels_stand_in_for_marks(make_worker, make_chat):
     chat = make_chat(marks=None)
     a, b = make_worker(), make_worker()
@@ -75,6 +78,7 @@ def test_labels_stand_in_for_marks(make_worker, make_chat):
 
 
 @pytest.mark.parametrize("has_store", [True, False])
+@pytest.mark.slow
 def test_a_call_that_no_history_can_show_is_not_undone(make_worker, chat, has_store):
     worker = make_worker(**({} if has_store else {"store": None}))
     worker(chat, COUNT)
@@ -83,6 +87,7 @@ def test_a_call_that_no_history_can_show_is_not_undone(make_worker, chat, has_st
     assert (result.value, result.state_lost) == ("3", False)
 
 
+@pytest.mark.slow
 def test_the_calls_of_one_message_build_on_each_other_and_run_once(make_worker, chat):
     a, b = make_worker(), make_worker()
     a(chat, "import os; seen = []")
@@ -96,6 +101,7 @@ def test_the_calls_of_one_message_build_on_each_other_and_run_once(make_worker, 
     assert [mark.order for mark in resumed.marks[1:]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_workers_without_a_history_take_turns(make_worker, make_chat):
     chat = make_chat(marks=None)
     values = []
@@ -111,6 +117,7 @@ def test_workers_without_a_history_take_turns(make_worker, make_chat):
     assert sorted(values) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_reply_comes_first_and_another_worker_waits(make_worker, chat, monkeypatch):
     may_write = threading.Event()
     write = Checkpoints._write
@@ -127,6 +134,7 @@ def test_the_reply_comes_first_and_another_worker_waits(make_worker, chat, monke
     assert (results[0].value, results[0].state_lost) == ("21", False)
 
 
+@pytest.mark.slow
 def test_a_guest_that_dies_in_a_call_costs_only_that_call(make_worker, chat, running_guests):
     before = set(running_guests())
 
@@ -145,6 +153,7 @@ def test_a_guest_that_dies_in_a_call_costs_only_that_call(make_worker, chat, run
     assert "x = 3" in result.render()
 
 
+@pytest.mark.slow
 def test_an_expired_or_suspended_sandbox_comes_back_in_silence(make_worker, chat, eventually):
     for pool in (Pool(warm=0, idle_timeout=0.1), Pool(warm=0, suspend_after=0.1)):
         worker = make_worker(pool)
@@ -154,6 +163,7 @@ def test_an_expired_or_suspended_sandbox_comes_back_in_silence(make_worker, chat
         assert (result.value, result.state_lost, result.notes) == ("21", False, [])
 
 
+@pytest.mark.slow
 def test_moving_does_not_lengthen_a_lifetime(make_worker, chat, options, monkeypatch):
     policy = Policy(memory_mb=options["policy"].memory_mb, max_lifetime=3600)
     first = make_worker(policy=policy)
@@ -166,6 +176,7 @@ def test_moving_does_not_lengthen_a_lifetime(make_worker, chat, options, monkeyp
     assert "max_lifetime" in result.render()
 
 
+@pytest.mark.slow
 def test_a_changed_tool_finds_the_state_and_a_second_tool_has_its_own(make_worker, chat, options):
     memory_mb = options["policy"].memory_mb
     make_worker()(chat, "x = 1")
@@ -176,6 +187,7 @@ def test_a_changed_tool_finds_the_state_and_a_second_tool_has_its_own(make_worke
     assert other(chat, "'x' in globals()").value == "False"
 
 
+@pytest.mark.slow
 def test_the_application_can_open_a_tools_checkpoint(worker, chat, options, store):
     checkpoint = worker(chat, "x = 21").checkpoint
     options = {name: options[name] for name in ("policy", "image", "backend")}
@@ -191,6 +203,7 @@ def test_the_application_can_open_a_tools_checkpoint(worker, chat, options, stor
 
 
 @pytest.mark.parametrize("has_store", [True, False])
+@pytest.mark.slow
 def test_an_agent_that_is_handed_off_to_reads_that_its_interpreter_is_new(
     make_worker, chat, make_chat, has_store
 ):
@@ -201,6 +214,7 @@ def test_an_agent_that_is_handed_off_to_reads_that_its_interpreter_is_new(
     assert "interpreter is new" not in worker.reply(second, "1").text
 
 
+@pytest.mark.slow
 def test_a_key_inside_a_scope_without_one_is_not_stored(make_worker, make_chat, store):
     worker = make_worker()
     for _ in range(2):
