@@ -1,6 +1,5 @@
 """Facts about this host that more than one backend needs."""
 
-import ctypes
 import os
 import platform
 import re
@@ -73,6 +72,9 @@ def kernel_version() -> tuple[int, ...]:
 
 def landlock_version() -> int:
     """The version of Landlock's interface, or 0 if this process cannot use it."""
+    # Every system imports this module, and only Linux gets this far.
+    import ctypes
+
     return max(0, int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _LANDLOCK_VERSION_CALL))))
 
 

@@ -28,6 +28,7 @@ for path in sorted(package.rglob("*.py")):
 # Each of these is imported only where it is known to work.
 NOT_ON_WINDOWS = {
     "_cli.terminal",
+    *(f"_images.{name}" for name in ("bootstrap", "confinement", "enter", "foreign")),
     *(f"_supervisor.{name}" for name in ("limits", "linux", "processes", "procfs", "spawning")),
 }
 DOCKER = {
