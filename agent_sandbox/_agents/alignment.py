@@ -9,7 +9,7 @@ from agent_sandbox._agents.timeline import REWOUND
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._checkpoints.page_trees import Damaged
 from agent_sandbox._pool.input_sync import InputSync
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._rendering.notices import DIVERGED
 from agent_sandbox._sandbox import restoring
 from agent_sandbox._sandbox.checkpointing import Checkpoints

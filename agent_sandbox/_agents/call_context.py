@@ -27,7 +27,7 @@ from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import run
 from agent_sandbox._errors import DeniedError
 from agent_sandbox._gate import Allow, Decision, Deny, GateRequest
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
@@ -269,7 +269,7 @@ class CallContext:
             loss_key=(key.loss_key(), secrets),
             outlives_groups=not key.is_held_by_scope,
             # To a model, a tool of the same name in a later turn is the same tool.
-            lineage=(key.scope, key.kind, key.holder, self.tool.name),
+            family=(key.scope, key.kind, key.holder, self.tool.name),
             role=(key.loss_key(), self.caller.path[-1:], self.tool.name) if secrets else None,
             made_at=self.tool.made_at,
         )

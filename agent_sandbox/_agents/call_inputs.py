@@ -10,7 +10,7 @@ from agent_sandbox._agents.scope import ScopeEntry
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._files.input_updates import InputsDoNotFit
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._supervisor.client import new_private_folder
 
 if TYPE_CHECKING:

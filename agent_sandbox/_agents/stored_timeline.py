@@ -22,7 +22,7 @@ from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.page_trees import Damaged
 from agent_sandbox._client.state_loss import NEXT_CALL_IS_FRESH
 from agent_sandbox._errors import SandboxError
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import restoring
 from agent_sandbox._sandbox.checkpointing import Checkpoints
@@ -209,7 +209,7 @@ class StoredTimeline:
 
     async def _end(self) -> None:
         self._on_deleted()
-        await self.lease.leases.close_lease(self.lease, _DELETED)
+        await self.lease.close(_DELETED)
 
 
 def _moved(head: Head, access: Access, step: Step) -> Head:

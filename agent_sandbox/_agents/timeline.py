@@ -11,7 +11,7 @@ from typing import TypeVar
 from agent_sandbox._agents.history import History, Mark
 from agent_sandbox._agents.narrowing import EffectivePolicy
 from agent_sandbox._bridge import call_on_caller
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._rendering.notices import DIVERGED
 from agent_sandbox._store.layout import START
 

@@ -8,7 +8,7 @@ from agent_sandbox._agents.routing import SandboxKey, stored_name
 from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.timeline import Timeline
 from agent_sandbox._bridge import after_fork
-from agent_sandbox._pool.leases import Lease
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._store.store import Store
 
 if TYPE_CHECKING:

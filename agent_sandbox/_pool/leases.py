@@ -1,29 +1,27 @@
-"""One pool's sandboxes: which key has each, when it expires, and which is evicted.
+"""One pool's sandboxes: how many run, when each expires, and which is evicted.
 
 All of this runs on the core loop.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
 from agent_sandbox._bridge import after_fork, in_background
-from agent_sandbox._client.guest import GuestRefused
 from agent_sandbox._config.options import SandboxConfig
-from agent_sandbox._errors import SandboxClosedError, SandboxError, SandboxTimeoutError
+from agent_sandbox._errors import SandboxClosedError, SandboxTimeoutError
 from agent_sandbox._pool import memory
 from agent_sandbox._pool.index import GroupIndex
-from agent_sandbox._pool.input_sync import InputSync
-from agent_sandbox._pool.losses import LossTable
+from agent_sandbox._pool.key_table import KeyTable, forget_losses
+from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import Group, LeaseRequest
 from agent_sandbox._pool.suspension import Suspender
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.states import State
-from agent_sandbox._templates.template import CACHE_DELETED
 from agent_sandbox._templates.warm_pool import WarmPool
 
 WAIT_SECONDS = 60.0
@@ -31,65 +29,26 @@ WAIT_SECONDS = 60.0
 EVICTION_GRACE_SECONDS = 5.0
 # Nothing signals that the host has more memory, or that a holder is no longer active.
 _POLL_SECONDS = 0.25
-_MAX_LOSSES = 100_000
-_JOB_WAS_STOPPED = (
-    "A background job stood still until this call, as its sandbox was suspended: {reason}. "
-    "It is running again."
-)
-
-
-class Lease:
-    """A sandbox in a pool."""
-
-    def __init__(self, leases: "Leases", session: Session, request: LeaseRequest) -> None:
-        self.leases = leases
-        self.session = session
-        self.request = request
-        """The latest request that it served."""
-        self.inputs = InputSync(session)
-        self.generations: dict[Hashable, str] = {}
-        """For each lineage that it has served, the latest generation."""
-        self.roles: set[Hashable] = set()
-        self.keyed_at = time.monotonic()
-        """When it got its present key."""
-        self.borrowers = 0
-        self.close_after_use = False
-        """Set this to have the sandbox closed when its last borrower returns it."""
-        self.is_detached = False
-        """The application owns it. It keeps its capacity, and is never evicted or expired."""
-        self.timer: asyncio.TimerHandle | None = None
-        self.suspension: asyncio.Task[None] | None = None
-        self.failed_eviction: int | None = None
-        """The sandbox's use count when it last could not be suspended to free capacity."""
-        self.has_jobs = False
-        """What its guest said when it was last about to be suspended."""
-
-    @property
-    def has_active_holder(self) -> bool:
-        return self.request.holder is not None and self.request.holder.is_active
-
 
 _groups: GroupIndex[Lease] = GroupIndex()
-_losses = LossTable(_MAX_LOSSES)
 after_fork(_groups.clear)
-after_fork(_losses.clear)
 
 
 async def close_group(group: Group, reason: str | None = None) -> None:
     """Close a group's sandboxes in every pool. Without a reason, no loss is reported later."""
     if reason is None:
-        _losses.forget_group(group)
+        forget_losses(group)
     closing = []
     for lease in _groups.members(group):
         if not lease.request.outlives_groups:
-            lease.leases.unregister(lease, None)
-        closing.append(lease.leases.close_lease(lease, reason))
+            lease.unregister(None)
+        closing.append(lease.close(reason))
     await asyncio.gather(*closing)
 
 
 def _eviction_order(lease: Lease) -> tuple[bool, float]:
     """Those without a job go first, and among them the one that was used least recently."""
-    return lease.has_jobs, lease.session.activity.last_used
+    return lease.jobs.has_jobs, lease.session.activity.last_used
 
 
 class Leases:
@@ -98,13 +57,11 @@ class Leases:
     ) -> None:
         self.warm_pool = WarmPool(warm, self._is_busy)
         self.is_closed = False
-        self._id = object()
         self._max_live = max_live
         self._suspend_after = suspend_after
         self._idle_timeout = idle_timeout
         self._suspender = Suspender()
-        self._by_key: dict[Hashable, Lease] = {}
-        self._by_lineage: GroupIndex[Lease] = GroupIndex()
+        self._keys = KeyTable()
         self._all: set[Lease] = set()
         """Includes those that are suspended, closing, or replaced but still in a call."""
         self._using_capacity: set[Lease] = set()
@@ -144,26 +101,10 @@ class Leases:
         self._check_idleness(lease)
         return lease.session
 
-    def close_lease(self, lease: Lease, reason: str | None) -> asyncio.Future[None]:
-        self.unregister(lease, reason)
-        return asyncio.shield(lease.session.start_closing(reason))
-
-    def unregister(self, lease: Lease, loss_reason: str | None) -> None:
-        """From now on its key gets a new sandbox, which reports `loss_reason`."""
-        request = lease.request
-        if self._by_key.get(request.key) is not lease:
-            return
-        del self._by_key[request.key]
-        self._by_lineage.remove(lease, lease.generations)
-        if loss_reason and request.loss_key is not None:
-            _losses.put((self._id, request.loss_key), loss_reason, request.groups)
-            for role in lease.roles:
-                _losses.put((self._id, role), loss_reason, request.groups)
-
     async def close(self) -> None:
         self.is_closed = True
         self._changed.set()
-        closing = [self.close_lease(lease, None) for lease in self._all]
+        closing = [lease.close(None) for lease in self._all]
         await asyncio.gather(self.warm_pool.close(), *closing)
 
     def check_open(self) -> None:
@@ -172,65 +113,22 @@ class Leases:
 
     async def _take(self, request: LeaseRequest, timeout: float) -> Lease:
         self.check_open()
-        lease = self._find(request)
+        lease = self._keys.find(request)
         if lease is None or lease not in self._using_capacity:
             lease = await self._wait_for_capacity(request, timeout)
-        lease.request = request
+        self._keys.note_use(lease, request)
         lease.session.set_secret_values(request.config.policy)
-        if request.role is not None:
-            lease.roles.add(request.role)
-        if request.lineage is not None:
-            if request.lineage not in lease.generations:
-                self._by_lineage.add(lease, [request.lineage])
-            lease.generations[request.lineage] = request.generation
         return lease
 
     async def _after_last_borrower(self, lease: Lease) -> None:
-        is_replaced = self._by_key.get(lease.request.key) is not lease
+        is_replaced = lease not in self._keys
         if lease.close_after_use or is_replaced:
-            await self.close_lease(lease, None)
+            await lease.close(None)
         elif not lease.session.has_started:
             # No result has reported the earlier loss, so the next sandbox must.
-            await self.close_lease(lease, lease.session.state_loss.pending)
+            await lease.close(lease.session.state_loss.pending)
         elif lease.timer is None:
             self._check_idleness(lease)
-
-    def _find(self, request: LeaseRequest) -> Lease | None:
-        lease = self._by_key.get(request.key) or self._take_over(request)
-        if lease is None:
-            return None
-        if lease.request.policy != request.policy:
-            reason = "its policy was changed"
-        elif lease.session.inputs.were_deleted:
-            reason = CACHE_DELETED
-        else:
-            return lease
-        self.unregister(lease, reason)
-        if not lease.borrowers:
-            self.close_lease(lease, reason)
-        return None
-
-    def _take_over(self, request: LeaseRequest) -> Lease | None:
-        """Give the request's key to the sandbox of the tool that its own tool replaces."""
-        candidates = [
-            lease
-            for lease in self._by_lineage.members(request.lineage)
-            if request.role in lease.roles
-            and lease.generations[request.lineage] != request.generation
-            and lease.keyed_at < request.made_at
-        ]
-        if len(candidates) != 1:
-            return None
-        (lease,) = candidates
-        earlier = lease.request
-        del self._by_key[earlier.key]
-        reason = "it was passed on to a newer tool with other secrets"
-        _losses.put((self._id, earlier.loss_key), reason, earlier.groups)
-        _losses.pop((self._id, request.loss_key))
-        lease.request = replace(earlier, key=request.key, loss_key=request.loss_key)
-        lease.keyed_at = time.monotonic()
-        self._by_key[request.key] = lease
-        return lease
 
     async def _wait_for_capacity(self, request: LeaseRequest, timeout: float) -> Lease:
         """Callers are served in the order of their arrival."""
@@ -239,7 +137,7 @@ class Leases:
         self._queue.append(waiter)
         try:
             while True:
-                lease = self._find(request)
+                lease = self._keys.find(request)
                 if lease is not None and lease in self._using_capacity:
                     return lease
                 waited = time.monotonic() - began
@@ -290,7 +188,7 @@ class Leases:
             return True
         has_failed = lease.failed_eviction == lease.session.activity.use_count
         if has_failed or not self._start_suspending(lease, is_eviction=True):
-            self.close_lease(lease, "it was idle and the pool was full")
+            lease.close("it was idle and the pool was full")
         return False
 
     def _choose_eviction(self, *, spare_active: bool) -> Lease | None:
@@ -329,13 +227,13 @@ class Leases:
         session = lease.session
         has_failed = True
         try:
-            if await self._is_spared_for_jobs(lease, is_eviction):
+            if await lease.jobs.delays_suspension(
+                is_eviction=is_eviction, idle_timeout=self._idle_timeout
+            ):
                 has_failed = False
                 return
             has_failed = not await self._suspender.suspend(session, use_count)
-            if lease.has_jobs and session.state is State.SUSPENDED:
-                reason = "the pool was full" if is_eviction else "no call came for too long"
-                session.notices.append(_JOB_WAS_STOPPED.format(reason=reason))
+            lease.jobs.note_if_stopped(is_eviction=is_eviction)
         finally:
             if has_failed and is_eviction:
                 lease.failed_eviction = use_count
@@ -345,39 +243,14 @@ class Leases:
             lease.suspension = None
             self._changed.set()
 
-    async def _is_spared_for_jobs(self, lease: Lease, is_eviction: bool) -> bool:
-        """A guest can claim a job for ever, so that only delays an eviction or a timeout."""
-        had_jobs = lease.has_jobs
-        lease.has_jobs = False
-        if guest := lease.session.running_guest:
-            with suppress(SandboxError, GuestRefused):
-                lease.has_jobs = await guest.has_jobs()
-        if is_eviction:
-            # The pool chooses again with what it now knows.
-            return lease.has_jobs and not had_jobs
-        return lease.has_jobs and lease.session.activity.idle_seconds < self._idle_timeout
-
     def _open(self, request: LeaseRequest) -> Lease:
         session = Session(replace(request.config, inputs={}), source=self.warm_pool.take)
-        loss_reason = self._take_loss_reason(request)
-        if loss_reason is not None:
-            session.state_loss.record(loss_reason)
-        lease = Lease(self, session, request)
+        lease = Lease(session, request, self._keys.remove)
         session.on_close(partial(self._release, lease))
-        self._by_key[request.key] = lease
+        self._keys.add(lease)
         self._all.add(lease)
         _groups.add(lease, request.groups)
         return lease
-
-    def _take_loss_reason(self, request: LeaseRequest) -> str | None:
-        recorded_for_role = _losses.pop((self._id, request.role))
-        recorded = _losses.pop((self._id, request.loss_key)) or recorded_for_role
-        if recorded is not None:
-            return recorded
-        for earlier in self._by_lineage.members(request.lineage):
-            if earlier.generations[request.lineage] != request.generation:
-                return "the tool's policy, image or inputs were changed"
-        return request.loss_reason
 
     def _check_idleness(self, lease: Lease) -> None:
         """Expire or suspend a sandbox if that is due, and set a timer for the next check.
@@ -391,7 +264,7 @@ class Leases:
         delays = []
         if not lease.is_detached:
             if idle >= self._idle_timeout:
-                self.close_lease(lease, f"it was idle for {self._idle_timeout:g} s")
+                lease.close(f"it was idle for {self._idle_timeout:g} s")
                 return
             delays.append(self._idle_timeout - idle)
         if self._suspend_after is not None:
@@ -406,7 +279,7 @@ class Leases:
             )
 
     def _release(self, lease: Lease) -> None:
-        self.unregister(lease, None)
+        lease.unregister(None)
         if lease.timer is not None:
             lease.timer.cancel()
         self._suspender.release(lease.session)

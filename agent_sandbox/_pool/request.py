@@ -31,8 +31,8 @@ class LeaseRequest:
         loss_key: If the sandbox is lost, the next new one with this loss key reports why.
         outlives_groups: Whether the loss key can be used again after a group has been closed.
         loss_reason: A loss for a new sandbox to report, if the pool knows of none.
-        lineage: A new sandbox reports a loss if another one has served this lineage before.
-        generation: Sandboxes that serve one lineage in the same generation are meant to coexist.
+        family: A new sandbox reports a loss if another one has served this family before.
+        generation: Sandboxes that serve one family in the same generation are meant to coexist.
         role: What stays equal when a tool is made again with other values for its secrets. In a
             later generation, such a tool takes over the sandbox, though its key differs.
         made_at: When the tool was made, by `time.monotonic`. One that already existed when a
@@ -48,7 +48,7 @@ class LeaseRequest:
     loss_key: Hashable = None
     outlives_groups: bool = True
     loss_reason: str | None = None
-    lineage: Hashable = None
+    family: Hashable = None
     generation: str = ""
     role: Hashable = None
     made_at: float = 0.0
