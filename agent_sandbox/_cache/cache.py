@@ -31,6 +31,8 @@ _MAX_FILES_TO_CHECK_ALWAYS = 64
 _KINDS_BUILT_FROM_TREES = ("layers", "images", "drives")
 # Other releases may share the cache, so the keys in a record's file must not change.
 _CHECKSUMS_KEY = "seal"
+USAGE_SUFFIX = ".usage"
+"""Marks the file beside an entry in which pruning keeps its measurement of that entry."""
 
 
 class DamagedEntryError(ImageError):
@@ -217,7 +219,8 @@ def rename_for_removal(entry: Path) -> Path | None:
     """Rename an entry, so that nobody sees it half deleted, and return its new path if any."""
     renamed = entry.with_name(f"{entry.name}.partial-{os.urandom(4).hex()}")
     try:
-        entry.with_suffix(".json").unlink(missing_ok=True)
+        for suffix in (".json", USAGE_SUFFIX):
+            entry.with_suffix(suffix).unlink(missing_ok=True)
         return entry.rename(renamed)
     except FileNotFoundError:
         return None

@@ -1,5 +1,6 @@
 """Keeps the cache within its size limit by evicting the least recently used, unpinned entries."""
 
+import json
 import math
 import os
 import shutil
@@ -44,7 +45,22 @@ class Entry:
 
     @cached_property
     def files(self) -> dict[int, int]:
-        return cache.disk_use(self.path)
+        """The bytes that each of its inodes takes. An entry never changes, so it is walked once."""
+        stored = self.path.with_suffix(cache.USAGE_SUFFIX)
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return {}
+        # A rebuild of the entry, or a copy of the cache, has other inodes.
+        identity = [status.st_ino, status.st_mtime_ns]
+        with suppress(OSError, ValueError, TypeError):
+            stored_identity, inodes, sizes = json.loads(stored.read_bytes())
+            if stored_identity == identity:
+                return dict(zip(inodes, sizes, strict=True))
+        files = cache.disk_use(self.path)
+        with suppress(OSError):  # The cache may be full or read-only.
+            stored.write_text(json.dumps([identity, list(files), list(files.values())]))
+        return files
 
     def remove(self) -> bool:
         """Remove the entry unless it is in use, and return whether it was removed."""
@@ -92,17 +108,19 @@ def shrink(to_bytes: float, *, spare_seconds: float = 0) -> list[Entry]:
     """Remove entries until the rest fit or are all in use, and return the removed ones."""
     _clear_abandoned()
     all_entries = entries()
-    now = time.time()
     # This quick upper bound counts shared files repeatedly, but need not walk any folder.
     if sum(entry.record.bytes or size([entry]) for entry in all_entries) <= to_bytes:
+        return []
+    spared_since = time.time() - spare_seconds if spare_seconds else math.inf
+    candidates = [entry for entry in all_entries if entry.last_used <= spared_since]
+    if all(entry.in_use for entry in candidates):
         return []
     references = Counter(inode for entry in all_entries for inode in entry.files)
     total = size(all_entries)
     removed = []
-    for entry in all_entries:
-        is_recent = spare_seconds > 0 and entry.last_used > now - spare_seconds
-        if total <= to_bytes or is_recent:
-            continue
+    for entry in candidates:
+        if total <= to_bytes:
+            break
         if entry.remove():
             removed.append(entry)
             references.subtract(entry.files.keys())

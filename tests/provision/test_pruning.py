@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from agent_sandbox import Image, InvalidArgumentError, Policy, Sandbox
 from agent_sandbox._backends.gvisor.binary import find_runsc
-from agent_sandbox._cache import pruning
+from agent_sandbox._cache import cache, pruning
 from agent_sandbox._cache.cache import cached
 from agent_sandbox._cache.pins import BuiltEntry, Pin
 
@@ -47,6 +48,21 @@ def use(tmp_path, eventually):
     return use
 
 
+@pytest.fixture
+def walked(monkeypatch):
+    """The name of each finished entry that is walked from now on, once for each walk."""
+    names = []
+    disk_use = cache.disk_use
+
+    def counting(folder):
+        if not folder.suffix:
+            names.append(folder.name)
+        return disk_use(folder)
+
+    monkeypatch.setattr(cache, "disk_use", counting)
+    return names
+
+
 def keys():
     return {entry.path.name for entry in pruning.entries()}
 
@@ -80,6 +96,39 @@ def test_a_file_that_entries_share_counts_once_and_until_the_last_goes(use):
     assert pruning.shrink(2.5 * MIB) == []
     pruning.shrink(1.5 * MIB)
     assert keys() == {"d"}
+
+
+def test_nothing_is_walked_while_nothing_can_be_pruned(use, walked, monkeypatch):
+    monkeypatch.setenv("AGENT_SANDBOX_CACHE_GB", "0")
+    use("a"), use("b")
+    monkeypatch.setattr(pruning, "_GRACE_SECONDS", 0)
+    pin = Pin(BuiltEntry.at(entry.path) for entry in pruning.entries())
+    use("c")
+    pin.release()
+    assert (keys(), walked) == (set("abc"), [])
+
+
+def test_a_full_cache_walks_each_entry_once_and_keeps_no_trace_of_a_pruned_one(
+    use, walked, home, monkeypatch
+):
+    monkeypatch.setenv("AGENT_SANDBOX_CACHE_GB", str(2.5 / 1024))
+    monkeypatch.setattr(pruning, "_GRACE_SECONDS", 0)
+    for key in "abcde":
+        use(key)
+    assert (keys(), sorted(walked)) == (set("de"), list("abcde"))
+    assert {path.stem for path in home.glob("layers/*") if path.suffix != ".lock"} == set("de")
+
+
+def test_a_copied_cache_or_a_damaged_measurement_is_walked_again(use, walked, home, monkeypatch):
+    use("a")
+    size = pruning.size(pruning.entries())
+    copy = shutil.copytree(home, home.with_name("copy"))
+    monkeypatch.setenv("AGENT_SANDBOX_HOME", str(copy))
+    use("b", lambda entry: os.link(copy / "layers/a/data", entry / "data"))
+    assert pruning.size(pruning.entries()) < size + MIB
+    (copy / "layers/b.usage").write_text("[")
+    assert pruning.size(pruning.entries()) < size + MIB
+    assert sorted(walked) == list("aabb")
 
 
 def test_another_process_keeps_its_entry_until_it_dies():
