@@ -134,6 +134,15 @@ def test_a_podman_that_is_refused_does_not_hide_docker(install):
     assert find_engine().title == "Docker 28.1.1"
 
 
+@pytest.mark.parametrize(("version", "has_option"), [("3.4.4", False), ("4.0.0", True)])
+def test_ubuntu_22s_podman_is_given_no_option_that_it_lacks(install, version, has_option):
+    host = ROOTLESS_PODMAN["host"] | {"cgroupControllers": ["cpu", "memory", "pids"]}
+    install("podman", {"version": {"Version": version}, "host": host})
+    engine = find_engine()
+    assert ("--time=0" in engine.remove_command("name")) == has_option
+    assert ("--stop-timeout=0" in engine.run_options) != has_option
+
+
 def test_snaps_docker_is_named_as_the_cause_and_not_the_image(install, monkeypatch):
     info = DOCKER | {"DockerRootDir": "/var/snap/docker/common/var-lib-docker"}
     install("docker", info, "exec /usr/local/bin/python3: operation not permitted")

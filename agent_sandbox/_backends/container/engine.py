@@ -161,12 +161,19 @@ def _podman(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
         command.append(f"--default-mounts-file={os.devnull}")
     if runtime:
         command.append(f"--runtime={runtime}")
+    version = info["version"]["Version"]
+    remove_options = ["--ignore"]
+    # A removal must not wait for the guest to stop. Ubuntu 22.04's Podman 3 has no `rm --time`.
+    if version.startswith("3."):
+        run_options.append("--stop-timeout=0")
+    else:
+        remove_options.append("--time=0")
     return Engine(
-        title=f"Podman {info['version']['Version']}",
+        title=f"Podman {version}",
         command=tuple(command),
         run_options=tuple(run_options),
         build_options=(*ulimits, "--layers=false", "--pull-never"),
-        remove_options=("--time=0", "--ignore"),
+        remove_options=tuple(remove_options),
         runtime=runtime or default,
         kernel=host["kernel"],
         cpus=host["cpus"],
