@@ -15,6 +15,7 @@ from agent_sandbox._backends import host, namespaces
 from agent_sandbox._backends.firecracker.backend import BACKEND as FIRECRACKER
 from agent_sandbox._backends.gvisor import backend as gvisor
 from agent_sandbox._backends.gvisor.binary import find_runsc
+from tests.backends import docker_seccomp
 from tests.backends.test_faults import attempt, in_namespaces
 
 # What util-linux says at each step that can be refused.
@@ -158,6 +159,12 @@ def test_a_really_masked_proc_is_named_for_a_gvisor_that_minds(tmp_path):
 def test_the_gvisor_in_use_starts_under_a_masked_proc():
     masked = in_namespaces("mount --bind /dev/null /proc/uptime")
     assert attempt("gvisor", *masked).stdout.startswith("userspace-kernel 42")
+
+
+@pytest.mark.guest
+def test_the_gvisor_in_use_starts_under_the_seccomp_profile_for_containers():
+    wrapper = (*in_namespaces("true"), sys.executable, docker_seccomp.__file__)
+    assert attempt("gvisor", *wrapper).stdout.startswith("userspace-kernel 42")
 
 
 @pytest.fixture

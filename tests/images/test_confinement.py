@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 
 import pytest
 
@@ -12,6 +13,7 @@ from agent_sandbox._images.confinement import run_confined
 from agent_sandbox._images.scripts import program_behind
 from agent_sandbox._images.tree import Tree, system_libraries
 from agent_sandbox._provision.tools import ToolFailed, system_tool
+from tests.backends import docker_seccomp
 
 pytestmark = pytest.mark.guest
 
@@ -77,6 +79,11 @@ def test_where_namespaces_are_refused_nothing_runs(root, tmp_path, monkeypatch):
     ):
         run(root, ": >/ran")
     assert not (root / "ran").exists()
+
+
+def test_a_script_runs_under_the_seccomp_profile_for_containers(root, monkeypatch):
+    monkeypatch.setattr(confinement, "_launcher", lambda: [sys.executable, docker_seccomp.__file__])
+    assert run(root, "echo $HOSTNAME") == "sandbox\n"
 
 
 def test_the_copy_of_unshare_that_apparmor_allows_starts_it(root, tmp_path, monkeypatch):
