@@ -79,6 +79,6 @@ def landlock_version() -> int:
 
 
 def is_in_container() -> bool:
-    """Only the choice of a remedy depends on this, since nothing tells it for certain."""
+    """Only remedies and reports depend on this, since nothing tells it for certain."""
     has_marker = any(map(os.path.exists, _CONTAINER_MARKERS))
     return has_marker or any(map(os.environ.get, _CONTAINER_VARIABLES))

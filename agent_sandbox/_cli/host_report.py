@@ -9,7 +9,6 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._cli.anonymous import anonymous
@@ -99,7 +98,7 @@ def _system() -> str:
     if sys.platform == "linux":
         with suppress(OSError):
             facts.append(platform.freedesktop_os_release()["PRETTY_NAME"])
-        if Path("/.dockerenv").exists() or Path("/run/.containerenv").exists():
+        if host.is_in_container():
             facts.append("in a container")
         facts.append("as root" if os.geteuid() == 0 else "without root")
     return ", ".join(facts)
