@@ -8,8 +8,10 @@ from pathlib import Path
 
 from agent_sandbox._errors import InvalidArgumentError
 
+# A path with `..` or `//` in it would reach a repository by a name that no rule or login matches.
+_COMPONENT = r"[a-z0-9][a-z0-9._-]*"
 _REFERENCE = re.compile(
-    r"(?P<repository>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?/)?[a-z0-9][a-z0-9._/-]*)"
+    rf"(?P<repository>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?/)?{_COMPONENT}(?:/{_COMPONENT})*)"
     r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )

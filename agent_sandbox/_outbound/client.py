@@ -3,6 +3,8 @@
 import ssl
 import threading
 import time
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 
 import httpx
 from socksio import SOCKSError
@@ -12,7 +14,7 @@ from agent_sandbox._outbound.proxies import Proxy, UnusableProxy, configured_pro
 
 RETRY_PAUSES = (0.25, 1.0)
 """The seconds to wait before each further try."""
-PASSING_ERRORS = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
+_PASSING_ERRORS = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError)
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -20,12 +22,36 @@ class UntrustedServer(httpx.TransportError):
     """The server's certificate was refused, as it would be again."""
 
 
-def new_client(timeout: float | httpx.Timeout) -> httpx.Client:
+def new_client(timeout: float | httpx.Timeout, local_hosts: Iterable[str] = ()) -> httpx.Client:
+    """Return a client that follows redirects, and uses the host's proxy and certificates.
+
+    It repeats a GET or a HEAD after a passing fault, until the body begins. A wrong setting of the
+    host's is raised by a request, as an `httpx.HTTPError` that names it. Close the client.
+
+    It reaches `local_hosts` directly, tries them once, and accepts any certificate from them.
+    """
     # httpx's own reading of the environment fails on any proxy that it does not know, even one
     # that this request would not use.
     return httpx.Client(
-        transport=_Transport(), timeout=timeout, follow_redirects=True, trust_env=False
+        transport=_Transport(),
+        mounts={f"all://{host}": httpx.HTTPTransport(verify=False) for host in local_hosts},
+        timeout=timeout,
+        follow_redirects=True,
+        trust_env=False,
+        event_hooks={"response": [_drop_body_of_redirect]},
     )
+
+
+def read_with_retries(
+    send: Callable[[], httpx.Response], read: Callable[[httpx.Response], None]
+) -> None:
+    """Send a request again if its body breaks off. The client retries all that comes before it."""
+    for pause in RETRY_PAUSES:
+        with closing(send()) as response, suppress(*_PASSING_ERRORS):
+            return read(response)
+        time.sleep(pause)
+    with closing(send()) as response:
+        return read(response)
 
 
 def httpx_proxy(proxy: Proxy | None, context: ssl.SSLContext) -> httpx.Proxy | None:
@@ -40,6 +66,14 @@ def proxy_for_url(url: httpx.URL) -> Proxy | None:
     return configured_proxy(url.scheme, url.netloc.decode())
 
 
+def _drop_body_of_redirect(response: httpx.Response) -> None:
+    """httpx would read all of it into memory, and a server can make it endless."""
+    if response.has_redirect_location:
+        assert isinstance(response.stream, httpx.SyncByteStream)
+        response.stream.close()
+        response.stream = httpx.ByteStream(b"")
+
+
 class _Transport(httpx.BaseTransport):
     """Sends each request through its proxy, and repeats a GET or a HEAD after a passing fault."""
 
@@ -51,7 +85,7 @@ class _Transport(httpx.BaseTransport):
         for pause in RETRY_PAUSES if request.method in ("GET", "HEAD") else ():
             try:
                 response = self._send(request)
-            except PASSING_ERRORS:
+            except _PASSING_ERRORS:
                 pass
             else:
                 if response.status_code not in _PASSING_STATUSES:

@@ -20,19 +20,6 @@ _TOTAL_SECONDS = 900
 _MAX_DOWNLOAD_BYTES = 512 * 1024 * 1024
 
 
-def http_client(read_seconds: float = _READ_SECONDS) -> "httpx.Client":
-    """Return a client that follows redirects, and uses the host's proxy and certificates.
-
-    It repeats a GET or a HEAD after a passing fault, until the body begins. A wrong setting of the
-    host's is raised by a request, as an `httpx.HTTPError` that names it. Close the client.
-    """
-    import httpx
-
-    from agent_sandbox._outbound.client import new_client
-
-    return new_client(httpx.Timeout(read_seconds, connect=_CONNECT_SECONDS))
-
-
 @dataclass(frozen=True)
 class Download:
     url: str
@@ -45,30 +32,21 @@ class Download:
             raise ToolFailed("AGENT_SANDBOX_DOWNLOADS=0 forbids downloading it")
         import httpx
 
+        from agent_sandbox._outbound.client import new_client, read_with_retries
+
         progress(f"Downloading {self.url}")
         deadline = time.monotonic() + _TOTAL_SECONDS
         try:
-            with http_client() as client:
-                self._fetch(client, path, deadline)
+            with new_client(httpx.Timeout(_READ_SECONDS, connect=_CONNECT_SECONDS)) as client:
+                read_with_retries(
+                    lambda: client.send(client.build_request("GET", self.url), stream=True),
+                    lambda response: self._write(response, path, deadline),
+                )
         except httpx.HTTPError as error:
             raise ToolFailed(f"{self.url} cannot be reached ({error})") from None
         with path.open("rb") as file:
             if hashlib.file_digest(file, self.algorithm).hexdigest() != self.digest:
                 raise ToolFailed(f"{self.url} does not have the {self.algorithm} that is pinned")
-
-    def _fetch(self, client: "httpx.Client", path: Path, deadline: float) -> None:
-        """Start again if the body breaks off. The client retries all that comes before it."""
-        from agent_sandbox._outbound.client import PASSING_ERRORS, RETRY_PAUSES
-
-        pauses = list(RETRY_PAUSES)
-        while True:
-            with client.stream("GET", self.url) as response:
-                try:
-                    return self._write(response, path, deadline)
-                except PASSING_ERRORS:
-                    if not pauses:
-                        raise
-            time.sleep(pauses.pop(0))
 
     def _write(self, response: "httpx.Response", path: Path, deadline: float) -> None:
         if response.status_code != HTTPStatus.OK:

@@ -9,14 +9,17 @@ from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
 
+import httpx
 import pytest
 import trustme
 
-from agent_sandbox import ImageError
+from agent_sandbox import ImageError, InvalidArgumentError
 from agent_sandbox._images.origins import OciReference
 from agent_sandbox._images.registry import host_rules
+from agent_sandbox._images.registry.client import RegistryClient
 from agent_sandbox._images.registry.names import FullName
 from agent_sandbox._images.registry.pull import registry_base
+from agent_sandbox._provision.tools import ToolFailed
 
 from .samples import Layout, file, layer
 
@@ -37,7 +40,9 @@ class Pulls(BaseHTTPRequestHandler):
         if server.challenge and login != server.accepted_login:
             return self.reply(401, b"", {"WWW-Authenticate": server.challenge})
         if server.redirected_kind in self.path:
-            return self.reply(307, b"", {"Location": server.elsewhere + self.path})
+            # The body is never sent, so a client that waits for it fails.
+            headers = {"Location": server.elsewhere + self.path, "Content-Length": 1 << 40}
+            return self.reply(307, b"", headers)
         layout = server.layout
         wanted = self.path.rpartition("/")[2]
         blob = layout.blob(layout.index[0] if wanted == "latest" else {"digest": wanted})
@@ -209,6 +214,21 @@ def test_a_short_name_is_completed_as_docker_does():
     assert (other.server, other.path) == ("a.example:5", "app")
 
 
+@pytest.mark.parametrize("path", ["team/../blocked", "./blocked", "team//app", "blocked/"])
+def test_a_name_cannot_be_spelled_so_that_the_hosts_rules_miss_it(path):
+    with pytest.raises(InvalidArgumentError, match="neither an image's name nor a path"):
+        OciReference(f"a.example/{path}")
+    reference = OciReference("a.example:5/a__b/c--d.e_f:1")
+    assert (reference.repository, reference.tag) == ("a.example:5/a__b/c--d.e_f", "1")
+
+
+def test_the_body_of_a_redirect_is_not_read(registry, start_registry):
+    registry.layout.of(layer(file("a")))
+    registry.redirected_kind = "/blobs/"
+    registry.elsewhere = f"http://{start_registry().host}"
+    assert pull(registry.name) == ["a"]
+
+
 def test_a_part_that_breaks_off_is_fetched_again(registry):
     registry.layout.of(layer(file("a")))
     registry.broken_bodies = 1
@@ -273,6 +293,21 @@ def test_neither_a_login_nor_a_tag_is_sent_without_tls(remote, registry, home, w
     assert registry.asked == []
 
 
+def test_a_registry_on_loopback_cannot_have_a_login_sent_elsewhere_without_tls(home):
+    def challenge(request):
+        asked.append(request.url.host)
+        headers = {"WWW-Authenticate": 'Bearer realm="http://other.invalid/token"'}
+        return httpx.Response(401, headers=headers, content=iter([b""]))
+
+    asked = []
+    home(".docker/config.json", {"auths": {"localhost:5000": {"auth": LOGIN}}})
+    name = FullName.of(OciReference("localhost:5000/app"))
+    client = RegistryClient(httpx.Client(transport=httpx.MockTransport(challenge)), name, "http")
+    with pytest.raises(ToolFailed, match="an address that has no TLS"):
+        client.manifest("")
+    assert asked == ["localhost"]
+
+
 def policy(default, **by_scope):
     return {"default": default, "transports": {"docker": by_scope}}
 
@@ -285,7 +320,7 @@ def policy(default, **by_scope):
         ("etc/policy.json", policy(ACCEPT, **{"": REJECT}), True),
         ("etc/policy.json", policy(ACCEPT, **{"*.example": [{"type": "signedBy"}]}), True),
         ("etc/policy.json", policy(ACCEPT, **{"a.example/team/app:1": REJECT}), True),
-        ("etc/policy.json", policy(ACCEPT, **{"a.example/team/app@sha256:0": REJECT}), True),
+        ("etc/policy.json", policy(ACCEPT, **{"a.example/team/app@sha256:0": REJECT}), False),
         ("etc/policy.json", policy(ACCEPT, **{"a.example/tea": REJECT}), False),
         ("etc/policy.json", policy(REJECT, **{"a.example/team": ACCEPT}), False),
         (".config/containers/policy.json", "not JSON", True),
@@ -320,4 +355,32 @@ def test_skopeo_follows_the_hosts_mirror_and_policy(registry, home, monkeypatch)
     assert pull(f"{registry.host}/old/app") == ["a"]
     assert "/v2/new/app/manifests/latest" in registry.asked
     with pytest.raises(ImageError, match="rejected by policy"):
+        pull(registry.name)
+
+
+@pytest.mark.slow
+def test_skopeo_follows_a_rule_for_one_tag_or_for_an_index(registry, home, monkeypatch):
+    monkeypatch.setenv("PATH", os.defpath)
+    index = registry.layout.variants(registry.layout.image(layer(file("a"))))
+    registry.layout.tag(index)
+    for name in (f"{registry.name}:latest", f"{registry.name}@{index['digest']}"):
+        home(".config/containers/policy.json", policy(ACCEPT, **{name: REJECT}))
+        with pytest.raises(ImageError, match="rejected by policy"):
+            pull(name)
+
+
+@pytest.mark.slow
+def test_what_skopeo_approved_is_what_is_unpacked(registry, home, monkeypatch):
+    def move_the_tag(body):
+        if b'"layers"' in body:
+            layout.index[0] = approved
+
+    monkeypatch.setenv("PATH", os.defpath)
+    layout = registry.layout
+    approved = layout.image(layer(file("a")), layer(file("b")))
+    layout.of(layer(file("a")))
+    registry.after_sending = move_the_tag
+    home(".config/containers/policy.json", policy(ACCEPT))
+    home("etc/certs.d/" + registry.host + "/empty", "")
+    with pytest.raises(ImageError, match="skopeo was given another image"):
         pull(registry.name)

@@ -16,8 +16,7 @@ from agent_sandbox._images.origins import OciReference
 from agent_sandbox._images.registry.logins import find_login
 from agent_sandbox._images.registry.names import FullName
 from agent_sandbox._images.unpacking import SizeBudget
-from agent_sandbox._outbound.client import PASSING_ERRORS, RETRY_PAUSES
-from agent_sandbox._provision.downloads import http_client
+from agent_sandbox._outbound.client import new_client, read_with_retries
 from agent_sandbox._provision.tools import ToolFailed
 
 _MANIFEST_TYPES = (
@@ -26,7 +25,7 @@ _MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
-_READ_SECONDS = 60
+_TIMEOUT = httpx.Timeout(60, connect=5)
 _PULL_SECONDS = 3600
 _MAX_ERROR_BYTES = 300
 
@@ -36,19 +35,16 @@ def connect(origin: OciReference) -> Iterator["RegistryClient"]:
     """Give a client for one image. Every fault of the registry's is raised as ToolFailed."""
     name = FullName.of(origin)
     try:
-        with _loopback_client(name) if origin.on_loopback else http_client(_READ_SECONDS) as http:
+        with new_client(_TIMEOUT, _loopback_hosts(name) if origin.on_loopback else ()) as http:
             is_plain = origin.on_loopback and _speaks_plain_http(http, name)
             yield RegistryClient(http, name, "http" if is_plain else "https")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise ToolFailed(f"{name.server} cannot be reached ({error}).") from None
 
 
-def _loopback_client(name: FullName) -> httpx.Client:
-    """A registry on loopback needs no proxy, and its certificate, if it has one, may be any."""
-    unchecked = {f"all://{name.server}": httpx.HTTPTransport(verify=False)}
-    return httpx.Client(
-        mounts=unchecked, timeout=_READ_SECONDS, follow_redirects=True, trust_env=False
-    )
+def _loopback_hosts(name: FullName) -> set[str]:
+    """For a registry on loopback, the hosts that need neither a proxy nor TLS."""
+    return {name.server.partition(":")[0], "localhost", "127.0.0.1"}
 
 
 def _speaks_plain_http(http: httpx.Client, name: FullName) -> bool:
@@ -87,19 +83,13 @@ class RegistryClient:
             saved_bytes += path.stat().st_size
 
     def _save(self, digest: str, path: Path, budget: SizeBudget) -> None:
-        """Start again if the body breaks off. The HTTP client retries all that comes before it."""
-        pauses = list(RETRY_PAUSES)
-        while True:
-            with closing(self._get(f"blobs/{digest}")) as response, path.open("wb") as file:
-                try:
-                    for chunk in self._chunks(response):
-                        budget.check(file.tell() + len(chunk))
-                        file.write(chunk)
-                    return
-                except PASSING_ERRORS:
-                    if not pauses:
-                        raise
-            time.sleep(pauses.pop(0))
+        def write(response: httpx.Response) -> None:
+            with path.open("wb") as file:
+                for chunk in self._chunks(response):
+                    budget.check(file.tell() + len(chunk))
+                    file.write(chunk)
+
+        read_with_retries(lambda: self._get(f"blobs/{digest}"), write)
 
     def _get(self, path: str) -> httpx.Response:
         url = self._url.join(f"./{path}")
@@ -151,8 +141,9 @@ class RegistryClient:
 
     def _refuse_plain_http(self, request: httpx.Request) -> None:
         """Only TLS protects a login, and the meaning of a tag. A blob has its digest."""
-        is_safe = self._is_fetching_blob and "Authorization" not in request.headers
-        if request.url.scheme not in ("https", self._url.scheme) and not is_safe:
+        is_local = self._url.scheme == "http" and request.url.host in _loopback_hosts(self._name)
+        is_public_blob = self._is_fetching_blob and "Authorization" not in request.headers
+        if request.url.scheme != "https" and not is_local and not is_public_blob:
             raise ToolFailed(f"{self._name.server} points to an address that has no TLS.")
 
     def _checked(self, response: httpx.Response) -> httpx.Response:

@@ -56,10 +56,7 @@ def _restricts(policy: Any, scopes: list[str]) -> bool:
     by_scope = policy.get("transports", {}).get("docker", {})
     matching = [by_scope[scope] for scope in (*scopes, "") if scope in by_scope]
     requirements = matching[0] if matching else policy["default"]
-    if any(requirement["type"] != "insecureAcceptAnything" for requirement in requirements):
-        return True
-    # A tag is pulled by the digest that it leads to, and that may have a rule of its own.
-    return any(scope.startswith(f"{scopes[1]}@") for scope in by_scope)
+    return any(requirement["type"] != "insecureAcceptAnything" for requirement in requirements)
 
 
 def _configures(settings: Any, scopes: list[str]) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent_sandbox._cache.cache import disk_use
 from agent_sandbox._errors import ImageError
+from agent_sandbox._images.oci import digest_of
 from agent_sandbox._images.origins import OciReference
 from agent_sandbox._images.unpacking import SizeBudget
 from agent_sandbox._provision.tools import ToolFailed, run_tool
@@ -30,11 +31,9 @@ class Skopeo:
         self._without_tls = ["tls-verify=false"] if origin.on_loopback else []
 
     def manifest(self, digest: str) -> bytes:
-        name = f"{self._origin.repository}@{digest}" if digest else self._origin.text
         options = [f"--{option}" for option in self._without_tls]
-        return self._run(
-            "inspect", "--raw", *options, f"docker://{name}", timeout=_MANIFEST_SECONDS
-        )
+        source = self._source(digest)
+        return self._run("inspect", "--raw", *options, source, timeout=_MANIFEST_SECONDS)
 
     def save_parts(self, manifest_digest: str, digests: list[str], into: Path) -> None:
         def check_size() -> None:
@@ -42,8 +41,18 @@ class Skopeo:
             SizeBudget().check(sum(disk_use(into).values()))
 
         options = ["--quiet", "--retry-times=2", *(f"--src-{o}" for o in self._without_tls)]
-        source = f"docker://{self._origin.repository}@{manifest_digest}"
+        # Rules and signatures are for the name as it was written, and a variant's digest has none.
+        source = self._source(self._origin.digest)
         self._run("copy", *options, source, f"dir:{into}", timeout=_PULL_SECONDS, watch=check_size)
+        if digest_of((into / "manifest.json").read_bytes()) != manifest_digest:
+            raise ImageError(
+                f"skopeo was given another image than {manifest_digest}. Try again, or name the "
+                "image by that digest."
+            )
+
+    def _source(self, digest: str) -> str:
+        name = f"{self._origin.repository}@{digest}" if digest else self._origin.text
+        return f"docker://{name}"
 
     def _run(self, *arguments: str, timeout: int, watch: Callable[[], None] | None = None) -> bytes:
         try:
