@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ _MAX_MISTAKES = 10
 _SECRET_KEYS = ("env", "value", "hosts", "header")
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _KEY_OR_TABLE = re.compile(r"\s*([\w.-]+)\s*[=:]|\s*\[([\w.-]+)")
+# Text that is pasted from a page or a chat has these, and they look like spaces and quotes.
+_LOOKALIKES = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\u2018\u2019\u201c\u201d]")
 # One of these usually completes a file that was cut in the middle of a list or a string.
 _CLOSERS = ("", "\n]", "\n]}", "\n]]", '"""', "'''")
 
@@ -49,7 +52,9 @@ def read_policy(model: type[Model], path: object) -> Model:
     fields = _parse(text, path)
     try:
         version = fields.pop("version", _VERSION)
-        if version != _VERSION or version is True:
+        if type(version) not in (int, float):
+            raise _Mistake(("version",), "must be a number, without quotes")
+        if version != _VERSION:
             raise _Mistake(("version",), f"this release reads version {_VERSION}. Upgrade it")
         tables = fields.get("secrets")
         if isinstance(tables, dict):
@@ -85,8 +90,11 @@ def _parse(text: str, path: object) -> dict[str, Any]:
         # Before Python 3.14, tomllib gives the position only in its message.
         problem, _, position = str(error).partition(" (at ")
     lines = text.rstrip("\n").split("\n")
-    match = re.match(r"line (\d+)", position)
+    match = re.match(r"line (\d+), column (\d+)", position)
     number = int(match[1]) if match else len(lines)
+    lookalike = match and _LOOKALIKES.match(text.split("\n")[number - 1], int(match[2]) - 1)
+    if lookalike:
+        problem = f"it has a {unicodedata.name(lookalike[0]).lower()}, in place of a plain one"
     # Only the key is quoted: the rest of the line may be a secret.
     key = _last_key(lines[:number])
     prefix = f"{key}: " if key else ""

@@ -68,6 +68,9 @@ def test_an_empty_file_sets_nothing(load):
         ("X-Api-Key", "Host", "line 13: secrets.API_KEY.header: The header Host"),
         ("header", "cpus", "line 13: secrets.API_KEY.cpus: there is no such key"),
         ("version = 1", "version = 2", "line 1: version: this release reads version 1"),
+        ("version = 1", 'version = "1"', "line 1: version: must be a number, without quotes"),
+        ("= 512", "=\xa0512", "line 3: memory_mb: not valid TOML (it has a no-break space,"),
+        ('"THE_KEY"', "\u201chunter2\u201d", "line 11: env: not valid TOML (it has a left double"),
         ("version = 1", "[policy]", "line 1: policy: there is no such key"),
     ],
 )
