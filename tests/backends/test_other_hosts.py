@@ -143,6 +143,12 @@ def test_ubuntu_22s_podman_is_given_no_option_that_it_lacks(install, version, ha
     assert ("--stop-timeout=0" in engine.run_options) != has_option
 
 
+def test_docker_is_kept_from_passing_its_proxy_logins_to_a_guest(install):
+    install("docker", DOCKER)
+    options = set(find_engine().run_options)
+    assert {"--env=HTTPS_PROXY=", "--env=http_proxy=", "--env=ALL_PROXY="} <= options
+
+
 def test_snaps_docker_is_named_as_the_cause_and_not_the_image(install, monkeypatch):
     info = DOCKER | {"DockerRootDir": "/var/snap/docker/common/var-lib-docker"}
     install("docker", info, "exec /usr/local/bin/python3: operation not permitted")

@@ -29,6 +29,7 @@ CONFINEMENT_OPTIONS = (
     "--log-driver=none",  # Or the engine would write all of the channel to the host's disk.
 )
 _MAX_OPEN_FILES = 16384
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy")
 _SNAP_REFUSALS = ("operation not permitted", "permission denied")
 
 
@@ -114,6 +115,9 @@ def _docker(program: str, info: dict[str, Any], runtime: str | None) -> Engine:
     if info["OSType"] != "linux":
         raise ToolFailed("Docker is set to run Windows containers; switch it to Linux ones")
     run_options = [f"--ulimit=nofile={_MAX_OPEN_FILES}:{_MAX_OPEN_FILES}"]
+    # Docker fills those that are not set from its config.json, where they may hold a password.
+    for name in _PROXY_VARIABLES:
+        run_options += [f"--env={name}=", f"--env={name.upper()}="]
     if runtime:
         run_options.append(f"--runtime={runtime}")
     return Engine(
