@@ -106,6 +106,8 @@ class _Transport(httpx.BaseTransport):
             raise httpx.TransportError(str(error)) from None
         try:
             return route.handle_request(request)
+        except UnicodeError:
+            raise httpx.TransportError(f"{request.url.host!r:.100} is not a host's name") from None
         except SOCKSError:
             raise httpx.ProxyError("the host's proxy does not speak SOCKS5") from None
         except httpx.ConnectError as error:

@@ -229,6 +229,13 @@ def test_the_body_of_a_redirect_is_not_read(registry, start_registry):
     assert pull(registry.name) == ["a"]
 
 
+def test_a_redirect_to_a_name_that_no_host_can_have_is_an_image_error(remote):
+    remote.redirected_kind = "/blobs/"
+    remote.elsewhere = "https://empty..invalid"
+    with pytest.raises(ImageError, match="is not a host's name"):
+        pull(remote.name)
+
+
 def test_a_part_that_breaks_off_is_fetched_again(registry):
     registry.layout.of(layer(file("a")))
     registry.broken_bodies = 1
