@@ -139,6 +139,9 @@ def _pieces_by_source(tree: Tree, into: Path, wanted: set[Entry]) -> dict[int, l
 
 def _copy(source: Path, pieces: list[_Piece]) -> None:
     """The kernel copies, and shares the blocks where the file system can."""
+    # Whoever can write to a store could plant a link to a file of this host, such as the key.
+    if source.is_symlink() or source.is_dir():
+        raise Damaged
     with source.open("rb") as file, closing(_Targets()) as targets:
         for start, size, path, offset in pieces:
             target = targets.open(path).fileno()

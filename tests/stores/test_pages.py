@@ -111,3 +111,15 @@ def test_a_forged_tree_reads_no_file_of_the_host(pack, unpacked, tmp_path):
             unpacked(
                 replace(tree, sources=dict.fromkeys(tree.sources, name)), base=lambda: tmp_path
             )
+
+
+def test_a_forged_snapshot_leads_to_no_file_of_the_host(pack, unpacked, tmp_path):
+    """A snapshot that is fetched from a store may have links, and no key vouches for it."""
+    (tmp_path / "source/a").write_bytes(b"a")
+    tree = pack()
+    (tmp_path / "key").write_bytes(b"k")
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/memory").symlink_to(tmp_path / "key")
+    forged = replace(tree, sources=dict.fromkeys(tree.sources, "memory"))
+    with pytest.raises(Damaged):
+        unpacked(forged, base=lambda: tmp_path / "base")
