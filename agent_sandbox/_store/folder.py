@@ -3,16 +3,16 @@
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from agent_sandbox._atomic import atomic_write
 from agent_sandbox._errors import InvalidArgumentError, SandboxError
 from agent_sandbox._privacy import find_own_exposure, make_private
+from agent_sandbox._store.locks import try_lock
 from agent_sandbox._store.objects import Listed, Objects, Release, Versioned
 
 _LOCK_SECONDS = 60
@@ -62,41 +62,33 @@ class FolderObjects(Objects):
                     shutil.copyfileobj(source, file)
 
     def swap(self, name: str, data: bytes, expected: Versioned | None) -> bool:
-        with (
-            self._reporting_faults(),
-            self._lock(name).acquire(_LOCK_SECONDS, poll_interval=_LOCK_POLL_SECONDS),
-        ):
+        with self._reporting_faults(), self._locked(name):
             if self.read_versioned(name) != expected:
                 return False
             self.write(name, data, durably=False)
             return True
 
     def claim(self, name: str, data: bytes) -> Release | None:
-        with self._reporting_faults():
-            lock = self._lock(name)
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
+        with self._reporting_faults(), ExitStack() as undo:
+            path = self._lock_path(name)
+            unlock = try_lock(path)
+            if unlock is None:
                 return None
-            try:
-                if self.exists(name):
-                    lock.release()
-                    return None
-                self.write(name, data, durably=False)
-            except BaseException:
-                lock.release()
-                raise
-            return partial(_release_for_good, lock)
+            undo.callback(unlock)
+            if self.exists(name):
+                return None
+            self.write(name, data, durably=False)
+            undo.pop_all()
+            return partial(_release_for_good, unlock, path)
 
     def is_claimed(self, name: str) -> bool:
         if not self.exists(f"{name}.lock"):
             return False
         with self._reporting_faults():
-            try:
-                with self._lock(name).acquire(timeout=0):
-                    return False
-            except Timeout:
-                return True
+            unlock = try_lock(self._lock_path(name))
+            if unlock is not None:
+                unlock()
+            return unlock is None
 
     def list(self, folder: str) -> Iterator[Listed]:
         with self._reporting_faults():
@@ -134,8 +126,21 @@ class FolderObjects(Objects):
                 (self._folder / parent).mkdir(mode=0o700, exist_ok=True)
         return path
 
-    def _lock(self, name: str) -> BaseFileLock:
-        return FileLock(self._prepare(f"{name}.lock"), mode=0o600, thread_local=False)
+    def _lock_path(self, name: str) -> Path:
+        return self._prepare(f"{name}.lock")
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        path = self._lock_path(name)
+        give_up_at = time.monotonic() + _LOCK_SECONDS
+        while (unlock := try_lock(path)) is None:
+            if time.monotonic() > give_up_at:
+                raise self.fault(errno.EBUSY, f"another process keeps {path}")
+            time.sleep(_LOCK_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            unlock()
 
     @contextmanager
     def _reporting_faults(self) -> Iterator[None]:
@@ -143,8 +148,6 @@ class FolderObjects(Objects):
             yield
         except SandboxError:
             raise
-        except Timeout as error:
-            raise self.fault(errno.EBUSY, f"another process keeps {error.lock_file}") from None
         except OSError as error:
             problem = error.strerror or str(error)
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -152,11 +155,12 @@ class FolderObjects(Objects):
             raise self.fault(error.errno, problem) from error
 
 
-def _release_for_good(lock: BaseFileLock) -> None:
+def _release_for_good(unlock: Release, path: Path) -> None:
     """Its object exists, so nobody can claim it again, and the lock file is of no more use."""
-    lock.release()
+    # A store that has gone away is for the next call to report.
     with suppress(OSError):
-        os.unlink(lock.lock_file)
+        unlock()
+        path.unlink()
 
 
 def _raise_unless_missing(error: OSError) -> None:

@@ -90,6 +90,22 @@ print(flush=True); input()"""
     assert objects.read("a/call") == b"theirs"
 
 
+def test_a_forked_child_does_not_keep_its_parents_claim(tmp_path):
+    holder = f"""
+import os, sys
+from agent_sandbox import Store
+release = Store({str(tmp_path)!r})._objects.claim("a/call", b"theirs")
+if not os.fork():
+    print(flush=True)
+    sys.stdin.read()
+os._exit(0)"""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", holder], stdin=pipe, stdout=pipe) as process:
+        assert process.stdout.readline()
+        process.wait()
+        assert not Store(tmp_path)._objects.is_claimed("a/call")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no server", "wrong key"])
 def test_a_bucket_that_cannot_be_used_is_an_error(bucket, make_worker, chat, monkeypatch, fault):
