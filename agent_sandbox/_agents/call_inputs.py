@@ -9,7 +9,6 @@ from agent_sandbox._agents.narrowing import EffectivePolicy
 from agent_sandbox._agents.scope import ScopeEntry
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._config.inputs import NamedInputs
-from agent_sandbox._files.input_updates import InputsDoNotFit
 from agent_sandbox._pool.lease import Lease
 from agent_sandbox._supervisor.client import new_private_folder
 
@@ -77,10 +76,7 @@ async def add_stored_inputs(
                 session.notices.append(f"The stored input {name} is damaged, and was not copied.")
             else:
                 fetched[name] = path
-        try:
-            await session.add_inputs(fetched)
-        except InputsDoNotFit as error:
-            session.notices.append(f"{error} /inputs is as it was before.")
+        if not await lease.inputs.add_fetched(fetched):
             return
         # A new sandbox copies its inputs as it starts, and these are about to be removed.
         await session.guest()

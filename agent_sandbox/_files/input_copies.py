@@ -49,10 +49,14 @@ def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
                 for relative, path in host_tree(source, skip=folder.parent):
                     _check_depth(name / relative)
                     _copy_entry(path, target / relative, old_copy / relative)
-        staged = [(path, path.stat()) for path in (folder, *folder.rglob("*"))]
-        for path, status in staged:
+        staged = _statuses(folder)
+        for path, status in staged.items():
             path.chmod(0o755 if status.st_mode & 0o100 else 0o644)
-    return _file_bytes(status for _, status in staged)
+    return _file_bytes(staged.values())
+
+
+def size_of(folder: Path) -> int:
+    return _file_bytes(_statuses(folder).values())
 
 
 def index_of(folder: Path, inputs: NamedInputs) -> Index:
@@ -83,6 +87,10 @@ def plan_update(in_guest: Index, staged: Index) -> InputUpdate | None:
     to_keep = {path for path, size in largest if size >= _MIN_KEPT_BYTES}
     to_send = [path for path in staged if to_keep.isdisjoint([path, *path.parents])]
     return InputUpdate(to_send, sorted(to_keep), _file_bytes(staged[path] for path in to_send))
+
+
+def _statuses(folder: Path) -> dict[Path, os.stat_result]:
+    return {path: path.stat() for path in (folder, *folder.rglob("*"))}
 
 
 def _version(status: os.stat_result | None) -> object:

@@ -13,7 +13,13 @@ from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._errors import file_error
-from agent_sandbox._files.input_copies import InputUpdate, copy_inputs, index_of, plan_update
+from agent_sandbox._files.input_copies import (
+    InputUpdate,
+    copy_inputs,
+    index_of,
+    plan_update,
+    size_of,
+)
 from agent_sandbox._files.input_updates import update_guest
 from agent_sandbox._supervisor.client import new_private_folder
 
@@ -68,10 +74,7 @@ class StagedInputs:
     async def share(self, other: "StagedInputs") -> None:
         """Take another sandbox's by hard links: a staged file is replaced, but never changed."""
         if other.folder is not None:
-            self.size = other.size
-            self.versions = dict(other.versions)
-            with writing_cache():
-                await run_to_completion(in_thread(_link_tree, other.folder, self.own_folder()))
+            await self._link_from(other.folder, other.versions)
 
     async def link_into(self, target: Path) -> None:
         """Keep the inputs as they are now in a new folder. It must have some."""
@@ -82,11 +85,7 @@ class StagedInputs:
     async def linked_copy(self, source: Path | None, versions: dict[str, str]) -> "StagedInputs":
         """Stage the files of a folder that goes away, for `replace_with`."""
         copy = StagedInputs(self._audit_log)
-        copy.versions = dict(versions)
-        if source is not None:
-            with writing_cache():
-                await run_to_completion(in_thread(_link_tree, source, copy.own_folder()))
-                copy.size = await in_thread(_size_of, source)
+        await copy._link_from(source, versions)
         return copy
 
     def replace_with(self, other: "StagedInputs") -> None:
@@ -105,6 +104,13 @@ class StagedInputs:
     async def close(self) -> None:
         if self.folder is not None:
             await in_thread(shutil.rmtree, self.folder, True)
+
+    async def _link_from(self, source: Path | None, versions: dict[str, str]) -> None:
+        self.versions = dict(versions)
+        if source is not None:
+            with writing_cache():
+                await run_to_completion(in_thread(_link_tree, source, self.own_folder()))
+                self.size = await in_thread(size_of, self.own_folder())
 
     async def _stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
         """The folder changes only once the guest has, so it always shows what the guest holds."""
@@ -140,7 +146,3 @@ def _prepare(inputs: NamedInputs, folder: Path, draft: Path) -> tuple[int, Input
 
 def _link_tree(source: Path, target: Path) -> None:
     shutil.copytree(source, target, copy_function=os.link, dirs_exist_ok=True)
-
-
-def _size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -39,7 +39,9 @@ class InputSync:
         return revision in self._revisions and inputs.items() <= self._examined.items()
 
     def has_copied(self, name: str, source: Path | bytes) -> bool:
-        return self._copied.get(name) == source
+        """Whether the sandbox holds what `source` held when it was last examined."""
+        is_known = isinstance(source, bytes) or name in self._fingerprints
+        return is_known and self._copied.get(name) == source
 
     async def update(
         self,
@@ -61,12 +63,8 @@ class InputSync:
                 for name, source in inputs.items()
                 if not self._is_final(name, given_in.get(name), current_turns)
             }
-            try:
-                deleted = await self._copy_changes(due)
-            except InputsDoNotFit as error:
-                # The call goes ahead, since it may be what makes room. The next one tries again.
-                logger.warning("%s", error)
-                self._session.notices.append(f"{error} /inputs is as it was before.")
+            deleted = await self._copy_changes(due)
+            if deleted is None:
                 return
             self._examined |= inputs
             self._revisions.append(revision)
@@ -77,18 +75,37 @@ class InputSync:
                 name for name in deleted if self._copied.get(name, due[name]) != due[name]
             ]
 
+    async def add_fetched(self, inputs: NamedInputs) -> bool:
+        """Copy in inputs from a store, in place of the host's. False if they do not fit."""
+        async with self._lock:
+            for name in inputs:
+                self._copied.pop(name, None)
+            return await self._add(inputs)
+
+    async def _add(self, inputs: NamedInputs) -> bool:
+        try:
+            await self._session.add_inputs(inputs)
+        except InputsDoNotFit as error:
+            # The call goes ahead, since it may be what makes room. The next one tries again.
+            logger.warning("%s", error)
+            self._session.notices.append(f"{error} /inputs is as it was before.")
+            return False
+        return True
+
     def _is_final(self, name: str, turn: str | None, current_turns: Collection[str]) -> bool:
         is_from_past_turn = turn is not None and turn not in current_turns
         return is_from_past_turn and self._given_in.get(name) == turn
 
-    async def _copy_changes(self, inputs: NamedInputs) -> list[str]:
-        """Returns the names of those that are no longer on the host."""
+    async def _copy_changes(self, inputs: NamedInputs) -> list[str] | None:
+        """Returns the names of those that are no longer on the host, or None if they do not fit."""
         if any(self._is_slow_to_compare(name, source) for name, source in inputs.items()):
             changed, fingerprints = await in_thread(self._find_changes, inputs)
         else:
             changed, fingerprints = self._find_changes(inputs)
-        if changed:
-            await self._session.add_inputs(changed)
+        for name in changed:
+            self._fingerprints.pop(name, None)
+        if changed and not await self._add(changed):
+            return None
         self._fingerprints |= fingerprints
         deleted = []
         for name, source in inputs.items():

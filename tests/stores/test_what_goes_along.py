@@ -9,6 +9,8 @@ from agent_sandbox._agents import scope_memory
 from agent_sandbox._agents.narrowing import narrowed, restricted
 from agent_sandbox._agents.routing import child_path
 from agent_sandbox._checkpoints.encoder import zstd
+from agent_sandbox._files import staging
+from agent_sandbox._files.input_updates import InputsDoNotFit
 
 LIST = "import os; sorted(os.listdir('/inputs'))"
 
@@ -192,3 +194,36 @@ def test_a_forged_history_opens_nothing(worker, make_chat, victim):
         own.marks.append(own.marks[-1]._replace(state=forged))
         result = worker(own, "import os; 'secret' in globals(), os.listdir()")
         assert (result.value, result.state_lost) == ("(False, [])", True)
+
+
+@pytest.mark.slow
+def test_an_input_is_put_back_after_another_worker_has_replaced_it(worker, chat, key, store):
+    read = "open('/inputs/a.txt').read()"
+    with scope(key, inputs={"a.txt": b"first"}):
+        worker(chat, read)
+    with scope(key, inputs={"a.txt": b"second"}, store=store):
+        pass
+    with scope(key):
+        assert worker(chat, read).value == "'second'"
+    with scope(key, inputs={"a.txt": b"first"}):
+        assert worker(chat, read).value == "'first'"
+
+
+@pytest.mark.slow
+def test_an_input_that_did_not_fit_is_added_in_a_later_turn(
+    worker, chat, key, tmp_path, monkeypatch
+):
+    async def refuse(*_):
+        raise InputsDoNotFit("There is no room.")
+
+    read = "open('/inputs/a.txt').read()"
+    upload = tmp_path / "a.txt"
+    upload.write_text("first")
+    with scope(key, inputs=[upload]):
+        worker(chat, read)
+    upload.write_text("second")
+    with monkeypatch.context() as patch, scope(key, inputs=[upload]):
+        patch.setattr(staging, "update_guest", refuse)
+        assert "as it was before" in worker.reply(chat, read).text
+    with scope(key):
+        assert worker(chat, read).value == "'second'"
