@@ -69,6 +69,7 @@ class Server:
         add(messages.Ping, _ping)
         add(messages.Preload, self._preload)
         add(messages.WarmUp, self._warm_up)
+        add(messages.WarmUpInterpreter, self._warm_up_interpreter)
         add(messages.Configure, self._configure)
         add(messages.Reconfigure, self._reconfigure)
         add(messages.CheckIdle, self._check_idle)
@@ -117,6 +118,14 @@ class Server:
 
     async def _warm_up(self, stream: Stream, request: messages.WarmUp) -> None:
         self._interpreters.configure({})
+        stream.write_reply(request, Done())
+
+    async def _warm_up_interpreter(
+        self, stream: Stream, request: messages.WarmUpInterpreter
+    ) -> None:
+        # A thread of the code's could keep the interpreter from ever answering.
+        if are_the_only_threads(self._interpreters.idle_pids()):
+            await self._interpreters.warm_up()
         stream.write_reply(request, Done())
 
     async def _configure(self, stream: Stream, request: messages.Configure) -> None:

@@ -109,6 +109,10 @@ class WarmUp(Request[Done]):
     """Run the code that `Configure` will need, so that its pages are in memory by then."""
 
 
+class WarmUpInterpreter(Request[Done]):
+    """Like `WarmUp`, for the next `RunCode`. It changes nothing that the code can see."""
+
+
 class Volume(Message):
     """All of a sandbox's inputs, in one of the machine's places for a drive or a folder."""
 

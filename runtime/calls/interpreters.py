@@ -24,6 +24,7 @@ _INTERRUPT_TRIES = 4
 _OUR_STDERR = 2
 _CHECK_THREADS_SECONDS = 2.0
 _CHANGE_FOLDER_SECONDS = 5.0
+_WARM_UP_SECONDS = 0.5
 # The host leaves out a display whose type is this long, so nothing valid is cut.
 _MAX_MIME_LENGTH = 256
 
@@ -68,6 +69,13 @@ class Interpreters:
             if "bash" in self._drivers and environment:
                 bash = await self._ready_driver("bash", _OUR_STDERR)
                 bash.send(driver_messages.Run(os.devnull, os.devnull, _export_script(environment)))
+
+    async def warm_up(self) -> None:
+        """An interpreter that is busy is left alone."""
+        python = self._drivers.get("python")
+        if python is not None and python.reply.done() and not self._lock.locked():
+            python.send(driver_messages.WarmUp())
+            await python.wait_for_reply(seconds=_WARM_UP_SECONDS)
 
     def idle_pids(self) -> set[int]:
         """The process ids of the interpreters that are waiting for a request."""

@@ -8,6 +8,7 @@ of words, the first of which is its type and the last a size, and then a body of
     configure SIZE                      a JSON object   answered by ready; Python only
     reconfigure SIZE                    a JSON object   answered by ready; Python only
     threads 0                                           answered by threads; Python only
+    warmup 0                                            answered by ready; Python only
     interrupt 0                                         not answered; most drivers get SIGINT
 
 It writes replies to the second, starting with a ready. Each is a JSON object on one line, tagged by
@@ -44,6 +45,10 @@ class Reconfigure(NamedTuple):
 
 class CheckThreads(NamedTuple):
     """Ask whether the code has left a thread at work."""
+
+
+class WarmUp(NamedTuple):
+    """Do what a `Run` does, but change nothing."""
 
 
 class Interrupt(NamedTuple):
@@ -87,7 +92,7 @@ class Problem(TypedDict):
 
 
 # Python 3.9 has no `|` for types.
-Request = Union[Run, Preload, Configure, Reconfigure, CheckThreads, Interrupt]
+Request = Union[Run, Preload, Configure, Reconfigure, CheckThreads, WarmUp, Interrupt]
 Reply = Union[Result, Display, Ready, Threads, Problem]
 
 
@@ -102,6 +107,8 @@ def encode_request(request: Request) -> bytes:
         return _with_header("reconfigure", dumps(request.environment).encode())
     if isinstance(request, CheckThreads):
         return _with_header("threads", b"")
+    if isinstance(request, WarmUp):
+        return _with_header("warmup", b"")
     return _with_header("interrupt", b"")
 
 
@@ -126,6 +133,8 @@ def read_request(pipe: BinaryIO) -> "Request | None":
         return Reconfigure(loads(body.decode()))
     if request_type == "threads":
         return CheckThreads()
+    if request_type == "warmup":
+        return WarmUp()
     if request_type == "interrupt":
         return Interrupt()
     raise ValueError(f"There is no request of type {request_type!r}.")

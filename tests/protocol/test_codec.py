@@ -31,6 +31,7 @@ SAMPLES = [
     m.Preload(modules=["numpy"], disk_mb=64),
     m.Preloaded(problem="it died"),
     m.WarmUp(),
+    m.WarmUpInterpreter(),
     m.Configure(settings=SETTINGS, inputs=VOLUME, allow_programs=["ls"], disk_mb=64, max_processes=None, transcript_bytes=9),
     m.Configured(noexec_is_partial=False),
     m.Reconfigure(settings=SETTINGS),

@@ -14,6 +14,7 @@ import sys
 import tokenize
 import types
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from ..messages import Error, Result
@@ -122,6 +123,14 @@ class Cells:
             else:
                 task.exception()  # Retrieve it, so that asyncio does not log it later.
             raise
+
+
+def run_scratch_cell() -> None:
+    """Touch the pages of the parser and the compiler, away from the code's own namespace."""
+    # The code may have replaced any of these names.
+    with suppress(Exception):
+        tree = ast.parse("n = dict(a=1.5).get('b', 0) + 1; text = repr([n, f'{n}'])", "<scratch>")
+        eval(compile(tree, "<scratch>", "exec", _FLAGS, dont_inherit=True), {})
 
 
 def _find_classes_in_cells() -> None:

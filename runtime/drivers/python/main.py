@@ -13,7 +13,7 @@ import traceback
 
 from .. import messages
 from . import displays, import_hooks, jobs, libraries, seeds, user_site
-from .cells import Cells
+from .cells import Cells, run_scratch_cell
 from .streams import Streams
 
 _READY: messages.Ready = {"type": "ready"}
@@ -49,6 +49,9 @@ class Driver:
                 self._send(self._reconfigure(request))
             elif isinstance(request, messages.CheckThreads):
                 self._send({"type": "threads", "are_working": jobs.has_working_threads()})
+            elif isinstance(request, messages.WarmUp):
+                run_scratch_cell()
+                self._send(_READY)
 
     def _run(self, request: messages.Run) -> None:
         self._streams.attach(request.stdout_path, request.stderr_path)
