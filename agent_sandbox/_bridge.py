@@ -57,7 +57,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
     def on_this_thread(job: _Job) -> Awaitable[Any]:
         outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        jobs.put(partial(_run_into, outcome, partial(_call_and_wait, job)))
+        jobs.put(partial(run_into, outcome, partial(_call_and_wait, job)))
         return asyncio.wrap_future(outcome)
 
     with _PortalCall(work, on_this_thread, lambda: jobs.put(None)) as call:
@@ -200,7 +200,7 @@ def start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
     def work() -> None:
         try:
             with _gevent.own_asyncio_state():
-                _run_into(outcome, job)
+                run_into(outcome, job)
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -211,7 +211,7 @@ def start_thread(job: Callable[[], T]) -> concurrent.futures.Future[T]:
     return outcome
 
 
-def _run_into(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None:
+def run_into(outcome: concurrent.futures.Future[T], job: Callable[[], T]) -> None:
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(job())

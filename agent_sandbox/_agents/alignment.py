@@ -19,9 +19,11 @@ from agent_sandbox._store.layout import START
 
 logger = logging.getLogger("agent_sandbox")
 
+DELETED = "its conversation was deleted, or expired"
 _MAX_CALLS_NAMED = 4
 _MAX_LOST_CALLS = 1000
 _NOT_STORED = "its state is not in this conversation's store"
+_FILES_REFUSED = "its memory could not be used here, and its files could not be put back"
 _INPUTS_HIDDEN = "its policy was changed to hide an input"
 
 
@@ -59,42 +61,64 @@ class Alignment:
         lost: list[str] = []
         while not self.is_in(state):
             if state == START:
-                await self.start_over(None)
+                await self._start_over(None)
+                break
+            if await self._restore_if_stored(state, policy):
                 break
             record = await in_thread(self._journal.call_record, state)
             if record is None or not self._is_own(record.lineage) or len(lost) > _MAX_LOST_CALLS:
-                await self.start_over(_NOT_STORED)
+                await self._start_over(_NOT_STORED)
                 return []
-            try:
-                found = await restoring.wait_for(
-                    self._conversation, state, self._session.config.policy.timeout
-                )
-                if found is not None:
-                    await self._restore(found, policy)
-                    break
-            except Damaged:
-                logger.warning("A checkpoint is damaged, so an earlier one is used.")
             lost.append(record.summary)
             state = record.parent
         return lost[::-1]
+
+    async def _restore_if_stored(self, state: str, policy: EffectivePolicy) -> bool:
+        if not self._conversation.has_id(state):
+            return False
+        timeout = self._session.config.policy.timeout
+        try:
+            found = await restoring.wait_for(self._conversation, state, timeout)
+            if found is not None:
+                await self._restore(found, policy)
+        except Damaged:
+            logger.warning("A checkpoint is damaged, so an earlier one is used.")
+            return False
+        return found is not None
 
     async def _restore(self, found: restoring.Found, policy: EffectivePolicy) -> None:
         checkpoint = found.checkpoint
         lifetime = self._session.config.policy.max_lifetime
         if not self._is_own(checkpoint.lineage):
-            await self.start_over(_NOT_STORED)
+            await self._start_over(_NOT_STORED)
         elif not all(map(policy.shows, checkpoint.input_versions)):
-            await self.start_over(_INPUTS_HIDDEN)
+            await self._start_over(_INPUTS_HIDDEN)
         elif lifetime is not None and time.time() - checkpoint.started >= lifetime:
-            await self.start_over(f"it reached its max_lifetime of {lifetime:g} s")
+            await self._start_over(f"it reached its max_lifetime of {lifetime:g} s")
         else:
             self._forget_inputs()
             if not self._has_guest:
                 # Its next guest is no longer an empty one, even if this call is cancelled.
                 self._state = None
-            await restoring.restore_found(self._checkpoints, found, checkpoint.started)
+            try:
+                await restoring.restore_found(self._checkpoints, found, checkpoint.started)
+            except restoring.FilesRefused as refused:
+                # Every later call would fail in the same way.
+                logger.warning("A checkpoint's files could not be put back: %s", refused.error)
+                await self._start_over(_FILES_REFUSED)
 
-    async def start_over(self, loss_reason: str | None) -> None:
+    async def follow(self, lineage: str) -> bool:
+        """Take the head's lineage. If it is a new one, start afresh and return True."""
+        was_deleted = self.lineage not in (None, lineage)
+        if was_deleted:
+            await self._start_over(DELETED)
+            self.set_state(START)
+            # A write that raced with the deletion can leave a tree whose pages are gone.
+            await self._checkpoints.build_on({})
+        self.lineage = lineage
+        return was_deleted
+
+    async def _start_over(self, loss_reason: str | None) -> None:
         self._state = None
         self._forget_inputs()
         await run_to_completion(self._session.start_over(loss_reason or REWOUND))

@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
-import threading
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple
 
+from agent_sandbox._agents.call_thread import CallThread
 from agent_sandbox._agents.deliveries import Deliveries
 from agent_sandbox._bridge import in_thread
-from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.guest import Guest, GuestRefused
+from agent_sandbox._errors import SandboxError
+from agent_sandbox._protocol.messages import WarmUpInterpreter
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.checkpointing import Capture, Checkpoints
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.states import State
 from agent_sandbox._store import retention
 from agent_sandbox._store.journal import Journal
-from agent_sandbox._store.objects import Release
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -23,7 +26,6 @@ logger = logging.getLogger("agent_sandbox")
 _DELAY_SECONDS = 0.02
 # Each capture that waits to be written takes as much disk as the guest's memory.
 _MAX_WAITING = 1
-_MAX_EXIT_SECONDS = 900
 
 
 class Unstored(NamedTuple):
@@ -49,21 +51,18 @@ class CheckpointWriter:
         self._latest: str | None = None
         self._failed: Unstored | None = None
 
-    def start(self, state: Unstored, release: Release) -> None:
-        """Call this as the call ends. `release` tells other workers to stop waiting."""
+    def start(self, state: Unstored, thread: CallThread) -> None:
+        """Call this as the call ends, with its guest running. It ends the call's thread."""
         guest = self._session.running_guest
-        if guest is None:
-            release()
-            return
+        assert guest is not None
         self._latest = state.id
         self._failed = None
         self._captured.clear()
         in_use = ExitStack()
         in_use.enter_context(self._session.activity)
-        task = self._session.lifecycle.before_closing(self._store(state, guest, in_use))
+        task = self._session.lifecycle.before_closing(self._store(state, guest, in_use, thread))
         self._writes.append(task)
         task.add_done_callback(self._writes.remove)
-        task.add_done_callback(lambda _: release())
 
     async def wait_until_ready(self) -> None:
         """Return once the guest may be changed. Raises if its state could not be stored."""
@@ -73,17 +72,23 @@ class CheckpointWriter:
         if (failed := self._failed) is not None:
             await asyncio.shield(self._session.lifecycle.before_closing(self._retry(failed)))
 
-    async def _store(self, state: Unstored, guest: Guest, in_use: ExitStack) -> None:
+    async def _store(
+        self, state: Unstored, guest: Guest, in_use: ExitStack, thread: CallThread
+    ) -> None:
         try:
             with in_use:
                 in_use.callback(self._captured.set)
                 await asyncio.sleep(_DELAY_SECONDS)
                 capture = await self._checkpoints.capture(guest, state.id, state.lineage)
+                if capture.has_memory and guest is self._session.running_guest:
+                    await _warm_up(guest)
             await self._write(state, capture)
         except Exception as error:
             logger.error("A checkpoint was not stored: %s", error)
             if state.id == self._latest:
                 self._failed = state
+        finally:
+            await thread.end()
 
     async def _retry(self, state: Unstored) -> None:
         self._captured.clear()
@@ -99,8 +104,19 @@ class CheckpointWriter:
             self._captured.set()
 
     async def _write(self, state: Unstored, capture: Capture) -> None:
-        await self._checkpoints.write(capture, state.result, first=self._deliveries.pending_write())
-        await in_thread(self._remove_if_deleted, state.lineage)
+        is_wanted = partial(self._begin_write, state.lineage, self._deliveries.pending_write())
+        try:
+            await self._checkpoints.write(capture, state.result, is_wanted=is_wanted)
+        finally:
+            await in_thread(self._remove_if_deleted, state.lineage)
+
+    def _begin_write(self, lineage: str, store_deliveries: Callable[[], None] | None) -> bool:
+        """False after a deletion. If the key is in use again, nothing would remove this write."""
+        if not self._journal.has_lineage(lineage):
+            return False
+        if store_deliveries is not None:
+            store_deliveries()
+        return True
 
     def _remove_if_deleted(self, lineage: str) -> None:
         """Its conversation may have been deleted during the write."""
@@ -108,18 +124,8 @@ class CheckpointWriter:
             retention.delete_if_headless(self._journal.conversation)
 
 
-def holding_up_exit(release: Release) -> Release:
-    """Keep the process from exiting until the claim is released.
-
-    Python waits for a thread that is no daemon, before it runs the handlers that end guests. The
-    thread starts while the code runs, so that the reply does not wait for it.
-    """
-    is_released = threading.Event()
-    thread = threading.Thread(target=is_released.wait, args=[_MAX_EXIT_SECONDS], daemon=False)
-    asyncio.get_running_loop().call_soon(thread.start)
-
-    def release_both() -> None:
-        is_released.set()
-        release()
-
-    return release_both
+async def _warm_up(guest: Guest) -> None:
+    """After a snapshot gVisor maps each page anew, which would double the time of the next call."""
+    # The capture is whole, whatever becomes of the guest now.
+    with suppress(SandboxError, GuestRefused):
+        await guest.ask(WarmUpInterpreter())

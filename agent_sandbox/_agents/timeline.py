@@ -4,8 +4,10 @@ It runs on the core.
 """
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from agent_sandbox._agents.history import History, Mark
@@ -62,6 +64,13 @@ class Access:
     def can_be_recorded(self) -> bool:
         """Whether the conversation will show this call."""
         return self.history.on_mark is not None or self.history.label is not None
+
+    @cached_property
+    def call_id(self) -> str | None:
+        """What is equal only where a framework makes the same call again."""
+        if self.history.call is None or self.history.batch is None or not self.gives_result:
+            return None
+        return hashlib.sha256(ascii((self.history.call, self.summary)).encode()).hexdigest()
 
     def recorded_in(self, marks: Sequence[Mark]) -> str | None:
         """The state that the latest of this sandbox's marks names."""

@@ -60,6 +60,7 @@ class Chain:
     def write(self, checkpoint: Checkpoint, parts: Parts) -> None:
         """Store the parts, and name their trees in `checkpoint`."""
         self._objects.open()
+        self._objects.check_present()
         self._forget_if_deleted()
         with writing_cache(), building():
             if self._is_shared:

@@ -40,6 +40,7 @@ class Checkpoint(BaseModel):
         input_versions: The name of each input that the sandbox has had. One that is stored with a
             scope has the name of its tree.
         notice: A loss that the model has yet to be told of.
+        owed_outputs: The size of each file under /outputs that has yet to reach the host.
     """
 
     model_config = ConfigDict(hide_input_in_errors=True)
@@ -51,6 +52,7 @@ class Checkpoint(BaseModel):
     image: str = ""
     input_versions: dict[str, str] = {}
     notice: str | None = None
+    owed_outputs: dict[str, int] = {}
     state: Sha256 | None = None
     inputs: Sha256 | None = None
     memory: StoredMemory | None = None

@@ -48,8 +48,13 @@ class Pipes(Protocol):
 
 class Call:
     def __init__(
-        self, policy: Policy, live: LiveOutput | None = None, pipes: Pipes | None = None
+        self,
+        policy: Policy,
+        live: LiveOutput | None = None,
+        pipes: Pipes | None = None,
+        after_loss: str = NEXT_CALL_IS_FRESH,
     ) -> None:
+        self._after_loss = after_loss
         self.stream_id: int | None = None
         self._policy = policy
         self._live = live
@@ -207,7 +212,7 @@ class Call:
 
     def _error(self, name: str, message: str) -> ErrorInfo:
         if self._loss_reason is not None:
-            message = f"{message} {NEXT_CALL_IS_FRESH}"
+            message = f"{message} {self._after_loss}"
         return ErrorInfo(name=name, message=message, traceback=self._texts.get("traceback", ""))
 
     def _memory_advice(self) -> str:

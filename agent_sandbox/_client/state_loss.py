@@ -27,6 +27,8 @@ class StateLoss:
     """Holds why a sandbox is not in the state that was expected, until someone is told."""
 
     def __init__(self) -> None:
+        self.next_call = NEXT_CALL_IS_FRESH
+        """What a result that reports a loss says of the call after it."""
         self._pending: str | None = None
         self._notice: str | None = None
         self._reported_guest: object = None

@@ -101,6 +101,14 @@ class Outputs:
         for name, amount in charges.get(str(self._folder), {}).items():
             self._charge(name, amount)
 
+    def owed(self) -> dict[str, int]:
+        """The sizes of the files that the next call is to deliver, for a checkpoint to keep."""
+        return {item.entry.name: item.entry.size for item in self._owed.values()}
+
+    def adopt_owed(self, sizes: dict[str, int]) -> None:
+        """The names are not checked again, so they must be known to come from `owed`."""
+        self._owe([_Item(FileEntry._of(name, size, False)) for name, size in sizes.items()])
+
     def forget_guest(self) -> None:
         """The next guest has other files, and numbers its streams anew."""
         self._owed = {}

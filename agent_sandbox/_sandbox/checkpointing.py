@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._checkpoints.chain import Chain, Parts
 from agent_sandbox._checkpoints.checkpoint import FILES, INPUTS, RESULT, Checkpoint, StoredMemory
 from agent_sandbox._checkpoints.manifest import conditions_of, image_hash, limits_of
+from agent_sandbox._checkpoints.page_trees import Tree
 from agent_sandbox._checkpoints.private import PrivateStore
 from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._client import transfers
@@ -40,6 +41,10 @@ class Capture:
     folder: Path
     snapshot: Snapshot | None = None
 
+    @property
+    def has_memory(self) -> bool:
+        return Capability.SNAPSHOTS in self.parts.template.backend.capabilities
+
     def release(self) -> None:
         if self.snapshot is not None:
             self.snapshot.release()
@@ -58,8 +63,8 @@ class Checkpoints:
             self.conversation = Conversation.named(store._objects, key)
         scratch = new_private_folder()
         session.lifecycle.resources.push_async_callback(in_thread, shutil.rmtree, scratch, True)
-        self.chain = Chain(self.conversation, scratch, is_shared=store is not None)
-        self.chain_lock = asyncio.Lock()
+        self._chain = Chain(self.conversation, scratch, is_shared=store is not None)
+        self._chain_lock = asyncio.Lock()
         self.session = session
 
     async def capture(self, guest: Guest, checkpoint_id: str, lineage: str = "") -> Capture:
@@ -73,12 +78,13 @@ class Checkpoints:
             image=image_hash(session.config.image),
             input_versions=dict(session.inputs.versions),
             notice=session.state_loss.pending_notice,
+            owed_outputs=session.outputs.owed(),
         )
         capture = Capture(checkpoint, Parts(session.lifecycle.template), new_private_folder())
         try:
             was_paused = guest.is_paused
             await self._capture_files(guest, capture)
-            if Capability.SNAPSHOTS in capture.parts.template.backend.capabilities:
+            if capture.has_memory:
                 capture.snapshot = await session.lifecycle.unshared_snapshot(guest)
             if was_paused:
                 await guest.pause()
@@ -92,13 +98,16 @@ class Checkpoints:
         capture: Capture,
         result: Result | None = None,
         *,
-        first: Callable[[], None] | None = None,
+        is_wanted: Callable[[], bool] | None = None,
     ) -> None:
-        """Store a capture, and release it. Never cancel this. `first` is a write to make before."""
+        """Store a capture, and release it. Never cancel this.
+
+        `is_wanted` may block. It is asked once the earlier writes are over.
+        """
         try:
-            async with self.chain_lock:
-                if first is not None:
-                    await in_thread(first)
+            async with self._chain_lock:
+                if is_wanted is not None and not await in_thread(is_wanted):
+                    return
                 await in_thread(self._write, capture, result)
             if self.private is not None:
                 self.private.add(capture.checkpoint, capture.parts.template)
@@ -106,6 +115,13 @@ class Checkpoints:
             capture.release()
         if self.store is not None:
             in_background(self.store._collect_if_due())
+
+    async def build_on(
+        self, trees: Mapping[str, Tree], state: str | None = None, base: Path | None = None
+    ) -> None:
+        """Have the next checkpoint use pages of these trees, and of no others."""
+        async with self._chain_lock:
+            await run_to_completion(in_thread(self._chain.build_on, trees, state, base))
 
     async def _capture_files(self, guest: Guest, capture: Capture) -> None:
         session = self.session
@@ -116,8 +132,10 @@ class Checkpoints:
                 await transfers.pull_files(guest, file, 2 * session.max_transfer_bytes)
                 capture.parts.files[FILES] = capture.folder / FILES
             except FileError as error:
-                # The code can cause this, as with a huge sparse file, so it is no fault to raise.
-                logger.warning("A checkpoint has its files only within its memory: %s", error)
+                # The code can cause this, as with a huge sparse file, so it must not stop a tool.
+                if not capture.has_memory and not capture.checkpoint.lineage:
+                    raise
+                logger.warning("A checkpoint has no separate copy of its files: %s", error)
         if session.inputs.folder is not None:
             capture.parts.inputs = capture.folder / INPUTS
             await session.inputs.link_into(capture.parts.inputs)
@@ -136,7 +154,7 @@ class Checkpoints:
                 conditions=conditions_of(backend),
                 added_input_bytes=capture.snapshot.added_input_bytes,
             )
-        self.chain.write(capture.checkpoint, parts)
+        self._chain.write(capture.checkpoint, parts)
         # A tool's conversation is listed by its first call, and not again once it is deleted.
         if self.store is not None and not capture.checkpoint.lineage:
             self.conversation.register()

@@ -92,7 +92,8 @@ async def _call(
     session.check_open()
     if refusal := await session.gatekeeper.refusal(gate_request):
         return denied_result(refusal, sandbox_id=session.id, scope=session.scope)
-    work = _run(session, Call(policy, live, pipes), request, gate_request, stdin)
+    call = Call(policy, live, pipes, session.state_loss.next_call)
+    work = _run(session, call, request, gate_request, stdin)
     if live is None:
         return await work
     return await _run_with_live_output(work, live)

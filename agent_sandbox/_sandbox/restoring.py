@@ -29,7 +29,7 @@ from agent_sandbox._client import transfers
 from agent_sandbox._client.state_loss import files_only_notice
 from agent_sandbox._config import arguments
 from agent_sandbox._config.inputs import matches
-from agent_sandbox._errors import InvalidArgumentError, SandboxTimeoutError, file_error
+from agent_sandbox._errors import FileError, InvalidArgumentError, SandboxTimeoutError, file_error
 from agent_sandbox._protocol.messages import UnpackFiles
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.checkpointing import Checkpoints, checkpoints_of
@@ -44,11 +44,18 @@ from agent_sandbox._warnings import warn_once
 
 logger = logging.getLogger("agent_sandbox")
 
-_MAX_WRITE_SECONDS = 900
+MAX_WRITE_SECONDS = 900
 _FIRST_POLL_SECONDS = 0.01
 _MAX_POLL_SECONDS = 0.2
 _NOT_VOUCHED_FOR = "this host's key does not vouch for it"
 _REPLACED = "a checkpoint took its place"
+
+
+class FilesRefused(Exception):
+    """A fresh guest could not unpack a checkpoint's files, as when its disk is smaller."""
+
+    def __init__(self, error: FileError) -> None:
+        self.error = error
 
 
 @dataclass(frozen=True)
@@ -83,13 +90,15 @@ async def restore(session: Session, checkpoint_id: object) -> None:
             except Damaged:
                 problem = "That checkpoint is damaged, so it was not restored."
                 raise file_error(errno.EIO, f"{problem} The sandbox is as it was.") from None
+            except FilesRefused as refused:
+                raise refused.error from None
             await session.add_inputs(session.inputs.take_pending())
 
 
 async def wait_for(conversation: Conversation, checkpoint_id: str, seconds: float) -> Found | None:
     """None if the checkpoint was never finished. `seconds` is how long its call may still run."""
     loop = asyncio.get_running_loop()
-    give_up_at = loop.time() + seconds + _MAX_WRITE_SECONDS
+    give_up_at = loop.time() + seconds + MAX_WRITE_SECONDS
     delay = _FIRST_POLL_SECONDS
     while True:
         found, is_coming = await in_thread(_look_for, conversation, checkpoint_id)
@@ -103,6 +112,8 @@ async def wait_for(conversation: Conversation, checkpoint_id: str, seconds: floa
 
 async def restore_found(checkpoints: Checkpoints, found: Found, started_at: float | None) -> None:
     """Raises `Damaged` if not even the files are whole. The live guest is then unharmed.
+
+    It may also raise `FilesRefused`, which leaves no guest.
 
     `started_at` is when the sandbox's lifetime began, if that was not now.
     """
@@ -118,10 +129,17 @@ def _read_result(found: Found) -> Result | None:
     with building() as pin, tempfile.TemporaryDirectory(dir=section("scratch")) as folder:
         reader = Reader(found.conversation, found.checkpoint, found.base(pin))
         path = reader.file(RESULT, Path(folder))
+        if path is None:
+            return None
         try:
-            return None if path is None else Result.model_validate_json(path.read_bytes())
+            result = Result.model_validate_json(path.read_bytes())
         except ValidationError:
             raise Damaged from None
+    if found.is_trusted:
+        return result
+    # An application hands these files to its user, so a forged result must not name any.
+    files = [file.model_copy(update={"host_path": None}) for file in result.files]
+    return result.model_copy(update={"files": files})
 
 
 def _lifetime_start(session: Session) -> float | None:
@@ -199,6 +217,8 @@ class _Restoring:
                 await self._restore_files()
                 notice = files_only_notice(str(unusable))
         self._session.state_loss.set_notice(notice)
+        if self._found.is_trusted:
+            self._session.outputs.adopt_owed(self._checkpoint.owed_outputs)
         await self._continue_chain()
 
     async def _restore_memory(self) -> None:
@@ -233,8 +253,10 @@ class _Restoring:
         try:
             with archive.open("rb") as file:
                 await transfers.push(guest, UnpackFiles(), file)
-        except BaseException:
+        except BaseException as error:
             await guest.close("a checkpoint's files could not be put back")
+            if isinstance(error, FileError):
+                raise FilesRefused(error) from None
             raise
 
     async def _replace_guest(self, snapshot: Snapshot | None) -> None:
@@ -287,9 +309,7 @@ class _Restoring:
         """Only a checkpoint that was read whole, from the same conversation, can be built on."""
         checkpoints = self._checkpoints
         template = self._template
-        async with checkpoints.chain_lock:
-            if template is None or self._found.conversation.id != checkpoints.conversation.id:
-                checkpoints.chain.build_on({}, None, None)
-            else:
-                trees = self._reader.trees
-                checkpoints.chain.build_on(trees, self._checkpoint.state, template.base)
+        if template is None or self._found.conversation.id != checkpoints.conversation.id:
+            await checkpoints.build_on({})
+        else:
+            await checkpoints.build_on(self._reader.trees, self._checkpoint.state, template.base)

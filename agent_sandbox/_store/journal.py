@@ -71,6 +71,14 @@ class Position:
     stored: Versioned
 
 
+class Attempt(NamedTuple):
+    """An earlier try at a call that a framework is making again. Its fields are as in `Step`."""
+
+    parent: str
+    id: str
+    order: int
+
+
 class Step(NamedTuple):
     """Where a call fits.
 
@@ -78,13 +86,13 @@ class Step(NamedTuple):
         parent: The state that it starts from.
         id: The state that it will leave.
         order: Its place in its batch.
-        attempts: The states that earlier attempts at this very call were to leave, and their order.
+        attempts: The earlier attempts at this very call, oldest first.
     """
 
     parent: str
     id: str
     order: int = 0
-    attempts: tuple[tuple[str, int], ...] = ()
+    attempts: tuple[Attempt, ...] = ()
 
 
 class Journal:
@@ -131,7 +139,7 @@ class Journal:
                 break
             earlier = self.call_record(state)
             if earlier is not None and call is not None and earlier.call == call:
-                attempts.append((state, order))
+                attempts.append(Attempt(earlier.parent, state, order))
             else:
                 parent = state
         return Step(parent, state, order, tuple(attempts))
@@ -149,13 +157,14 @@ class Journal:
             return None
         with ExitStack() as undo:
             undo.callback(release)
-            if label is not None:
-                label_name = self._label_name(head.lineage, label)
-                self._objects.write(label_name, head.latest.encode(), durably=False)
             # A request that a client repeats can be refused because its first try succeeded.
             if not self._swap(position.stored, position.heads, head) and not self._shows(head):
                 self._objects.delete([self._call_name(head.latest)])
                 return None
+            # This comes last, so that no label names a record that was taken back.
+            if label is not None:
+                label_name = self._label_name(head.lineage, label)
+                self._objects.write(label_name, head.latest.encode(), durably=False)
             undo.pop_all()
         return release
 

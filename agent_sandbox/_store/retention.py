@@ -54,7 +54,9 @@ def delete_conversation(conversation: Conversation) -> None:
 
 def delete_if_headless(conversation: Conversation) -> None:
     """Remove what a write added to a conversation that was being deleted."""
-    if not any(conversation.objects.list(conversation.name(HEADS))):
+    names = map(_last_part, conversation.objects.list(conversation.name(HEADS)))
+    # A name with a dot is a lock or an unfinished write, which a late worker may have left.
+    if all("." in name for name in names):
         delete_conversation(conversation)
 
 

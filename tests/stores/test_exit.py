@@ -1,9 +1,13 @@
 """What a worker's end costs its conversation."""
 
+import asyncio
 import subprocess
 import sys
+import threading
 
 import pytest
+
+from agent_sandbox._agents.call_thread import CallThread
 
 WORKER = """
 import os, signal, sys, threading
@@ -45,3 +49,28 @@ def test_after_a_kill_the_model_reads_which_call_was_lost(store, worker, make_ch
     assert "'x = 2'" in reply.text
     assert "'x = 1'" not in reply.text
     assert not worker(chat, "x").state_lost
+
+
+def test_a_claim_is_released_though_its_call_was_cancelled_or_outlasted_the_exit():
+    began, may_end, released = (threading.Event() for _ in range(3))
+
+    def claim():
+        began.set()
+        may_end.wait()
+        return released.set
+
+    async def cancel_and_end():
+        before = set(threading.enumerate())
+        thread = CallThread(patience=0.01)
+        for started in set(threading.enumerate()) - before:
+            if started.name == "agent-sandbox-call":
+                started.join()
+        claiming = thread.claim(claim)
+        assert began.wait(60)
+        claiming.cancel()
+        ending = thread.end()
+        may_end.set()
+        await ending
+
+    asyncio.run(cancel_and_end())
+    assert released.is_set()

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,7 +11,11 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import InvalidArgumentError, Store, scope
+from agent_sandbox._checkpoints.page_trees import Tree
+from agent_sandbox._store import retention
 from agent_sandbox._store import store as store_module
+from agent_sandbox._store.journal import Journal, Tool
+from agent_sandbox._store.layout import Conversation
 
 
 def files_in(store, folder=""):
@@ -92,6 +97,59 @@ def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, s
     result = worker(chat, "'x' in globals()")
     assert (result.value, result.state_lost) == ("False", True)
     assert "deleted" in result.render()
+
+
+@pytest.mark.parametrize("begins_again", [False, True])
+@pytest.mark.slow
+def test_a_call_that_is_under_way_at_a_deletion_stores_nothing(
+    make_worker, chat, store, stored, monkeypatch, begins_again
+):
+    def claim_after_deletion(journal, *arguments):
+        if not deletions:
+            deletions.append(retention.delete_conversation(journal.conversation))
+            if begins_again:
+                Journal(journal.conversation, "another").position(Tool("name", "digest", "turn"))
+        return claim(journal, *arguments)
+
+    monkeypatch.setattr(store._objects, "poll_seconds", 3600)
+    first = make_worker()
+    first(chat, "private = 1")
+    first.stop()
+    deletions = []
+    claim = Journal.claim
+    monkeypatch.setattr(Journal, "claim", claim_after_deletion)
+    worker = make_worker()
+    assert worker(chat, "private").value == "1"
+    worker.stop()
+    assert stored("packs") == stored("checkpoints") == []
+    assert bool(files_in(store, "conversations")) == begins_again
+
+
+@pytest.mark.slow
+def test_a_write_that_races_with_a_deletion_damages_no_later_checkpoint(
+    make_worker, make_chat, store, monkeypatch
+):
+    def write_after_deletion(tree, objects, folder):
+        if folder == conversation.folder and not was_deleted.is_set():
+            retention.delete_conversation(conversation)
+            Journal(conversation, "another").position(Tool("name", "digest", "turn"))
+            was_deleted.set()
+        return write(tree, objects, folder)
+
+    conversation = Conversation.named(store._objects, "ann")
+    was_deleted = threading.Event()
+    write = Tree.write
+    monkeypatch.setattr(Tree, "write", write_after_deletion)
+    monkeypatch.setattr(store._objects, "poll_seconds", 3600)
+    chat = make_chat(marks=None)
+    same_pages = "import random; open('a', 'wb').write(random.Random(0).randbytes(20_000_000))"
+    worker = make_worker()
+    worker(chat, same_pages)
+    assert was_deleted.wait(120)
+    worker(chat, f"x = 1; {same_pages}")
+    worker.stop()
+    result = make_worker()(chat, "x")
+    assert (result.value, result.state_lost) == ("1", False)
 
 
 @pytest.mark.empty_store

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_sandbox import FileError, Policy
+from agent_sandbox import FileError, Policy, Sandbox
 from agent_sandbox._checkpoints import compatibility
 from agent_sandbox._store import folder
 
@@ -51,6 +51,16 @@ def test_on_another_processor_or_release_the_files_come_back(
 def test_with_other_limits_the_files_come_back(stopped, make_worker, chat, options):
     policy = Policy(memory_mb=options["policy"].memory_mb, max_processes=64)
     assert_only_files_came_back(make_worker(policy=policy)(chat, READ), "max_processes")
+
+
+@pytest.mark.slow
+def test_files_that_no_longer_fit_do_not_stop_the_conversation(make_worker, chat, options):
+    make_worker()(chat, "open('large', 'wb').write(b'x' * 20_000_000)")
+    worker = make_worker(policy=Policy(memory_mb=options["policy"].memory_mb, disk_mb=16))
+    result = worker(chat, "import os; os.listdir()")
+    assert (result.value, result.state_lost) == ("[]", True)
+    assert "could not be put back" in result.render()
+    assert not worker(chat, "1").state_lost
 
 
 @pytest.mark.slow
@@ -147,3 +157,50 @@ def test_an_image_that_was_removed_from_the_store_is_stored_again(worker, chat, 
     worker(chat, "4")
     worker.stop()
     assert sorted(shared.glob("*/tree")) == records
+
+
+@pytest.mark.slow
+def test_a_checkpoint_outlasts_the_record_of_its_call(stopped, make_worker, chat, stored):
+    """A power cut can empty the record, which is not written durably."""
+    for record in stored("calls"):
+        record.write_bytes(b"")
+    result = make_worker()(chat, READ)
+    assert (result.value, result.state_lost) == ("(1, 'file')", False)
+
+
+@pytest.mark.slow
+def test_a_result_that_the_key_does_not_vouch_for_names_no_file_of_the_host(
+    make_worker, chat, monkeypatch, tmp_path
+):
+    code = "open('/outputs/a', 'w').write('a')"
+    worker = make_worker(outputs=tmp_path / "outputs")
+    first = worker(chat.rewound(0), code, batch="message", call="1")
+    worker.stop()
+    assert first.files[0].host_path
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another-host"))
+    again = make_worker(outputs=tmp_path / "outputs")(
+        chat.rewound(0), code, batch="message", call="1"
+    )
+    assert again.checkpoint == first.checkpoint
+    assert [(file.path, file.host_path) for file in again.files] == [("/outputs/a", None)]
+
+
+@pytest.mark.slow
+def test_a_sandbox_is_not_checkpointed_into_an_empty_mount_point(options, store):
+    location = Path(store.location)
+    options = {name: options[name] for name in ("policy", "image", "backend")}
+    with Sandbox(**options, store=store) as sandbox:
+        sandbox.checkpoint()
+        location.rename(location.with_name("unmounted"))
+        location.mkdir(mode=0o700)
+        with pytest.raises(FileError, match="no longer there"):
+            sandbox.checkpoint()
+    assert not any(location.iterdir())
+
+
+@pytest.mark.only_on("bubblewrap")
+def test_a_checkpoint_with_neither_memory_nor_files_is_refused(make_sandbox):
+    sandbox = make_sandbox()
+    sandbox.run_code("open('huge', 'w').truncate(10**12)")
+    with pytest.raises(FileError):
+        sandbox.checkpoint()

@@ -1,5 +1,6 @@
 """A conversation's policy, inputs and outputs on another worker, and what must not go along."""
 
+import errno
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from agent_sandbox._agents import scope_memory
 from agent_sandbox._agents.narrowing import narrowed, restricted
 from agent_sandbox._agents.routing import child_path
 from agent_sandbox._checkpoints.encoder import zstd
-from agent_sandbox._files import staging
+from agent_sandbox._files import exports, staging
 from agent_sandbox._files.input_updates import InputsDoNotFit
 
 LIST = "import os; sorted(os.listdir('/inputs'))"
@@ -227,3 +228,20 @@ def test_an_input_that_did_not_fit_is_added_in_a_later_turn(
         assert "as it was before" in worker.reply(chat, read).text
     with scope(key):
         assert worker(chat, read).value == "'second'"
+
+
+@pytest.mark.slow
+def test_outputs_that_are_owed_are_delivered_by_the_next_worker(
+    make_worker, chat, tmp_path, monkeypatch
+):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    outputs = tmp_path / "outputs"
+    with monkeypatch.context() as patch:
+        patch.setattr(exports, "pending_file", no_space)
+        first = make_worker(outputs=outputs)(chat, "open('/outputs/a', 'w').write('owed')")
+    assert [file.host_path for file in first.files] == [None]
+    result = make_worker(outputs=outputs)(chat, "1")
+    assert [file.host_path for file in result.files] == [outputs / "a"]
+    assert (outputs / "a").read_text() == "owed"

@@ -102,6 +102,33 @@ def test_the_calls_of_one_message_build_on_each_other_and_run_once(make_worker, 
 
 
 @pytest.mark.slow
+def test_a_call_that_is_made_again_starts_where_its_first_attempt_did(make_worker, chat, stored):
+    first = make_worker()
+    first(chat, "x = 1")
+    first(chat, "x = 2", on_mark=None)
+    attempt = first(chat.rewound(1), "x", batch="message", call="1")
+    first.stop()
+    (checkpoint,) = (path for path in stored("checkpoints") if path.name == attempt.checkpoint)
+    checkpoint.unlink()
+    reply = make_worker().reply(chat, "x", batch="message", call="1")
+    assert reply.result.value == "2"
+    assert "earlier attempt" in reply.text
+
+
+@pytest.mark.slow
+def test_a_call_that_its_pool_ends_names_no_checkpoint(make_worker, chat):
+    def stop_at_the_call(event):
+        if event["event"] == "call":
+            stopping.start()
+
+    worker = make_worker(audit=stop_at_the_call)
+    stopping = threading.Thread(target=worker.stop)
+    result = worker(chat, "import time; time.sleep(50)")
+    stopping.join()
+    assert (result.status, result.checkpoint) == ("lost", None)
+
+
+@pytest.mark.slow
 def test_workers_without_a_history_take_turns(make_worker, make_chat):
     chat = make_chat(marks=None)
     values = []
@@ -221,3 +248,15 @@ def test_a_key_inside_a_scope_without_one_is_not_stored(make_worker, make_chat, 
         with scope(), scope("researcher"):
             assert worker(make_chat(thread=None), COUNT).value == "1"
     assert store.conversations() == []
+
+
+@pytest.mark.slow
+def test_warming_up_after_a_checkpoint_changes_nothing_that_the_code_sees(make_worker, make_chat):
+    look = "import sys; _, sorted(globals()), sys._getframe().f_code.co_filename"
+    seen = []
+    for worker in (make_worker(), make_worker(store=None)):
+        chat = make_chat()
+        worker(chat, "21")
+        seen.append(worker(chat, look).value)
+    assert seen[0] == seen[1]
+    assert seen[0].startswith("(21, ")
