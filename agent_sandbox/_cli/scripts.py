@@ -85,5 +85,5 @@ def add_as_input(script: Path, inputs: list[Path], policy: Policy) -> str:
 
 
 def _head(script: Path) -> str:
-    with host_files(f"read {script}"), script.open(errors="replace", encoding="utf-8") as file:
+    with host_files(f"read {script}"), script.open(errors="replace", encoding="utf-8-sig") as file:
         return file.read(MIB // 16)
