@@ -14,16 +14,18 @@ from agent_sandbox._errors import (
     SandboxError,
     SandboxLostError,
     SandboxTimeoutError,
+    ToolError,
 )
 from agent_sandbox._gate import Allow, Ask, Deny, GateRequest
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy, Secret
-from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result
+from agent_sandbox._result import Display, ErrorInfo, OutputChunk, OutputFile, Result, ToolCall
 from agent_sandbox._sandbox.process import Process
 from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._store.store import Store
 
 if _typing.TYPE_CHECKING:
+    from agent_sandbox._agents.current import acurrent_sandbox, current_sandbox
     from agent_sandbox._agents.scope import Scope, scope
     from agent_sandbox._pool.pool import Pool, PoolStats, default_pool
     from agent_sandbox._rendering.counting import count_tokens
@@ -58,7 +60,11 @@ __all__ = [
     "Scope",
     "Secret",
     "Store",
+    "ToolCall",
+    "ToolError",
+    "acurrent_sandbox",
     "count_tokens",
+    "current_sandbox",
     "default_pool",
     "scope",
     "truncate",
@@ -69,6 +75,8 @@ _IMPORTED_AT_FIRST_USE = {
     "Pool": "agent_sandbox._pool.pool",
     "PoolStats": "agent_sandbox._pool.pool",
     "Scope": "agent_sandbox._agents.scope",
+    "acurrent_sandbox": "agent_sandbox._agents.current",
+    "current_sandbox": "agent_sandbox._agents.current",
     "count_tokens": "agent_sandbox._rendering.counting",
     "default_pool": "agent_sandbox._pool.pool",
     "scope": "agent_sandbox._agents.scope",

@@ -8,9 +8,9 @@ import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from agent_sandbox import _gevent
 from agent_sandbox._errors import raise_if_out_of_files
@@ -25,8 +25,24 @@ _loop_lock = threading.Lock()
 # A forked child keeps these for ever: closing one would alter the epoll set of the parent.
 _parents_loops: list[asyncio.AbstractEventLoop | None] = []
 _background: set[asyncio.Task[Any]] = set()
-_on_caller: contextvars.ContextVar[Callable[[_Job], Awaitable[Any]]]
-_on_caller = contextvars.ContextVar("agent_sandbox.caller")
+_find_caller: contextvars.ContextVar["FindCaller"] = contextvars.ContextVar("agent_sandbox.caller")
+
+
+class WaitingCaller(NamedTuple):
+    """The thread or the task that waits for work on the core.
+
+    Attributes:
+        submit: From the core, runs a callback there.
+        context: The one in which it made the call.
+        loop: Its event loop, if it awaits the call.
+    """
+
+    submit: Callable[[_Job], Awaitable[Any]]
+    context: contextvars.Context
+    loop: asyncio.AbstractEventLoop | None
+
+
+FindCaller = Callable[[], AbstractAsyncContextManager[WaitingCaller]]
 
 
 class NoMoreThreads(RuntimeError):
@@ -60,7 +76,8 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         jobs.put(partial(run_into, outcome, partial(_call_and_wait, job)))
         return asyncio.wrap_future(outcome)
 
-    with _PortalCall(work, on_this_thread, lambda: jobs.put(None)) as call:
+    caller = WaitingCaller(on_this_thread, contextvars.copy_context(), None)
+    with _PortalCall(work, caller, lambda: jobs.put(None)) as call:
         while job := _next_job(jobs):
             job()
         return call.result()
@@ -81,7 +98,7 @@ async def arun(work: Coroutine[Any, Any, T]) -> T:
             loop.call_soon_threadsafe(ended.set)
 
     ended = asyncio.Event()
-    with _PortalCall(work, on_this_loop, signal_end) as call:
+    with _PortalCall(work, WaitingCaller(on_this_loop, context, loop), signal_end) as call:
         await ended.wait()
         return call.result()
 
@@ -91,12 +108,27 @@ async def call_on_caller(callback: Callable[..., Any], *arguments: object) -> An
     job = partial(callback, *arguments)
     if asyncio.get_running_loop() is not _loop:
         return await _call_and_await(job)
-    return await _on_caller.get()(job)
+    async with caller_present() as caller:
+        return await caller.submit(job)
 
 
-def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """From the core, start a task that outlives the call, and holds none of its context."""
-    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+def caller_present() -> AbstractAsyncContextManager[WaitingCaller]:
+    """On the core: whoever waits for this work. A paused call has nobody, so then this waits."""
+    return _find_caller.get()()
+
+
+def with_changing_caller(work: Coroutine[Any, Any, T], find_caller: FindCaller) -> asyncio.Task[T]:
+    """From the core, start work that one caller may leave and another take up."""
+    context = contextvars.copy_context()
+    context.run(_find_caller.set, find_caller)
+    return in_background(work, context)
+
+
+def in_background(
+    work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+) -> asyncio.Task[T]:
+    """From the core, start a task that outlives the call. By default it has none of its context."""
+    task = asyncio.get_running_loop().create_task(work, context=context or contextvars.Context())
     _background.add(task)
     task.add_done_callback(_background.discard)
     task.add_done_callback(_mark_exception_retrieved)
@@ -142,11 +174,11 @@ class _PortalCall(Generic[T]):
     def __init__(
         self,
         work: Coroutine[Any, Any, T],
-        on_caller: Callable[[_Job], Awaitable[Any]],
+        caller: WaitingCaller,
         on_end: Callable[[], object],
     ) -> None:
         self._work = work
-        self._on_caller = on_caller
+        self._caller = caller
         self._on_end = on_end
         self._loop = core_loop()
         self._ended = False
@@ -169,7 +201,7 @@ class _PortalCall(Generic[T]):
 
     def _start(self) -> None:
         # This runs in a copy of the caller's context, so the caller never sees the value.
-        _on_caller.set(self._on_caller)
+        _find_caller.set(lambda: nullcontext(self._caller))
         self.task = self._loop.create_task(self._work)
         self.task.add_done_callback(self._end)
 

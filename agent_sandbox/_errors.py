@@ -8,6 +8,7 @@ SandboxError
 ├── SandboxLostError          ConnectionError
 ├── SandboxTimeoutError       TimeoutError
 ├── DeniedError               PermissionError
+├── ToolError
 └── FileError                 OSError, or the subclass that fits its errno
 """
 
@@ -60,6 +61,10 @@ class SandboxTimeoutError(SandboxError, TimeoutError):
 
 class DeniedError(SandboxError, PermissionError):
     """The gate refused an operation that returns no Result."""
+
+
+class ToolError(SandboxError):
+    """Raise this in a host tool, and the code gets a `ToolError` with only its message."""
 
 
 class FileError(SandboxError, OSError):

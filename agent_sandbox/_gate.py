@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -9,13 +10,15 @@ class GateRequest:
     """An operation that is about to happen.
 
     Attributes:
-        kind: "code", "exec", "spawn", "write" or "remove".
+        kind: "code", "exec", "spawn", "write", "remove" or "tool".
         code: The code, or the command as bash would read it.
         language: The language of `code`.
         path: The file's absolute path in the guest, or the folder that a command runs in.
         stdin: What a command will read.
         env: The environment variables that a command is given besides the sandbox's.
         scope: The scopes' keys and the agents' names, from the outermost to the caller.
+        tool: The name of the host tool that the code calls.
+        arguments: The arguments that it was given, by name, and checked.
     """
 
     kind: str
@@ -25,6 +28,8 @@ class GateRequest:
     stdin: str | bytes | None = None
     env: Mapping[str, str] | None = None
     scope: tuple[str, ...] = ()
+    tool: str | None = None
+    arguments: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -57,6 +57,23 @@ class OutputFile(_Frozen):
     host_path: Path | None = None
 
 
+class ToolCall(_Frozen):
+    """A call that the code made of one of the application's tools.
+
+    Attributes:
+        name: The tool's name.
+        arguments: What the code passed, by name. Bytes are only counted, and the text is cut at
+            about 16,000 characters.
+        status: `"ok"`, `"error"`, `"denied"` or `"timeout"`.
+        duration: How long the tool ran, in seconds.
+    """
+
+    name: str
+    arguments: dict[str, Any] = {}
+    status: str = "ok"
+    duration: float = 0.0
+
+
 class OutputChunk(str):
     """A piece of live output, as passed to `on_output`. It is a `str` with one more attribute.
 
@@ -101,6 +118,7 @@ class Result(_Frozen):
             end of the output are kept.
         notes: Messages from the sandbox itself, such as why a file was not copied.
         checkpoint: The id of the state after this call, where a tool keeps the sandbox in a store.
+        tool_calls: The code's calls of the application's tools, in the order that they began.
     """
 
     status: str = "ok"
@@ -120,6 +138,7 @@ class Result(_Frozen):
     dropped_bytes: int = 0
     notes: list[str] = []
     checkpoint: str | None = None
+    tool_calls: list[ToolCall] = []
 
     @property
     def ok(self) -> bool:

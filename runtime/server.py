@@ -19,6 +19,7 @@ from .calls.commands import Commands
 from .calls.interpreters import Interpreters
 from .calls.languages import LANGUAGES
 from .calls.reports import Reporter
+from .calls.tools import Tools
 from .calls.transcripts import Transcripts
 from .confinement import programs
 from .confinement.seccomp import forbid_user_namespaces
@@ -47,8 +48,9 @@ class Server:
         self._processes = Processes()
         self._processes.environment |= PIP_ENVIRONMENT
         self._reporter = Reporter(self._processes)
-        self._interpreters = Interpreters(self._processes, self._reporter)
-        self._commands = Commands(self._processes, self._reporter)
+        self._tools = Tools()
+        self._interpreters = Interpreters(self._processes, self._reporter, self._tools)
+        self._commands = Commands(self._processes, self._reporter, self._tools)
         self._volumes = Volumes(are_drives=own_kernel)
         self._inputs = Inputs(self._volumes, self._interpreters)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -72,6 +74,8 @@ class Server:
         add(messages.WarmUpInterpreter, self._warm_up_interpreter)
         add(messages.Configure, self._configure)
         add(messages.Reconfigure, self._reconfigure)
+        add(messages.Provide, self._provide)
+        add(messages.ServeTools, self._tools.serve)
         add(messages.CheckIdle, self._check_idle)
         add(messages.CheckJobs, self._check_jobs)
         add(messages.RelieveMemory, self._relieve_memory)
@@ -82,7 +86,7 @@ class Server:
         add(messages.Kill, self._commands.kill)
         add(messages.Connect, _connect)
         add(messages.ReadFile, operations.read)
-        add(messages.WriteFile, operations.write)
+        add(messages.WriteFile, self._write)
         add(messages.ListFolder, operations.list_folder)
         add(messages.MakeFolder, operations.make_folder)
         add(messages.Remove, operations.remove)
@@ -153,7 +157,21 @@ class Server:
         wanted = settings.env
         if settings.network is not None:
             wanted = self._network.configure(settings.network) | wanted
+        return self._set_variables(wanted)
+
+    async def _provide(self, stream: Stream, request: messages.Provide) -> None:
+        if request.tools or self._tools.folder is not None:
+            await self._tools.define(request.tools)
+        self._interpreters.provide(self._set_variables(request.env))
+        stream.write_reply(request, Done())
+
+    def _set_variables(self, wanted: dict[str, str]) -> dict[str, str]:
+        """Returns those that have changed."""
         environment = self._processes.environment
+        if self._tools.folder is not None:
+            folders = (environment | wanted).get("PYTHONPATH", "").split(":")
+            folders = [folder for folder in folders if folder not in ("", self._tools.folder)]
+            wanted = wanted | {"PYTHONPATH": ":".join([*folders, self._tools.folder])}
         changed = {name: value for name, value in wanted.items() if environment.get(name) != value}
         environment |= changed
         return changed
@@ -170,6 +188,11 @@ class Server:
             self._disk_mb = disk_mb
             system.mount_writable(disk_mb)
             self._reporter.watch_new_mount()
+
+    async def _write(self, stream: Stream, request: messages.WriteFile) -> None:
+        await operations.write(stream, request)
+        if request.is_delivered:
+            self._reporter.ignore_output(request.path)
 
     async def _unpack(self, stream: Stream, request: messages.UnpackFiles) -> None:
         await archives.unpack(stream, request)

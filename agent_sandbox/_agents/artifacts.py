@@ -7,9 +7,11 @@ from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from agent_sandbox._result import Display, Result
+from agent_sandbox._rendering.values import recorded
+from agent_sandbox._result import Display, Result, ToolCall
 
 MAX_TEXT_BYTES = 64 * 1024
+MAX_ARGUMENT_CHARACTERS = 16 * 1024
 MAX_IMAGE_BYTES = 256 * 1024
 _IMAGES = ("image/png", "image/jpeg")
 _GAP = b"\n[...]\n"
@@ -51,7 +53,8 @@ def _shortened(result: Result) -> Result:
     sizes = {name: _size(text) for name, text in texts.items()}
     shares = _shares(sizes)
     displays = _fitting(result.displays, MAX_TEXT_BYTES - sum(shares.values()))
-    if shares == sizes and len(displays) == len(result.displays):
+    tool_calls = _with_few_arguments(result.tool_calls)
+    if shares == sizes and len(displays) == len(result.displays) and tool_calls is None:
         return result
     cut = {name: _cut(texts[name], shares[name]) for name in texts if shares[name] < sizes[name]}
     # The other fields repeat parts of `text`, so their losses are not added up.
@@ -61,10 +64,22 @@ def _shortened(result: Result) -> Result:
         parts = {name: cut[name] for name in cut if name not in changes}
         changes["error"] = error.model_copy(update=parts)
     changes["dropped_bytes"] = result.dropped_bytes + dropped
+    if tool_calls is not None:
+        changes["tool_calls"] = tool_calls
     if left_out := len(result.displays) - len(displays):
         note = f"{left_out} of {len(result.displays)} displays were too large to store."
         changes |= {"displays": displays, "notes": [*result.notes, note]}
     return result.model_copy(update=changes)
+
+
+def _with_few_arguments(calls: list[ToolCall]) -> list[ToolCall] | None:
+    """None if they are small enough as they are."""
+    if sum(len(str(call.arguments)) for call in calls) <= MAX_ARGUMENT_CHARACTERS:
+        return None
+    share = MAX_ARGUMENT_CHARACTERS // len(calls)
+    return [
+        call.model_copy(update={"arguments": recorded(call.arguments, share)}) for call in calls
+    ]
 
 
 def _size(text: str) -> int:

@@ -4,11 +4,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from agent_sandbox._agents import inheritance, own_sandboxes, parents
+from agent_sandbox._agents.additions import Additions, pass_to_all
 from agent_sandbox._agents.call_inputs import add_stored_inputs, update_inputs
 from agent_sandbox._agents.history import History
-from agent_sandbox._agents.narrowing import EffectivePolicy, narrowed, without_secret_values
+from agent_sandbox._agents.lease_requests import lease_request, store_of
+from agent_sandbox._agents.loans import Loan
+from agent_sandbox._agents.narrowing import (
+    LIMITS_ON_TOOLS,
+    EffectivePolicy,
+    narrowed,
+    restricted,
+)
 from agent_sandbox._agents.routing import (
     AgentFacts,
     CallFacts,
@@ -25,13 +34,18 @@ from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import run
-from agent_sandbox._errors import DeniedError
+from agent_sandbox._client.capture import OnOutput
+from agent_sandbox._errors import DeniedError, InvalidArgumentError
 from agent_sandbox._gate import Allow, Decision, Deny, GateRequest
 from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import LeaseRequest
-from agent_sandbox._result import Result
+from agent_sandbox._result import OutputChunk, Result
+from agent_sandbox._sandbox.execution import start_and_set_up
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
+from agent_sandbox._sandbox.provisions import Provisions
+from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._sandbox.states import State
 from agent_sandbox._store.store import Store
 from agent_sandbox._warnings import warn_once
 
@@ -39,7 +53,6 @@ if TYPE_CHECKING:
     from agent_sandbox._agents.stored_scopes import Settings
 
 T = TypeVar("T")
-_Use = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 _AUDITED_RUN_ID_LENGTH = 16
 _PROBLEMS: dict[Problem, str] = {
@@ -65,7 +78,32 @@ class CallContext:
         self.tool = tool
         self.caller = caller
         self.entry = current_entry() or fallback_entry
-        self.actor = _actor(self.entry.keys if self.entry else (), caller)
+        self.actor = _actor(self._keys, caller)
+        self.lease: Lease | None = None
+        """That of its latest use of a sandbox."""
+        self._is_top = caller.run is None or caller.run.is_top
+        self._given_sandbox = (self.entry.own_sandbox if self.entry else None) or tool.own_sandbox
+        self._scopes = {entry.scope for entry in self.entry.outwards()} if self.entry else set()
+        additions = tool.additions.then(self.entry.additions) if self.entry else tool.additions
+        configs = [tool.sandbox]
+        if self._given_sandbox is not None and self._is_top:
+            configs.append(self._given_sandbox._session.config)
+            additions = Additions.of(configs[-1]).then(additions)
+        self._on_output = additions.on_output
+        gates = tuple(config.gate for config in configs if config.gate is not None)
+        self.provisions = Provisions(
+            tool.sandbox.policy, additions.env, additions.setup, additions.tools, gates
+        )
+        """Its policy is the one in force only once the sandbox has been borrowed."""
+
+    @property
+    def on_output(self) -> OnOutput | None:
+        # Whoever resumes a paused program may listen, though its first caller did not.
+        return self._pass_on if self._on_output or self.provisions.ask else None
+
+    def stream_to(self, callback: OnOutput) -> None:
+        """Pass the output to a framework's own channel too, in the caller's context."""
+        self._on_output += (callback,)
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -100,24 +138,55 @@ class CallContext:
         self, work: Callable[[Session], Awaitable[T]], change: str | None = None
     ) -> T:
         """On the core, do something in the caller's sandbox. `change` describes what it changes."""
-        async with self._borrow(change, gives_result=False) as (lease, use):
-            outcome: T = await use(partial(work, lease.session))
-        return outcome
+        return await self._use(self._route(), lambda loan: work(loan.session), change)
 
     async def call(self, work: Callable[[Session], Awaitable[Result]], code: str) -> Result:
         """Like `perform`, for work that gives a Result, which the enclosing scopes then list."""
-        async with self._borrow(code, gives_result=True) as (lease, use):
-            result: Result = await use(partial(work, lease.session))
+
+        async def work_and_send_back(loan: Loan) -> Result:
+            result = await work(loan.session)
+            await inheritance.send_outputs_back(loan.session, result)
+            return result
+
+        result = await self._use(self._route(), work_and_send_back, code, gives_result=True)
         changes: dict[str, object] = {"scope": self.path}
-        if lease.close_after_use:
+        if self.lease is not None and self.lease.close_after_use:
             changes["output_path"] = None
         return self.record(result.model_copy(update=changes))
 
+    async def lend(self) -> Sandbox:
+        """The caller's sandbox, started, for the application."""
+        key = self._route()
+        if key.kind == "call":
+            raise InvalidArgumentError(
+                "A call here would get a temporary sandbox. Ask for the current one from a tool "
+                "of a running agent, or inside `with scope():`."
+            )
+        loan = await self._use(key, _started)
+        return self._own_sandbox(key) or Sandbox._with(loan)
+
     def record(self, result: Result) -> Result:
-        if self.entry is not None:
-            for scope in {entry.scope for entry in self.entry.outwards()}:
-                scope._record(result)
+        for scope in self._scopes:
+            scope._record(result)
         return result
+
+    def is_continued_by(self, other: "CallContext") -> bool:
+        """Whether a call there may resume a program that began here."""
+        return (self.tool.digest, self.path) == (other.tool.digest, other.path)
+
+    def continue_as(self, other: "CallContext") -> None:
+        """For a paused program: its tools, its output and its result are now that caller's."""
+        own = self.provisions
+        limits = {name: getattr(own.policy, name) for name in LIMITS_ON_TOOLS}
+        policy = restricted(other._policy(None), limits).policy
+        own.policy = own.policy.model_copy(update={name: getattr(policy, name) for name in limits})
+        own.tools = other.provisions.tools
+        own.gates = other.provisions.gates
+        self._scopes = other._scopes
+        self._on_output = other._on_output
+
+    def _pass_on(self, chunk: OutputChunk) -> object:
+        return pass_to_all(self._on_output, chunk)
 
     @property
     def _gatekeeper(self) -> Gatekeeper:
@@ -131,28 +200,102 @@ class CallContext:
     def _store(self) -> Store | None:
         return store_of(self.tool, self.entry)
 
-    @asynccontextmanager
-    async def _borrow(
-        self, summary: str | None, *, gives_result: bool
-    ) -> AsyncIterator[tuple[Lease, _Use]]:
-        """Yields the lease, and what runs work in it once it is in the conversation's state."""
+    @property
+    def _keys(self) -> tuple[str, ...]:
+        return self.entry.keys if self.entry else ()
+
+    async def _use(
+        self,
+        key: SandboxKey,
+        work: Callable[[Loan], Awaitable[T]],
+        summary: str | None = None,
+        *,
+        gives_result: bool = False,
+    ) -> T:
+        """Run work in the key's sandbox, once that is in the conversation's state."""
         if self._policy_is_lost:
             raise DeniedError(f"Denied: {_POLICY_LOST}")
-        key = self._route()
         stored = await self._stored_settings()
         policy = self._policy(stored)
-        request = self._lease_request(key, policy, stored)
+        request = lease_request(self.tool, self.caller, self.entry, key, policy, stored)
         access = self._access(key, policy, request.generation, summary, gives_result)
-        async with self.tool.pool._leases.borrow(request) as lease:
+        async with self._borrow(key, request, policy) as lease:
+            session = lease.session
+            timeline = timeline_of(lease, key, self.caller, self._store)
+            agent = self.caller.path[-1] if self.caller.path else ""
+            leases = self.tool.pool._leases
+            loan = Loan(leases, lease, timeline, access, self.provisions, agent, self._keys)
+            if summary is None and session.interpreter_lock.is_held_for_caller():
+                return await work(loan)
+            session.interpreter_lock.refuse_own_tool()
+            if (paused := session.interpreter_lock.paused_program) is not None:
+                await paused.abandon()
+            may_inherit = session.state is State.NEW and session.state_loss.pending is None
+
+            async def prepare() -> None:
+                if self.tool.inherits and may_inherit and session.state is State.NEW:
+                    await self._inherit(session, access)
+                await self._update_inputs(lease, request, policy, stored)
+                self._note_use(key, loan)
+
+            return await timeline.run(access, prepare, partial(work, loan))
+
+    @asynccontextmanager
+    async def _borrow(
+        self, key: SandboxKey, request: LeaseRequest, policy: EffectivePolicy
+    ) -> AsyncIterator[Lease]:
+        leases = self.tool.pool._leases
+        own = self._own_sandbox(key)
+        outputs = request.config.outputs
+        sink = request.config.audit
+        if own is None:
+            self.provisions.policy = policy.policy
+            borrowing = leases.borrow(request)
+        else:
+            config = own._session.config
+            self.provisions.policy = await own_sandboxes.policy_for_call(own._session, policy)
+            outputs = outputs or config.outputs
+            sink = config.audit or sink
+            borrowing = leases.hold(own_sandboxes.lease_of(own._session))
+        async with borrowing as lease:
+            self.lease = lease
             try:
-                with lease.session.audit_log.used_by(self.actor, request.config.audit):
-                    lease.session.set_outputs_folder(request.config.outputs)
-                    timeline = timeline_of(lease, key, self.caller, self._store)
-                    prepare = partial(self._update_inputs, lease, request, policy, stored)
-                    yield lease, partial(timeline.run, access, prepare)
+                with lease.session.audit_log.used_by(self.actor, sink):
+                    lease.session.set_outputs_folder(outputs)
+                    yield lease
             finally:
-                if self._holder_is_gone(key):
+                if own is None and self._holder_is_gone(key):
                     lease.close_after_use = True
+
+    def _own_sandbox(self, key: SandboxKey) -> Sandbox | None:
+        return self._given_sandbox if self._is_top and key.kind != "call" else None
+
+    def _note_use(self, key: SandboxKey, loan: Loan) -> None:
+        if self.caller.run is not None:
+            parents.note_use(self.caller.run, loan)
+        if self._is_top:
+            for scope in self._scopes:
+                scope._note_use(loan, self._own_sandbox(key))
+
+    async def _inherit(self, session: Session, access: Access) -> None:
+        if self.caller.run is None or access.recorded_in(access.history.marks) is not None:
+            return
+        parent = parents.latest_loan(self.caller)
+        name = parents.top_agent_before(self.caller)
+        if parent is None and name is not None:
+            parent = await self._loan_of_top_agent(name)
+        if parent is not None:
+            await inheritance.inherit(session, access.policy, self._keys, parent)
+
+    async def _loan_of_top_agent(self, name: str) -> Loan | None:
+        """For one that has made no call in this run, and may have an earlier turn's sandbox."""
+        thread = self.caller.thread
+        context = CallContext(self.tool, Caller(path=(name,), thread=thread), self.entry)
+        context._scopes = set()
+        key = route(context._facts()._replace(agent=AgentFacts(name, "", thread))).key
+        if key.kind == "run" and context._given_sandbox is None:
+            return None
+        return await context._use(key, _started)
 
     async def _stored_settings(self) -> "Settings | None":
         store = self._store
@@ -237,56 +380,6 @@ class CallContext:
             conversation_is_taken=holder is not agent_run and holder.is_active,
         )
 
-    def _lease_request(
-        self, key: SandboxKey, policy: EffectivePolicy, stored: "Settings | None"
-    ) -> LeaseRequest:
-        entry = self.entry
-        own = self.tool.sandbox
-        inputs = own.inputs
-        outputs = own.outputs
-        if stored is not None:
-            inputs = {name: inputs[name] for name in inputs if name not in stored.stored_inputs}
-        if (scopes := stored or entry) is not None:
-            inputs = inputs | scopes.inputs
-            # The tool's folder is common to all users, so it never stands in for a lost one.
-            if scopes.outputs is not None or scopes.outputs_are_lost:
-                outputs = scopes.outputs
-        # The tool asks the gate itself, because only the tool can pause for approval.
-        config = replace(
-            own,
-            policy=policy.policy,
-            inputs=policy.visible_inputs(inputs),
-            outputs=outputs,
-            gate=None,
-            store=self._store,
-        )
-        # A key holds nothing of a secret's value, yet tools whose values differ must not share.
-        secrets = own.policy.secrets
-        request = LeaseRequest(
-            key=(key, secrets, config.store and config.store.location),
-            config=config,
-            policy=without_secret_values(policy),
-            loss_key=(key.loss_key(), secrets),
-            outlives_groups=not key.is_held_by_scope,
-            # To a model, a tool of the same name in a later turn is the same tool.
-            family=(key.scope, key.kind, key.holder, self.tool.name),
-            role=(key.loss_key(), self.caller.path[-1:], self.tool.name) if secrets else None,
-            made_at=self.tool.made_at,
-        )
-        agent_run = self.caller.run
-        if agent_run is not None:
-            request.holder = agent_run
-            request.generation = agent_run.invocation_id
-            request.loss_reason = agent_run.loss_reason
-            agent_run.loss_reason = None
-            if key.kind == "run":
-                request.groups = (agent_run.group,)
-        if entry is not None:
-            request.generation = entry.id
-            request.groups += entry.groups
-            request.keep_alive = entry.records
-        return request
-
     async def _update_inputs(
         self,
         lease: Lease,
@@ -312,8 +405,10 @@ class CallContext:
         return self.entry is not None and self.entry.has_ended()
 
 
-def store_of(tool: ToolConfig, entry: ScopeEntry | None) -> Store | None:
-    return (entry.store if entry else None) or tool.sandbox.store
+async def _started(loan: Loan) -> Loan:
+    if not loan.session.interpreter_lock.is_held_for_caller():
+        await start_and_set_up(loan.session, loan.provisions)
+    return loan
 
 
 def _actor(keys: tuple[str, ...], caller: Caller) -> Actor:

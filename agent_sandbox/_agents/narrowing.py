@@ -54,7 +54,12 @@ RULES: dict[str, Callable[[Any, Any], Any]] = {
     "allow_programs": _in_both,
     # No list of globs says "matches both of these", so EffectivePolicy applies every list.
     "visible_inputs": lambda outer, inner: inner,
+    "allow_tools": _in_both,
+    "max_tool_calls": min,
+    "tool_timeout": min,
 }
+LIMITS_ON_TOOLS = ("allow_tools", "max_tool_calls", "tool_timeout")
+"""The host applies these to each call, so they can change while a sandbox lives on."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,8 @@ def _policy_of(fields: dict[str, Any]) -> Policy:
 def without_secret_values(effective: EffectivePolicy) -> object:
     """Equal for two policies if one sandbox can serve both, since no guest holds those values."""
     fields = set_fields(effective.policy)
+    for name in LIMITS_ON_TOOLS:
+        fields.pop(name, None)
     given = fields.pop("secrets", {})
     uses = {name: (secret.hosts, secret.header.lower()) for name, secret in given.items()}
     masked_hosts = {secret.hosts for secret in secrets.including_withheld(given)}

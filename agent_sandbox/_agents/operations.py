@@ -52,10 +52,17 @@ async def execute(
         decision = Approved()
 
     async def work(session: Session) -> Result:
-        seconds = session.config.policy.timeout
+        seconds = context.provisions.policy.timeout
         if timeout is not None and timeout > 0:
             seconds = min(timeout, seconds)
-        return await exec_command(session, command, env=env, timeout=seconds)
+        return await exec_command(
+            session,
+            command,
+            env=env,
+            timeout=seconds,
+            on_output=context.on_output,
+            provisions=context.provisions,
+        )
 
     return await call_if_allowed(context, request, decision, work)
 

@@ -3,12 +3,14 @@
 from typing import Annotated, cast, get_args
 
 from agent_sandbox._agents.routing import Per
-from agent_sandbox._config.options import CommonOptions, Option
+from agent_sandbox._client.capture import OnOutput
+from agent_sandbox._config.options import Option, SandboxOptions
 from agent_sandbox._pool.pool import Pool
 from agent_sandbox._rendering.counting import Model
+from agent_sandbox._sandbox.sandbox import Sandbox
 
 
-class SlotOptions(CommonOptions, total=False):
+class SlotOptions(SandboxOptions, total=False):
     """The options that every integration takes."""
 
     pool: Annotated[
@@ -16,6 +18,16 @@ class SlotOptions(CommonOptions, total=False):
     ]
     per: Annotated[
         Per, Option("agent", 'Whether each "agent", each "call" or each "scope" has a sandbox.')
+    ]
+    on_output: Annotated[
+        OnOutput | None, Option(None, "A function that gets each `OutputChunk` as the code runs.")
+    ]
+    sandbox: Annotated[
+        Sandbox | None,
+        Option(None, "Your own sandbox, for the top agent. It stays yours to close."),
+    ]
+    inherit: Annotated[
+        bool, Option(False, "Whether a sub-agent starts from a copy of its parent's sandbox.")
     ]
 
 
@@ -36,6 +48,7 @@ class ToolOptions(TextOptions, total=False):
     description: Annotated[
         str | None, Option(None, "What the model reads of the tool. By default it is generated.")
     ]
+    instructions: Annotated[str | None, Option(None, "Text to add to the description.")]
 
 
 _DEFAULTS = {
@@ -47,7 +60,7 @@ def with_defaults(options: SlotOptions) -> ToolOptions:
     return cast(ToolOptions, {**_DEFAULTS, **options})
 
 
-def sandbox_options(options: SlotOptions) -> CommonOptions:
+def sandbox_options(options: SlotOptions) -> SandboxOptions:
     """Only the options that are passed on to the sandbox."""
-    names = CommonOptions.__annotations__
-    return cast(CommonOptions, {name: value for name, value in options.items() if name in names})
+    names = SandboxOptions.__annotations__
+    return cast(SandboxOptions, {name: value for name, value in options.items() if name in names})

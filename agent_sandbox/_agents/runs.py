@@ -39,6 +39,8 @@ class Run:
         """For each step, the calls that a replay of the step must not make again."""
         self.loss_reason: str | None = None
         """Why an earlier sandbox, which its model will expect, is gone."""
+        self.latest_loan: object = None
+        """The sandbox of its latest call, from which another agent may inherit."""
         self._resume_token: Hashable = None
 
     @property

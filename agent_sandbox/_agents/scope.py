@@ -5,19 +5,22 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from agent_sandbox._agents import scope_memory, tool_stores
+from agent_sandbox._agents.additions import Additions
 from agent_sandbox._agents.narrowing import EffectivePolicy, narrowed
 from agent_sandbox._agents.routing import ScopePath, child_path, is_keyed, scope_keys
 from agent_sandbox._agents.runs import Run
 from agent_sandbox._agents.scope_memory import ScopeConfig
+from agent_sandbox._agents.tool_config import checked_sandbox
 from agent_sandbox._bridge import arun, run
-from agent_sandbox._config.arguments import StrPath
+from agent_sandbox._client.capture import OnOutput
+from agent_sandbox._config.arguments import StrPath, callback
 from agent_sandbox._config.inputs import Inputs, NamedInputs
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import InvalidArgumentError
@@ -25,6 +28,8 @@ from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._pool.leases import close_group
 from agent_sandbox._pool.request import Group
 from agent_sandbox._result import Result
+from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._store.store import Store
 
 logger = logging.getLogger("agent_sandbox")
@@ -60,6 +65,10 @@ class ScopeEntry:
         self.stored: dict[str, asyncio.Task[Any]] = {}
         """By a store's location, the exchange of this turn's settings with that store."""
         self.given = scope._config
+        self.additions: Additions = scope._additions
+        self.own_sandbox: Sandbox | None = scope._own_sandbox
+        self.descriptions: dict[object, str] = {}
+        """For each tool whose description has been read in this entry, that description."""
 
         own = replace(scope._config, given_in=dict.fromkeys(scope._config.inputs, self.id))
         if outer is not None and outer.path == self.path:
@@ -103,6 +112,9 @@ class ScopeEntry:
         return has_settings and (self.store is not None or bool(tool_stores.in_use()))
 
     def _inherit(self, outer: "ScopeEntry") -> None:
+        self.additions = outer.additions.then(self.additions)
+        if outer.path == self.path:
+            self.own_sandbox = self.own_sandbox or outer.own_sandbox
         self.groups += outer.groups
         self.records += outer.records
         self.inputs = outer.inputs | self.inputs
@@ -127,8 +139,19 @@ class Scope:
         key: The name of the conversation, or None for a scope that ends on exit.
     """
 
-    def __init__(self, key: str | None, config: ScopeConfig, store: Store | None = None) -> None:
+    def __init__(
+        self,
+        key: str | None,
+        config: ScopeConfig,
+        store: Store | None = None,
+        additions: Additions | None = None,
+        own_sandbox: Sandbox | None = None,
+    ) -> None:
         self.key = key
+        self._additions = additions or Additions()
+        self._own_sandbox = own_sandbox
+        self._latest_handle: Handle | None = None
+        self._sandbox = own_sandbox
         self._store = store
         self._config = config
         self._open_entries: list[ScopeEntry] = []
@@ -142,6 +165,17 @@ class Scope:
         """The latest results of tools inside this scope, oldest first: up to 100, or 64 MiB."""
         with self._lock:
             return list(self._results)
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """The sandbox that the top agent last used inside this scope. The pool still owns it."""
+        with self._lock:
+            handle = self._latest_handle
+            if handle is None:
+                return self._sandbox
+            if self._sandbox is None or self._sandbox._session is not handle.session:
+                self._sandbox = Sandbox._with(handle)
+            return self._sandbox
 
     def close(self) -> None:
         """End the sandboxes inside this scope, and forget its policy, inputs and outputs.
@@ -215,6 +249,11 @@ class Scope:
         outer = _current.get()
         return child_path(outer.path if outer else (), self.key, "never entered")
 
+    def _note_use(self, handle: Handle, own_sandbox: Sandbox | None) -> None:
+        with self._lock:
+            self._latest_handle = handle
+            self._sandbox = own_sandbox or self._sandbox
+
     def _record(self, result: Result) -> None:
         with self._lock:
             self._results.append(result)
@@ -233,6 +272,11 @@ def scope(
     inputs: Inputs | None = None,
     outputs: StrPath | None = None,
     store: Store | StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    setup: str | None = None,
+    tools: Iterable[object] | None = None,
+    on_output: OnOutput | None = None,
+    sandbox: Sandbox | None = None,
 ) -> Scope:
     """Keep the sandboxes of the tools that are called inside apart from all others.
 
@@ -244,6 +288,12 @@ def scope(
         inputs: Files to show under /inputs, besides those of the enclosing scopes and the tools.
         outputs: A host folder that replaces that of the enclosing scopes and the tools.
         store: A `Store` or its location. It replaces that of the enclosing scopes and the tools.
+        env: Environment variables, besides theirs. A later turn inherits none of the arguments
+            from here on.
+        setup: Python source that each new interpreter runs, after theirs.
+        tools: Host tools that the code may call, besides theirs.
+        on_output: A function that gets each `OutputChunk` as code runs.
+        sandbox: Your own sandbox, for the top agent. It stays yours to close.
 
     Returns:
         A context manager, for `with` or `async with`.
@@ -254,9 +304,13 @@ def scope(
     """
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")
-    checked = SandboxConfig.of(policy, inputs=inputs, outputs=outputs, store=store)
+    checked = SandboxConfig.of(
+        policy, inputs=inputs, outputs=outputs, store=store, env=env, setup=setup, tools=tools
+    )
     policies = () if policy is None else (policy,)
-    return Scope(key, ScopeConfig(policies, checked.inputs, checked.outputs), checked.store)
+    config = ScopeConfig(policies, checked.inputs, checked.outputs)
+    additions = Additions.of(checked, callback("on_output", on_output))
+    return Scope(key, config, checked.store, additions, checked_sandbox(sandbox))
 
 
 async def _store_turn(entry: ScopeEntry) -> None:
@@ -288,6 +342,7 @@ def _size(result: Result) -> int:
     if result.error:
         texts += [result.error.message, result.error.traceback]
     texts += [file.path for file in result.files]
+    texts += [str(call.arguments) for call in result.tool_calls]
     text_bytes = sum(len(text) * (1 if text.isascii() else 4) for text in texts)
     display_bytes = sum(len(display.data) for display in result.displays)
     return text_bytes + display_bytes + _BYTES_PER_OUTPUT_FILE * len(result.files)

@@ -48,6 +48,7 @@ class Access:
         invocation: The id of the run.
         summary: What it does, for a model to read. None if it changes nothing.
         gives_result: Whether its outcome is a Result.
+        is_applications: Whether it is the application's, and goes on from the live state.
     """
 
     history: History
@@ -59,6 +60,7 @@ class Access:
     policy: EffectivePolicy
     summary: str | None
     gives_result: bool
+    is_applications: bool = False
 
     @property
     def can_be_recorded(self) -> bool:
@@ -100,7 +102,7 @@ class Timeline:
         self.lease = lease
         self._lock = asyncio.Lock()
         self._calls = 0
-        self._is_empty = True
+        self._is_empty = not lease.is_detached
         self._marked = START
         """The state after the latest call that the conversation could record."""
         self._latest: Access | None = None
@@ -150,7 +152,10 @@ class Timeline:
 
     async def _tell(self, recorded: str) -> None:
         session = self.lease.session
-        if recorded == START:
+        if recorded == START and self.lease.is_detached:
+            # The application's own sandbox is never emptied.
+            session.state_loss.set_notice(_AHEAD)
+        elif recorded == START:
             await session.start_over(
                 REWOUND, inputs=(session.inputs.folder, session.inputs.versions)
             )
@@ -168,7 +173,8 @@ class Timeline:
 
 def note_hand_off(lease: Lease, access: Access) -> None:
     """Call this before the first call in a sandbox."""
-    if any(mark.agent != access.agent for mark in access.history.marks):
+    has_others = any(mark.agent != access.agent for mark in access.history.marks)
+    if has_others and not lease.session.is_inherited:
         lease.session.notices.append(_NEW_FOR_THIS_AGENT)
 
 

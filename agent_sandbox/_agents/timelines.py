@@ -32,7 +32,7 @@ def _new_timeline(
     lease: Lease, key: SandboxKey, caller: Caller, store: Store | None
 ) -> "Timeline | StoredTimeline":
     name = stored_name(key, caller.thread, caller.durable_id)
-    if store is None or name is None:
+    if store is None or name is None or lease.is_detached:
         return Timeline(lease)
     # A program without a store does not pay for this import.
     from agent_sandbox._agents.stored_timeline import StoredTimeline

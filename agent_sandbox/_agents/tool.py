@@ -8,11 +8,13 @@ from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, Field, create_model
 
+from agent_sandbox._agents import pauses
 from agent_sandbox._agents.approvals import Edited
 from agent_sandbox._agents.call_context import CallContext
-from agent_sandbox._agents.description import describe
+from agent_sandbox._agents.description import Description
 from agent_sandbox._agents.operations import call_if_allowed
 from agent_sandbox._agents.options import ToolOptions, with_defaults
+from agent_sandbox._agents.pauses import Paused, Program
 from agent_sandbox._agents.replies import Presenter, Reply, failure
 from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.scope import ScopeEntry
@@ -60,6 +62,43 @@ class Call:
         result = await arun(self._carry_out(decision))
         return await self.tool.presenter.apresent(result, images=images)
 
+    def start(self, decision: Decision, *, images: bool = True) -> Reply | Paused:
+        """Like `finish`, for a caller that can ask a person about the code's calls of tools."""
+        return self._present(run(self._start(decision)), images)
+
+    async def astart(self, decision: Decision, *, images: bool = True) -> Reply | Paused:
+        return await self._apresent(await arun(self._start(decision)), images)
+
+    def resume(
+        self, token: object, answer: object, calls_made: object, *, images: bool = True
+    ) -> Reply | Paused:
+        """Go on with the program that an earlier attempt at this call left paused.
+
+        It never starts the code again. If the program is gone, the reply has `calls_made`.
+        """
+        return self._present(run(pauses.resume(self.context, token, answer, calls_made)), images)
+
+    async def aresume(
+        self, token: object, answer: object, calls_made: object, *, images: bool = True
+    ) -> Reply | Paused:
+        outcome = await arun(pauses.resume(self.context, token, answer, calls_made))
+        return await self._apresent(outcome, images)
+
+    def _present(self, outcome: Result | Paused, images: bool) -> Reply | Paused:
+        if isinstance(outcome, Paused):
+            return outcome
+        return self.tool.presenter.present(outcome, images=images)
+
+    async def _apresent(self, outcome: Result | Paused, images: bool) -> Reply | Paused:
+        if isinstance(outcome, Paused):
+            return outcome
+        return await self.tool.presenter.apresent(outcome, images=images)
+
+    async def _start(self, decision: Decision) -> Result | Paused:
+        if not self.context.provisions.tools:
+            return await self._carry_out(decision)
+        return await Program(self.context).start(self._carry_out(decision))
+
     async def _carry_out(self, decision: Decision) -> Result:
         if not isinstance(decision, Edited):
             return await call_if_allowed(self.context, self.request, decision, self._run)
@@ -83,7 +122,17 @@ class Call:
         return replace(edited, notes=(note,))
 
     async def _run(self, session: Session) -> Result:
-        result = await run_code(session, self.request.code or "", self.request.language or "")
+        context = self.context
+        result = await run_code(
+            session,
+            self.request.code or "",
+            self.request.language or "",
+            timeout=context.provisions.policy.timeout,
+            on_output=context.on_output,
+            provisions=context.provisions,
+        )
+        if context.caller.run is not None:
+            result.notes.extend(self.tool.descriptions.notes_for(context.entry, session))
         result.notes.extend(self.notes)
         return result
 
@@ -98,10 +147,10 @@ class CodeTool:
                 f"name must be up to 64 letters, digits, '_' or '-', not {self.name!r}."
             )
         self.config = ToolConfig(self.name, policy, options)
-        if given["description"] is None:
-            self.description = describe(self.config)
-        else:
-            self.description = of_type("description", given["description"], str)
+        description = _optional_text("description", given["description"])
+        instructions = _optional_text("instructions", given["instructions"])
+        self.descriptions = Description(self.config, description, instructions)
+        self.description = self.descriptions.outside_scopes
         self.languages = self.config.sandbox.image.languages
         self.has_gate = self.config.sandbox.gate is not None
         self.wants_images = given["images"]
@@ -150,3 +199,7 @@ class CodeTool:
             f'and optionally "language": {choices}.'
         )
         return failure("InvalidArguments", text, context.path)
+
+
+def _optional_text(name: str, value: str | None) -> str | None:
+    return None if value is None else of_type(name, value, str)

@@ -8,23 +8,39 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from agent_sandbox._agents import tool_stores
+from agent_sandbox._agents.additions import Additions
 from agent_sandbox._agents.options import SlotOptions, sandbox_options, with_defaults
 from agent_sandbox._agents.routing import Per
-from agent_sandbox._config.arguments import of_type
+from agent_sandbox._config.arguments import callback, of_type
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._policy import Policy
 from agent_sandbox._pool.pool import Pool, default_pool
+from agent_sandbox._sandbox.sandbox import Sandbox
 
 
 class ToolConfig:
     def __init__(self, name: str, policy: Policy | None, options: SlotOptions) -> None:
         given = with_defaults(options)
         self.name = name
-        self.sandbox = SandboxConfig.of(policy, **sandbox_options(options))
+        self.own_sandbox = checked_sandbox(given["sandbox"])
+        passed_on = sandbox_options(options)
+        if self.own_sandbox is not None:
+            # One description serves all agents, so by default their sandboxes are alike.
+            own = self.own_sandbox._session.config
+            policy = own.policy if policy is None else policy
+            passed_on["image"] = passed_on.get("image") or own.image
+            passed_on.setdefault("backend", own.backend)
+        self.sandbox = SandboxConfig.of(policy, **passed_on)
+        self.additions = Additions.of(self.sandbox, callback("on_output", given["on_output"]))
+        self.inherits = of_type("inherit", given["inherit"], bool)
         self.per = given["per"]
         if self.per not in get_args(Per):
             raise InvalidArgumentError(f"per must be 'agent', 'call' or 'scope', not {self.per!r}.")
+        if self.per != "agent" and self.inherits:
+            raise InvalidArgumentError("inherit=True needs per='agent'.")
+        if self.per == "call" and self.own_sandbox is not None:
+            raise InvalidArgumentError("A tool with per='call' takes no `sandbox`.")
         self._pool = given["pool"]
         if self._pool is not None:
             of_type("pool", self._pool, Pool)
@@ -42,18 +58,25 @@ class ToolConfig:
         return self
 
 
+def checked_sandbox(given: Sandbox | None) -> Sandbox | None:
+    return None if given is None else of_type("sandbox", given, Sandbox)
+
+
 def config_digest(config: SandboxConfig) -> str:
     """Equal for equal options in any process, so a tool that is made again finds its sandboxes.
 
     Nothing is derived from a secret's value, which a dump of a policy leaves out.
     """
-    described = {
+    described: dict[str, object] = {
         "policy": config.policy.model_dump(),
         "image": config.image,
         "backend": config.backend,
         "inputs": config.inputs,
         "outputs": config.outputs,
     }
+    # A tool's functions may be made anew for each request, so only their names count.
+    additions = {"env": config.env, "setup": config.setup, "tools": sorted(config.tools)}
+    described |= {name: value for name, value in additions.items() if value}
     text = json.dumps(described, sort_keys=True, default=_to_json)
     return hashlib.sha256(text.encode()).hexdigest()
 

@@ -71,6 +71,11 @@ class AuditLog:
         """Whether a `start` was recorded that has no `end` yet."""
         return self in _logs_with_guest
 
+    @property
+    def current_scope(self) -> tuple[str, ...]:
+        """The path of scopes and agents that this task's events are attributed to."""
+        return (self._current_client() or self._background_client()).actor.scope
+
     async def record(self, event: str, **fields: object) -> None:
         """Write an event and wait for it. After a FileError, the action must not go ahead."""
         if self.is_on:
@@ -130,6 +135,9 @@ class AuditLog:
             return None
         self.note_caller()
         operation = Operation(self._current_client() or self._background_client())
+        if event == "tool" and (call := self._current_operation()) is not None:
+            operation.slot.parent = call.slot
+            fields["call"] = call.id
         try:
             await self._dispatcher.confirm(self._send(event, fields, operation, opens_span=True))
         except BaseException as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._policy import Policy, effective_disk_mb
+from agent_sandbox._rendering.values import recorded
 from agent_sandbox._result import Result
 
 Event = dict[str, Any]
@@ -55,8 +56,7 @@ def new_event(
     }
     for name, value in fields.items():
         if value is not None:
-            # Code is never truncated, or padding could hide what it does.
-            event[name] = _escape_surrogates(value) if name == "code" else _truncate(value)
+            event[name] = _bounded(name, value)
     return event
 
 
@@ -72,6 +72,8 @@ def request_fields(request: GateRequest) -> Event:
         "path": request.path,
         "env": sorted(request.env) if request.env else None,
         "stdin_bytes": None if stdin is None else len(stdin),
+        "tool": request.tool,
+        "arguments": request.arguments,
     }
 
 
@@ -92,6 +94,13 @@ def policy_fields(policy: Policy) -> Event:
         name: sorted(value) if isinstance(value, Mapping) else value for name, value in policy
     }
     return limits | {"disk_mb": effective_disk_mb(policy)}
+
+
+def _bounded(name: str, value: Any) -> object:
+    if name == "code":
+        # Code is never truncated, or padding could hide what it does.
+        return _escape_surrogates(value)
+    return recorded(value) if name == "arguments" else _truncate(value)
 
 
 def _truncate(value: object) -> object:

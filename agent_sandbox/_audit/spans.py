@@ -15,7 +15,7 @@ logger = logging.getLogger("agent_sandbox")
 WORKER_KEY = "spans"
 _SETTING = "AGENT_SANDBOX_OTEL"
 # Traces often go to another company, so what a user or a model wrote stays out unless asked for.
-_CONTENT = {"code", "path", "host_path", "files", "reason", "problem"}
+_CONTENT = {"code", "arguments", "path", "host_path", "files", "reason", "problem"}
 _NOT_ATTRIBUTES = {"time", "event"}
 
 
@@ -24,6 +24,7 @@ class SpanSlot:
     """Holds an operation's open span. Only the spans' worker thread touches it."""
 
     span: Any = None
+    parent: "SpanSlot | None" = None
 
 
 def are_enabled() -> bool:
@@ -68,6 +69,8 @@ def _emit(event: Event, parent: Any, slot: SpanSlot | None, opens_span: bool) ->
         if event["status"] != "ok":
             span.set_status(trace.StatusCode.ERROR, event["status"])
     else:
+        if slot is not None and slot.parent is not None:
+            parent = slot.parent.span or parent
         span = trace.get_tracer("agent_sandbox").start_span(
             f"agent_sandbox.{event['event']}",
             trace.set_span_in_context(operation_span or parent or trace.INVALID_SPAN),

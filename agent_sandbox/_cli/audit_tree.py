@@ -18,9 +18,10 @@ _FIELDS = {
     "call": (("kind", "language", "code"), {"timeout"}),
     "result": (("status", "error", "problem"), {"output_chars", "state_lost", "files"}),
     "transfer": (("kind", "path"), {"count"}),
-    "gate": (("decision", "kind", "code", "path", "reason"), {"language"}),
-    "approval": (("kind", "code"), {"language"}),
-    "denial": (("kind", "method", "host", "code", "path", "reason"), {"language"}),
+    "tool": (("tool",), {"call"}),
+    "gate": (("decision", "kind", "tool", "code", "path", "reason"), {"language"}),
+    "approval": (("kind", "tool", "code"), {"language"}),
+    "denial": (("kind", "tool", "method", "host", "code", "path", "reason"), {"language"}),
     "request": (("method", "host", "path"), set()),
     "limit": (("limit", "value"), set()),
     "torn": ((), {"sha256"}),
@@ -63,13 +64,14 @@ class Tree:
             return
         if kind == "gate" and event.get("decision") != "ask" and not self._full:
             return  # The call or the denial that follows shows the decision.
-        parent = operation or self._group_of(event)
+        call = self._operations.get(str(event.get("call")))
+        parent = operation or call or self._group_of(event)
         node = _Node(self._label(event, parent))
         parent.children.append(node)
         if self._full and "code" in event:
             node.code = str(event["code"]).split("\n")
         node.sandbox = event.get("sandbox")
-        may_open = kind in ("call", "transfer") or kind not in _FIELDS
+        may_open = kind in ("call", "transfer", "tool") or kind not in _FIELDS
         if may_open and event.get("operation") and not operation:
             self._operations[event["operation"]] = node
             node.awaits_result = True

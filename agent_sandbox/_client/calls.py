@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Protocol
 
 from agent_sandbox._client.capture import Capture, LiveOutput, StreamName
-from agent_sandbox._client.deadlines import DeadlineMissed, deadline
+from agent_sandbox._client.clock import Clock
+from agent_sandbox._client.deadlines import DeadlineMissed
 from agent_sandbox._client.guest import Guest, as_reply
 from agent_sandbox._client.listings import FileEntry, Listing
 from agent_sandbox._client.state_loss import NEXT_CALL_IS_FRESH, describe_loss
@@ -56,6 +57,7 @@ class Call:
     ) -> None:
         self._after_loss = after_loss
         self.stream_id: int | None = None
+        self.clock = Clock()
         self._policy = policy
         self._live = live
         self._pipes = pipes
@@ -74,6 +76,10 @@ class Call:
     @property
     def memory_ran_out(self) -> bool:
         return self._ended.memory_ran_out
+
+    @property
+    def lacks_setup(self) -> bool:
+        return self._ended.lacks_setup
 
     @property
     def changed_outputs(self) -> list[FileEntry]:
@@ -132,7 +138,7 @@ class Call:
                 stream.write(Kind.DATA, stdin)
             stream.write(Kind.DATA, b"")
         try:
-            async with deadline(self._timeout + _GRACE_SECONDS):
+            async with self.clock.deadline(self._timeout + _GRACE_SECONDS):
                 self._ended = await self._read_to_the_end(stream)
         except DeadlineMissed:
             self._ended = CallEnded(timed_out=True)

@@ -5,7 +5,7 @@ To add an option, declare it here, and give `SandboxConfig` a field for its chec
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import (
@@ -27,6 +27,7 @@ from agent_sandbox._config.arguments import StrPath
 from agent_sandbox._config.inputs import Inputs, NamedInputs, named_inputs
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._gate import Gate
+from agent_sandbox._host_tools.definition import Tools
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Policy
 from agent_sandbox._store.store import Store
@@ -64,6 +65,16 @@ class _EnvOption(TypedDict, total=False):
     env: Annotated[Mapping[str, str] | None, Option(None, "Environment variables for the code.")]
 
 
+class _CodeOptions(TypedDict, total=False):
+    setup: Annotated[
+        str | None, Option(None, "Python source that each new interpreter runs before any call.")
+    ]
+    tools: Annotated[
+        Iterable[object] | None,
+        Option(None, "Functions, or a framework's tools, that the code may call on the host."),
+    ]
+
+
 class _OversightOptions(TypedDict, total=False):
     gate: Annotated[
         Gate | None, Option(None, "A function that allows or denies each operation beforehand.")
@@ -80,12 +91,8 @@ class _StoreOption(TypedDict, total=False):
     ]
 
 
-class CommonOptions(_FileOptions, _OversightOptions, _StoreOption):
-    """The options that a tool takes too."""
-
-
-class SandboxOptions(_FileOptions, _EnvOption, _OversightOptions, _StoreOption):
-    """All of a sandbox's options."""
+class SandboxOptions(_FileOptions, _EnvOption, _OversightOptions, _StoreOption, _CodeOptions):
+    """All of a sandbox's options. A tool takes them too."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,8 @@ class SandboxConfig:
     gate: Gate | None
     audit: Sink | None
     store: Store | None
+    setup: tuple[str, ...]
+    tools: Tools
 
     @classmethod
     def of(cls, policy: Policy | None = None, **options: Unpack[SandboxOptions]) -> Self:
@@ -116,6 +125,8 @@ class SandboxConfig:
             gate=arguments.callback("gate", options.get("gate")),
             audit=_audit_sink(options.get("audit")),
             store=_store(options.get("store")),
+            setup=_setup(options.get("setup")),
+            tools=_tools(options.get("tools")),
         )
 
 
@@ -174,6 +185,19 @@ def _outputs_folder(outputs: StrPath | None) -> Path | None:
 
 def _store(store: Store | StrPath | None) -> Store | None:
     return store if store is None or isinstance(store, Store) else Store(store)
+
+
+def _setup(source: str | None) -> tuple[str, ...]:
+    return () if source is None else (arguments.of_type("setup", source, str),)
+
+
+def _tools(given: object) -> Tools:
+    if given is None:
+        return {}
+    # A program without tools does not pay for this import.
+    from agent_sandbox._host_tools.collection import host_tools
+
+    return host_tools(given)
 
 
 def _audit_sink(audit: Audit | None) -> Sink | None:

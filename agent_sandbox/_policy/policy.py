@@ -106,6 +106,10 @@ class Policy(BaseModel):
         allow_programs: The names or full paths of the only programs that the guest may run. None
             allows all. It does not restrict what code in an interpreter can do.
         visible_inputs: Glob patterns for the names of the inputs that the sandbox sees.
+        allow_tools: The names of the only host tools that the code may call. None allows all that
+            it is given.
+        max_tool_calls: How many calls of host tools the code may make in one call.
+        tool_timeout: Seconds that one call of a host tool may take.
 
     Raises:
         pydantic.ValidationError: A field is unknown, or its value is invalid.
@@ -140,6 +144,9 @@ class Policy(BaseModel):
     allow_install: tuple[Annotated[str, _checked_by(parse_entry)], ...] = ()
     allow_programs: tuple[Annotated[str, _checked_by(_check_program)], ...] | None = None
     visible_inputs: tuple[str, ...] = ("*",)
+    allow_tools: tuple[str, ...] | None = None
+    max_tool_calls: int = Field(default=1000, ge=0, strict=True)
+    tool_timeout: _Seconds = 60
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

@@ -59,7 +59,7 @@ class Leases:
         self.is_closed = False
         self._max_live = max_live
         self._suspend_after = suspend_after
-        self._idle_timeout = idle_timeout
+        self.idle_timeout = idle_timeout
         self._suspender = Suspender()
         self._keys = KeyTable()
         self._all: set[Lease] = set()
@@ -76,7 +76,12 @@ class Leases:
     @asynccontextmanager
     async def borrow(self, request: LeaseRequest) -> AsyncIterator[Lease]:
         """Lend the key's sandbox for one call. It gets its inputs through `Lease.inputs`."""
-        lease = await self._take(request, WAIT_SECONDS)
+        async with self.hold(await self._take(request, WAIT_SECONDS)) as lease:
+            yield lease
+
+    @asynccontextmanager
+    async def hold(self, lease: Lease) -> AsyncIterator[Lease]:
+        """Borrow a sandbox that has been found already."""
         lease.borrowers += 1
         try:
             with lease.session.activity:
@@ -84,7 +89,7 @@ class Leases:
         finally:
             lease.borrowers -= 1
             self._changed.set()
-            if not lease.borrowers:
+            if not lease.borrowers and not lease.is_detached:
                 await self._after_last_borrower(lease)
 
     async def acquire(self, config: SandboxConfig, timeout: float) -> Session:
@@ -228,7 +233,7 @@ class Leases:
         has_failed = True
         try:
             if await lease.jobs.delays_suspension(
-                is_eviction=is_eviction, idle_timeout=self._idle_timeout
+                is_eviction=is_eviction, idle_timeout=self.idle_timeout
             ):
                 has_failed = False
                 return
@@ -263,10 +268,10 @@ class Leases:
         idle = lease.session.activity.idle_seconds
         delays = []
         if not lease.is_detached:
-            if idle >= self._idle_timeout:
-                lease.close(f"it was idle for {self._idle_timeout:g} s")
+            if idle >= self.idle_timeout:
+                lease.close(f"it was idle for {self.idle_timeout:g} s")
                 return
-            delays.append(self._idle_timeout - idle)
+            delays.append(self.idle_timeout - idle)
         if self._suspend_after is not None:
             if idle >= self._suspend_after:
                 self._start_suspending(lease, is_eviction=False)

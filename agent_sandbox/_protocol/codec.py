@@ -15,6 +15,7 @@ from typing import (
     Any,
     ClassVar,
     Literal,
+    Self,
     TypeVar,
     Union,
     dataclass_transform,
@@ -82,6 +83,9 @@ class Message:
 
     def __init__(self, **fields: object) -> None:
         self.__dict__.update(fields)
+
+    def replace(self, **changes: object) -> Self:
+        return type(self)(**self.__dict__ | changes)
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):

@@ -159,6 +159,21 @@ class Reconfigure(Request[Configured]):
     settings: GuestSettings
 
 
+class ToolDefinition(Message):
+    """What the code sees of one of the application's tools."""
+
+    name: str
+    parameters: list[str]
+    doc: str
+
+
+class Provide(Request[Done]):
+    """Give the calls from now on these variables, and these tools in place of the earlier ones."""
+
+    env: dict[str, str]
+    tools: list[ToolDefinition]
+
+
 # Housekeeping, which the application did not ask for.
 
 
@@ -216,12 +231,19 @@ class CallEnded(ToHost):
     memory_ran_out: bool = False
     """Some process was killed for memory, though perhaps not the call's own."""
     output_path: TranscriptPath | None = None
+    lacks_setup: bool = False
+    """Nothing ran, because the call needs a setup that this new interpreter has not had."""
 
 
 class RunCode(Request[CallEnded]):
     language: str
     code: str
     timeout: float
+    tools: int | None = None
+    """The stream of its `ServeTools`."""
+    setup_id: str | None = None
+    """Names the application's own code, which each interpreter runs only until it succeeds."""
+    needs_setup: bool = False
 
 
 class Command(Message):
@@ -234,12 +256,38 @@ class Command(Message):
 class Exec(Request[CallEnded]):
     command: Command
     timeout: float
+    tools: int | None = None
+    """The stream of its `ServeTools`."""
 
 
 class ReportOutputsAgain(Request[Done]):
     """Have the next call list the files that these calls listed, since nobody read that."""
 
     streams: list[int]
+
+
+# The application's tools. The host opens a stream for them before a call, and closes it after.
+
+
+class ServeTools(Request[Done]):
+    """Never completed. The guest sends any number of `CallTool` on this stream."""
+
+
+class CallTool(ToHost):
+    """The BLOB frames before this are the arguments, as JSON: a list and an object in a list."""
+
+    id: Size
+    name: Annotated[str, max_length(MAX_NAME_LENGTH, "a name that no tool has")]
+
+
+class ToolReturned(ToGuest):
+    """The DATA frames after this are the tool's result as a pickle, or the words for a failure."""
+
+    id: int
+    has_failed: bool
+    size: int
+    stopped_seconds: float
+    """For how long the call's clock has stood still so far."""
 
 
 # Background processes and forwarded ports, whose streams stay open for as long as they last.
@@ -288,6 +336,8 @@ class ReadFile(Request[Done]):
 class WriteFile(Request[Done]):
     path: str
     executable: bool = False
+    is_delivered: bool = False
+    """The host has this output already, so no call is to report it."""
 
 
 class ListFolder(Request[Done]):

@@ -4,6 +4,7 @@ import asyncio
 import shlex
 from collections.abc import Coroutine
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from agent_sandbox._audit.events import request_fields, result_fields
@@ -15,6 +16,8 @@ from agent_sandbox._config.source import language_named, plain_code
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._protocol.messages import Command, Exec, RunCode
 from agent_sandbox._result import ErrorInfo, Result
+from agent_sandbox._sandbox import preparing
+from agent_sandbox._sandbox.provisions import Provisions
 from agent_sandbox._sandbox.session import Session
 
 
@@ -26,6 +29,7 @@ async def run_code(
     timeout: float | None = None,
     on_output: OnOutput | None = None,
     pipes: Pipes | None = None,
+    provisions: Provisions | None = None,
 ) -> Result:
     languages = session.config.image.languages
     code = arguments.of_type("code", code, str)
@@ -33,7 +37,8 @@ async def run_code(
     seconds = arguments.seconds(timeout, session.config.policy.timeout)
     request = RunCode(language=language, code=code, timeout=seconds)
     gate_request = GateRequest("code", code=code, language=language, scope=session.scope)
-    return await _call(session, request, gate_request, None, on_output, pipes)
+    execution = _Execution(session, provisions, pipes)
+    return await execution.call(request, gate_request, on_output)
 
 
 async def exec_command(
@@ -46,13 +51,15 @@ async def exec_command(
     timeout: float | None = None,
     on_output: OnOutput | None = None,
     pipes: Pipes | None = None,
+    provisions: Provisions | None = None,
 ) -> Result:
     checked = checked_command(session, command, cwd, env)
     content = b"" if stdin is None else arguments.content("stdin", stdin)
     seconds = arguments.seconds(timeout, session.config.policy.timeout)
     request = Exec(command=checked, timeout=seconds)
     gate_request = gate_request_for(session, "exec", checked, stdin)
-    return await _call(session, request, gate_request, content, on_output, pipes)
+    execution = _Execution(session, provisions, pipes, content)
+    return await execution.call(request, gate_request, on_output)
 
 
 def checked_command(session: Session, command: object, cwd: object, env: object) -> Command:
@@ -77,26 +84,108 @@ def denied_result(reason: str, *, sandbox_id: str = "", scope: tuple[str, ...] =
     return Result(status="denied", error=error, exit_code=None, sandbox_id=sandbox_id, scope=scope)
 
 
-async def _call(
-    session: Session,
-    request: RunCode | Exec,
-    gate_request: GateRequest,
-    stdin: bytes | None,
-    on_output: OnOutput | None,
-    pipes: Pipes | None,
-) -> Result:
-    policy = session.config.policy
-    live = None
-    if on_output is not None:
-        live = LiveOutput(arguments.callback("on_output", on_output), policy.max_output_bytes)
-    session.check_open()
-    if refusal := await session.gatekeeper.refusal(gate_request):
-        return denied_result(refusal, sandbox_id=session.id, scope=session.scope)
-    call = Call(policy, live, pipes, session.state_loss.next_call)
-    work = _run(session, call, request, gate_request, stdin)
-    if live is None:
-        return await work
-    return await _run_with_live_output(work, live)
+async def start_and_set_up(session: Session, provisions: Provisions | None = None) -> None:
+    with session.activity:
+        await _Execution(session, provisions).prepare(await session.guest(), has_lock=False)
+
+
+class _Execution:
+    def __init__(
+        self,
+        session: Session,
+        provisions: Provisions | None,
+        pipes: Pipes | None = None,
+        stdin: bytes | None = None,
+    ) -> None:
+        self._session = session
+        self._provisions = provisions or Provisions.of(session.config)
+        self._pipes = pipes
+        self._stdin = stdin
+        self._live: LiveOutput | None = None
+
+    async def call(
+        self, request: RunCode | Exec, gate_request: GateRequest, on_output: OnOutput | None
+    ) -> Result:
+        session = self._session
+        if on_output is not None:
+            limit = session.config.policy.max_output_bytes
+            self._live = LiveOutput(arguments.callback("on_output", on_output), limit)
+        session.check_open()
+        if refusal := await session.gatekeeper.refusal(gate_request):
+            return denied_result(refusal, sandbox_id=session.id, scope=session.scope)
+        work = self._run(request, gate_request)
+        if self._live is None:
+            return await work
+        return await _run_with_live_output(work, self._live)
+
+    async def prepare(self, guest: Guest, *, has_lock: bool) -> None:
+        await preparing.provide(guest, self._provisions, self._session.config.env)
+        if preparing.needs_setup(guest, self._provisions):
+            async with nullcontext() if has_lock else self._session.interpreter_lock:
+                await preparing.set_up(guest, self._provisions, partial(self._run_setup, guest))
+
+    async def _run(self, request: RunCode | Exec, gate_request: GateRequest) -> Result:
+        session = self._session
+        audit_log = session.audit_log
+        has_lock = isinstance(request, RunCode)
+        with session.activity:
+            async with session.interpreter_lock if has_lock else nullcontext():
+                guest = await session.guest()
+                await self.prepare(guest, has_lock=has_lock)
+                fields = request_fields(gate_request)
+                operation = audit_log.operation("call", timeout=request.timeout, **fields)
+                async with operation as recorded:
+                    call, result = await self._send_after_setup(guest, request)
+                    result = await _complete_result(session, guest, call, result)
+                    if audit_log.is_on:
+                        recorded |= result_fields(result)
+                        _audit_limits(session, guest, call, result, request.timeout)
+                    return result
+
+    async def _send_after_setup(self, guest: Guest, request: RunCode | Exec) -> tuple[Call, Result]:
+        """Only the guest knows whether its interpreter has died since the setup ran."""
+        await self._session.outputs.recover_unread_reports(guest)
+        if self._provisions.setup and isinstance(request, RunCode) and request.language == "python":
+            call = self._new_call()
+            result = await self._send(guest, call, request.replace(needs_setup=True))
+            if not call.lacks_setup:
+                return call, result
+            preparing.forget_setup(guest)
+            await self.prepare(guest, has_lock=True)
+        call = self._new_call()
+        return call, await self._send(guest, call, request)
+
+    def _new_call(self) -> Call:
+        session = self._session
+        return Call(session.config.policy, self._live, self._pipes, session.state_loss.next_call)
+
+    async def _run_setup(self, guest: Guest, request: RunCode) -> Result:
+        fields = {"kind": "setup", "language": request.language, "code": request.code}
+        async with self._session.audit_log.operation("call", **fields) as recorded:
+            result = await self._send(guest, Call(self._session.config.policy), request)
+            recorded |= result_fields(result)
+            return result
+
+    async def _send(self, guest: Guest, call: Call, request: RunCode | Exec) -> Result:
+        session = self._session
+        stdin = self._stdin if isinstance(request, Exec) else None
+        try:
+            if not self._provisions.tools:
+                await call.run(guest, request, stdin)
+                return call.result(session.id, session.scope)
+            # A program without tools does not pay for this import.
+            from agent_sandbox._sandbox.tool_server import ToolServer
+
+            server = ToolServer(session, self._provisions, call.clock)
+            await server.serve_during(
+                guest, lambda tools: call.run(guest, request.replace(tools=tools), stdin)
+            )
+        except BaseException:
+            session.outputs.note_unread_report(call.stream_id)
+            raise
+        result = call.result(session.id, session.scope)
+        server.add_to(result)
+        return result
 
 
 async def _run_with_live_output(work: Coroutine[Any, Any, Result], live: LiveOutput) -> Result:
@@ -110,42 +199,8 @@ async def _run_with_live_output(work: Coroutine[Any, Any, Result], live: LiveOut
         running.cancel()
 
 
-async def _run(
-    session: Session,
-    call: Call,
-    request: RunCode | Exec,
-    gate_request: GateRequest,
-    stdin: bytes | None,
-) -> Result:
-    audit_log = session.audit_log
-    lock = session.interpreter_lock if isinstance(request, RunCode) else nullcontext()
-    with session.activity:
-        async with lock:
-            guest = await session.guest()
-            fields = request_fields(gate_request)
-            async with audit_log.operation("call", timeout=request.timeout, **fields) as recorded:
-                await _send(session, guest, call, request, stdin)
-                result = await _complete_result(session, guest, call)
-                if audit_log.is_on:
-                    recorded |= result_fields(result)
-                    _audit_limits(session, guest, call, result, request.timeout)
-                return result
-
-
-async def _send(
-    session: Session, guest: Guest, call: Call, request: RunCode | Exec, stdin: bytes | None
-) -> None:
-    await session.outputs.recover_unread_reports(guest)
-    try:
-        await call.run(guest, request, stdin)
-    except BaseException:
-        session.outputs.note_unread_report(call.stream_id)
-        raise
-
-
-async def _complete_result(session: Session, guest: Guest, call: Call) -> Result:
+async def _complete_result(session: Session, guest: Guest, call: Call, result: Result) -> Result:
     """Deliver the call's output files, and add what only the sandbox knows."""
-    result = call.result(session.id, session.scope)
     files, copy_notes = await session.outputs.deliver(
         guest, call.changed_outputs, session.audit_log
     )

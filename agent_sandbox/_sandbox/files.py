@@ -1,6 +1,8 @@
 """`sandbox.files`: the public class, and the operations on one file."""
 
 import io
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._client import transfers
@@ -52,7 +54,7 @@ class Files:
             DeniedError: The gate refused.
             FileError: The place is read-only, or the guest's disk is full.
         """
-        run(write_file(self._handle.session, path, data))
+        run(self._change(write_file, path, data))
 
     def list(self, path: StrPath = ".") -> _Entries:
         """List a folder.
@@ -78,7 +80,7 @@ class Files:
             DeniedError: The gate refused.
             FileError: It is missing, or may not be removed.
         """
-        run(remove_file(self._handle.session, path))
+        run(self._change(remove_file, path))
 
     def upload(self, host_path: StrPath, path: StrPath) -> None:
         """Copy a file or a folder into the guest.
@@ -91,7 +93,7 @@ class Files:
             DeniedError: The gate refused one of the files.
             FileError: One could not be read on the host, or written in the guest.
         """
-        run(upload(self._handle.session, host_path, path))
+        run(self._change(upload, host_path, path))
 
     def download(self, path: StrPath, host_path: StrPath) -> None:
         """Copy a file or a folder to the host.
@@ -112,7 +114,7 @@ class Files:
 
     async def awrite(self, path: StrPath, data: bytes | str) -> None:
         """The async form of `write`."""
-        await arun(write_file(self._handle.session, path, data))
+        await arun(self._change(write_file, path, data))
 
     async def alist(self, path: StrPath = ".") -> _Entries:
         """The async form of `list`."""
@@ -120,15 +122,19 @@ class Files:
 
     async def aremove(self, path: StrPath) -> None:
         """The async form of `remove`."""
-        await arun(remove_file(self._handle.session, path))
+        await arun(self._change(remove_file, path))
 
     async def aupload(self, host_path: StrPath, path: StrPath) -> None:
         """The async form of `upload`."""
-        await arun(upload(self._handle.session, host_path, path))
+        await arun(self._change(upload, host_path, path))
 
     async def adownload(self, path: StrPath, host_path: StrPath) -> None:
         """The async form of `download`."""
         await arun(download(self._handle.session, path, host_path))
+
+    async def _change(self, operation: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        work = partial(operation, self._handle.session, *arguments)
+        await self._handle.change("the application's change to a file", work)
 
 
 async def read_file(session: Session, given_path: StrPath) -> bytes:

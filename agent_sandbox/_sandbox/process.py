@@ -16,7 +16,7 @@ from agent_sandbox._protocol.codec import ProtocolError
 from agent_sandbox._protocol.frames import Kind
 from agent_sandbox._protocol.messages import Kill, ProcessExited, Spawn, TerminalSize
 from agent_sandbox._protocol.stream import Chunk, Stream
-from agent_sandbox._sandbox.execution import checked_command, gate_request_for
+from agent_sandbox._sandbox.execution import checked_command, gate_request_for, start_and_set_up
 from agent_sandbox._sandbox.handle import Handle
 from agent_sandbox._sandbox.process_pipes import BoundToHostProcess, ProcessInput, ProcessOutput
 
@@ -169,11 +169,16 @@ async def spawn(
     gate_request = gate_request_for(session, "spawn", request.command)
     await session.gatekeeper.require(gate_request)
     audit_log = session.audit_log
-    async with session.use() as guest:
-        operation = await audit_log.begin("call", **request_fields(gate_request))
-        relay = _Relay(guest, request, session.config.policy.max_output_bytes)
-        relay.on_end(lambda fields: audit_log.finish(operation, **fields))
-        return Process(handle, relay, await relay.stream())
+
+    async def work() -> Process:
+        await start_and_set_up(session, handle.provisions)
+        async with session.use() as guest:
+            operation = await audit_log.begin("call", **request_fields(gate_request))
+            relay = _Relay(guest, request, session.config.policy.max_output_bytes)
+            relay.on_end(lambda fields: audit_log.finish(operation, **fields))
+            return Process(handle, relay, await relay.stream())
+
+    return await handle.change("the application's process", work)
 
 
 async def aspawn(handle: Handle, command: object, cwd: object, env: object) -> Process:

@@ -1,6 +1,7 @@
 """The class that applications use. Each method is a bridge to the core."""
 
 from collections.abc import Awaitable, Mapping
+from functools import partial
 from typing import Self, Unpack
 
 from agent_sandbox._bridge import arun, run
@@ -10,10 +11,10 @@ from agent_sandbox._config.options import SandboxConfig, SandboxOptions, lists_o
 from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import forking, pausing
-from agent_sandbox._sandbox.execution import exec_command, run_code
+from agent_sandbox._sandbox.execution import exec_command, run_code, start_and_set_up
 from agent_sandbox._sandbox.files import Files
 from agent_sandbox._sandbox.forwards import Forwards
-from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._sandbox.handle import Handle, OwningHandle
 from agent_sandbox._sandbox.lifecycle import Lifecycle
 from agent_sandbox._sandbox.process import Process, aspawn, spawn
 from agent_sandbox._sandbox.session import Session
@@ -45,7 +46,7 @@ class Sandbox:
             InvalidArgumentError: An argument cannot work.
             FileError: An input does not exist.
         """
-        self._attach(Session(SandboxConfig.of(policy, **options)))
+        self._attach(OwningHandle(Session(SandboxConfig.of(policy, **options))))
 
     @property
     def id(self) -> str:
@@ -81,7 +82,7 @@ class Sandbox:
         Returns:
             What the code did. An exception, a time-out, a denial and a lost guest are all results.
         """
-        return run(run_code(self._session, code, language, timeout=timeout, on_output=on_output))
+        return run(self._run_code(code, language, timeout, on_output))
 
     def exec(
         self,
@@ -106,11 +107,7 @@ class Sandbox:
         Returns:
             What the command did. A failure, a time-out, a denial and a lost guest are all results.
         """
-        session = self._session
-        call = exec_command(
-            session, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_output=on_output
-        )
-        return run(call)
+        return run(self._exec(command, cwd, env, stdin, timeout, on_output))
 
     def spawn(
         self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
@@ -170,7 +167,7 @@ class Sandbox:
             FileError: The cache's disk is too full for a snapshot.
             SandboxLostError: The guest died meanwhile.
         """
-        return run(self._wrap(forking.fork(self._session)))
+        return run(self._fork())
 
     def checkpoint(self) -> str:
         """Keep the sandbox's variables, files and processes as they are now. It goes on.
@@ -198,7 +195,7 @@ class Sandbox:
             InvalidArgumentError: There is no such checkpoint, or the policy hides its inputs.
             FileError: The store cannot be reached, or the checkpoint is damaged.
         """
-        run(_restore(self._session, checkpoint))
+        run(_restore(self._handle, checkpoint))
 
     def save(self, path: StrPath, *, files_only: bool = False) -> None:
         """Write the sandbox to one file, from which any later process can `load` it. It goes on.
@@ -245,7 +242,7 @@ class Sandbox:
 
     def close(self) -> None:
         """End the guest and remove what it held. Closing again does nothing."""
-        run(self._session.close())
+        run(self._handle.close())
 
     async def arun_code(
         self,
@@ -256,8 +253,7 @@ class Sandbox:
         on_output: OnOutput | None = None,
     ) -> Result:
         """The async form of `run_code`. Cancelling it stops the code."""
-        call = run_code(self._session, code, language, timeout=timeout, on_output=on_output)
-        return await arun(call)
+        return await arun(self._run_code(code, language, timeout, on_output))
 
     async def aexec(
         self,
@@ -270,11 +266,7 @@ class Sandbox:
         on_output: OnOutput | None = None,
     ) -> Result:
         """The async form of `exec`. Cancelling it kills the command."""
-        session = self._session
-        call = exec_command(
-            session, command, cwd=cwd, env=env, stdin=stdin, timeout=timeout, on_output=on_output
-        )
-        return await arun(call)
+        return await arun(self._exec(command, cwd, env, stdin, timeout, on_output))
 
     async def aspawn(
         self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
@@ -296,7 +288,7 @@ class Sandbox:
 
     async def afork(self) -> Self:
         """The async form of `fork`."""
-        return await arun(self._wrap(forking.fork(self._session)))
+        return await arun(self._fork())
 
     async def acheckpoint(self) -> str:
         """The async form of `checkpoint`."""
@@ -304,7 +296,7 @@ class Sandbox:
 
     async def arestore(self, checkpoint: str) -> None:
         """The async form of `restore`."""
-        await arun(_restore(self._session, checkpoint))
+        await arun(_restore(self._handle, checkpoint))
 
     async def asave(self, path: StrPath, *, files_only: bool = False) -> None:
         """The async form of `save`."""
@@ -325,11 +317,11 @@ class Sandbox:
 
     async def aclose(self) -> None:
         """The async form of `close`."""
-        await arun(self._session.close())
+        await arun(self._handle.close())
 
     def __enter__(self) -> Self:
         try:
-            run(self._session.guest())
+            run(start_and_set_up(self._session, self._handle.provisions))
         except BaseException:
             self.close()
             raise
@@ -340,7 +332,7 @@ class Sandbox:
 
     async def __aenter__(self) -> Self:
         try:
-            await arun(self._session.guest())
+            await arun(start_and_set_up(self._session, self._handle.provisions))
         except BaseException:
             await self.aclose()
             raise
@@ -360,8 +352,12 @@ class Sandbox:
 
     @classmethod
     def _of(cls, session: Session) -> Self:
+        return cls._with(OwningHandle(session))
+
+    @classmethod
+    def _with(cls, handle: Handle) -> Self:
         sandbox = cls.__new__(cls)
-        sandbox._attach(session)
+        sandbox._attach(handle)
         return sandbox
 
     @classmethod
@@ -369,11 +365,36 @@ class Sandbox:
         """On the core, so that a sandbox which a cancelled caller never receives is closed too."""
         return cls._of(await session)
 
-    def _attach(self, session: Session) -> None:
-        self._session = session
-        self._handle = Handle(session)
-        self._forwards = Forwards(session)
-        self.files = Files(self._handle)
+    def _attach(self, handle: Handle) -> None:
+        self._session = handle.session
+        self._handle = handle
+        self._forwards = Forwards(handle.session)
+        self.files = Files(handle)
+
+    async def _run_code(
+        self, code: str, language: str, timeout: float | None, on_output: OnOutput | None
+    ) -> Result:
+        work = partial(run_code, self._session, code, language, timeout=timeout)
+        work = partial(work, on_output=on_output, provisions=self._handle.provisions)
+        return await self._handle.change("the application's code", work)
+
+    async def _exec(
+        self,
+        command: Command,
+        cwd: StrPath | None,
+        env: Mapping[str, str] | None,
+        stdin: str | bytes | None,
+        timeout: float | None,
+        on_output: OnOutput | None,
+    ) -> Result:
+        work = partial(exec_command, self._session, command, cwd=cwd, env=env, stdin=stdin)
+        work = partial(work, timeout=timeout, on_output=on_output)
+        work = partial(work, provisions=self._handle.provisions)
+        return await self._handle.change("the application's command", work)
+
+    async def _fork(self) -> Self:
+        child = await forking.fork(self._session)
+        return self._with(OwningHandle(child, self._handle.provisions))
 
     def _started(self) -> Lifecycle:
         if not self._session.has_started:
@@ -388,10 +409,11 @@ async def _checkpoint(session: Session) -> str:
     return await checkpointing.checkpoint(session)
 
 
-async def _restore(session: Session, checkpoint: str) -> None:
+async def _restore(handle: Handle, checkpoint: str) -> None:
     from agent_sandbox._sandbox import restoring
 
-    await restoring.restore(session, checkpoint)
+    handle.check_can_restore()
+    await restoring.restore(handle.session, checkpoint)
 
 
 async def _save(session: Session, path: StrPath, files_only: bool) -> None:

@@ -3,7 +3,13 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +28,7 @@ from agent_sandbox._gateway.gateway import Gateway
 from agent_sandbox._policy import MIB, Policy
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
 from agent_sandbox._sandbox.guest_factory import GuestFactory, GuestSource
+from agent_sandbox._sandbox.interpreter_lock import InterpreterLock
 from agent_sandbox._sandbox.lifecycle import Lifecycle
 from agent_sandbox._sandbox.states import State
 from agent_sandbox._templates import selection
@@ -50,8 +57,13 @@ class Session:
         self.outputs = Outputs(config.outputs, config.policy.max_outputs_mb, self.exporter)
         self.notices: list[str] = []
         """What its next result must say."""
-        self.interpreter_lock = asyncio.Lock()
-        """Held by each `run_code`, and by whatever must come between two of them."""
+        self.interpreter_lock = InterpreterLock()
+        self.overdue_tools: set[object] = set()
+        """The calls of tools that are still running, though nothing waits for them."""
+        self.while_paused: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """Entered for as long as the call under way waits for a person."""
+        self.is_inherited = False
+        """Whether it started as a copy of another agent's sandbox."""
         factory = GuestFactory(config, source, self.gateway, self.inputs)
         self.lifecycle = Lifecycle(config, self.audit_log, factory)
         self.lifecycle.resources.push_async_callback(self.gateway.close)

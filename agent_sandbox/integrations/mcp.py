@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib.metadata import version
 from typing import Any, Unpack
 
-from agent_sandbox._agents.call_context import store_of
+from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply, failure

@@ -23,6 +23,7 @@ from ..processes import Child, Processes, new_mark
 from .output import Output
 from .reports import CANNOT_EXECUTE, NOT_FOUND, Outcome, Reporter, shell_status, why_not_started
 from .terminals import Terminal
+from .tools import Tools
 from .transcripts import Transcript
 
 # The kernel refuses a single argument of 128 KiB.
@@ -30,20 +31,21 @@ _MAX_INLINE_SCRIPT_BYTES = 100_000
 
 
 class Commands:
-    def __init__(self, processes: Processes, reporter: Reporter) -> None:
+    def __init__(self, processes: Processes, reporter: Reporter, tools: Tools) -> None:
+        self._tools = tools
         self._processes = processes
         self._reporter = reporter
         self._marks_by_stream: dict[int, int] = {}
 
     async def exec(self, stream: Stream, request: Exec) -> None:
         transcript = self._reporter.transcripts.begin()
-        exit_code = await self._run(stream, request.command, request.timeout, transcript)
+        exit_code = await self._run(stream, request, transcript)
         outcome = Outcome(exit_code=exit_code, timed_out=exit_code is None)
         self._reporter.report(stream, request, outcome, transcript)
 
     async def spawn(self, stream: Stream, request: Spawn) -> None:
         if request.terminal is None:
-            exit_code = await self._run(stream, request.command, timeout=None, transcript=None)
+            exit_code = await self._run(stream, request, transcript=None)
             assert exit_code is not None  # It has no timeout.
         else:
             exit_code = await self._run_in_terminal(stream, request.command, request.terminal)
@@ -56,7 +58,7 @@ class Commands:
         stream.write_reply(request, Done())
 
     async def _run(
-        self, stream: Stream, command: Command, timeout: float | None, transcript: Transcript | None
+        self, stream: Stream, request: Exec | Spawn, transcript: Transcript | None
     ) -> int | None:
         """Returns the exit code, or None if the time ran out."""
         mark = new_mark()
@@ -67,7 +69,7 @@ class Commands:
             stack.callback(output.close)
             stack.enter_context(output.sent_to(stream, transcript))
             try:
-                child, stdin = self._start(command, mark, output, stack)
+                child, stdin = self._start(request.command, mark, output, stack)
             except OSError as error:
                 stream.write(Kind.STDERR, why_not_started(error))
                 return _exit_code_for(error)
@@ -75,7 +77,7 @@ class Commands:
             copying.add_done_callback(lambda _: os.close(stdin))
             stack.callback(copying.cancel)
             try:
-                await asyncio.wait([child.exited], timeout=timeout)
+                await self._wait(child, request, mark)
             finally:
                 is_running = not child.exited.done()
                 # In a clone, a background process lives on without its stream.
@@ -83,6 +85,16 @@ class Commands:
                 if is_running and not was_cloned:
                     await self._processes.kill_marked(mark)
             return None if is_running else shell_status(child.exited.result())
+
+    async def _wait(self, child: Child, request: Exec | Spawn, mark: int) -> None:
+        if isinstance(request, Spawn):
+            await asyncio.wait([child.exited])
+            return
+        with self._tools.in_call(request.tools, mark) as tools:
+            if tools is None:
+                await asyncio.wait([child.exited], timeout=request.timeout)
+            else:
+                await tools.wait(child.exited, request.timeout)
 
     async def _run_in_terminal(self, stream: Stream, command: Command, size: TerminalSize) -> int:
         terminal = Terminal(stream, size)

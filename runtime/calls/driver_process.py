@@ -39,6 +39,11 @@ class DriverProcess:
         with open(self._state_file, "a"):
             os.chown(self._state_file, USER_ID, USER_ID)
         self.mark = new_mark()
+        self.setups: set[str] = set()
+        """The ids of the setups that it has run."""
+        self.pending_variables: dict[str, str] = {}
+        """Those that have changed since it started, and that it has not been given."""
+        self.has_current_tools = False
         argv = [*self._language.argv, *self._paths, self._state_file]
         stdio = (subprocess.DEVNULL, subprocess.DEVNULL, stderr)
         try:

@@ -2,22 +2,22 @@
 
 import asyncio
 import os
-import shlex
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from agent_sandbox._protocol.frames import Kind
-from agent_sandbox._protocol.messages import MAX_BLOB_BYTES, CallDisplay, RunCode
+from agent_sandbox._protocol.messages import MAX_BLOB_BYTES, CallDisplay, CallEnded, RunCode
 from agent_sandbox._protocol.stream import Stream
 
 from ..change_detection import NewProcessDetector
 from ..drivers import messages as driver_messages
 from ..processes import Processes
 from .driver_process import MAX_REPLY_BYTES, DriverProcess
-from .languages import CHANGE_FOLDER
+from .languages import CHANGE_FOLDER, SET_VARIABLE
 from .output import Output
 from .reports import CANNOT_EXECUTE, Outcome, Reporter, shell_status, why_not_started
+from .tools import Tools
 
 _INTERRUPT_SECONDS = 2.0
 _INTERRUPT_TRIES = 4
@@ -30,7 +30,8 @@ _MAX_MIME_LENGTH = 256
 
 
 class Interpreters:
-    def __init__(self, processes: Processes, reporter: Reporter) -> None:
+    def __init__(self, processes: Processes, reporter: Reporter, tools: Tools) -> None:
+        self._tools = tools
         self._processes = processes
         self._reporter = reporter
         self._drivers: dict[str, DriverProcess] = {}
@@ -66,9 +67,15 @@ class Interpreters:
             if "python" in self._drivers:
                 python = await self._ready_driver("python", _OUR_STDERR)
                 python.send(driver_messages.Reconfigure(environment))
-            if "bash" in self._drivers and environment:
-                bash = await self._ready_driver("bash", _OUR_STDERR)
-                bash.send(driver_messages.Run(os.devnull, os.devnull, _export_script(environment)))
+            for language, driver in self._drivers.items():
+                if language != "python":
+                    driver.pending_variables |= environment
+
+    def provide(self, environment: dict[str, str]) -> None:
+        """Note new variables and tools. An interpreter may be busy, so each gets them later."""
+        for driver in self._drivers.values():
+            driver.pending_variables |= environment
+            driver.has_current_tools = False
 
     async def warm_up(self) -> None:
         """An interpreter that is busy is left alone."""
@@ -124,6 +131,11 @@ class Interpreters:
         async with self._lock:
             # This call may have begun before the check that the last one scheduled.
             self._detach_leftover_processes()
+            setups = self._setups_of(language)
+            lacks_setup = request.needs_setup and not setups
+            if lacks_setup or request.setup_id in setups:
+                stream.write_reply(request, CallEnded(exit_code=0, lacks_setup=lacks_setup))
+                return
             if language not in self._outputs:
                 self._outputs[language] = Output()
             output = self._outputs[language]
@@ -131,6 +143,12 @@ class Interpreters:
                 with output.sent_to(stream, transcript):
                     outcome = await self._start_and_run(stream, request, output)
                 self._remove_if_dead(language)
+                if request.setup_id is not None:
+                    if outcome.exit_code == 0:
+                        self._setups_of(language).add(request.setup_id)
+                    # The call that follows reports any lost state, and the files.
+                    self._reporter.report(stream, request, outcome, transcript, lists_files=False)
+                    return
                 state_lost = language in self._unreported_losses
                 self._unreported_losses.discard(language)
                 self._reporter.report(stream, request, outcome, transcript, state_lost=state_lost)
@@ -138,6 +156,10 @@ class Interpreters:
                 # The report is sent first, so that the caller does not wait for the check.
                 self._unchecked_language = language
                 asyncio.get_running_loop().call_soon(self._detach_leftover_processes)
+
+    def _setups_of(self, language: str) -> set[str]:
+        driver = self._drivers.get(language)
+        return driver.setups if driver is not None and driver.alive else set()
 
     async def _change_folder(self, language: str, folder: str) -> None:
         """An interpreter that is busy stays where it is."""
@@ -153,7 +175,19 @@ class Interpreters:
         except OSError as error:
             stream.write(Kind.STDERR, why_not_started(error))
             return Outcome(exit_code=CANNOT_EXECUTE)
+        await self._catch_up(driver, request.language)
         return await self._run(driver, stream, request, output)
+
+    async def _catch_up(self, driver: DriverProcess, language: str) -> None:
+        """Give a waiting interpreter the variables and the tools that it lacks."""
+        if variables := driver.pending_variables:
+            driver.pending_variables = {}
+            driver.send(_request_to_set(variables, language))
+            await asyncio.wait([driver.reply])
+        if language == "python" and self._tools.folder and not driver.has_current_tools:
+            driver.has_current_tools = True
+            driver.send(driver_messages.LoadTools(self._tools.folder))
+            await asyncio.wait([driver.reply])
 
     def _detach_leftover_processes(self) -> None:
         """A process that outlives its call keeps that call's pipes and mark. We take new ones."""
@@ -191,7 +225,11 @@ class Interpreters:
         code = request.code.encode(errors="replace")
         driver.send(driver_messages.Run(output.stdout.path, output.stderr.path, code), send_display)
         try:
-            await driver.wait_for_reply(seconds=request.timeout)
+            with self._tools.in_call(request.tools, driver.mark) as tools:
+                if tools is None:
+                    await driver.wait_for_reply(seconds=request.timeout)
+                else:
+                    await tools.wait(driver.reply, request.timeout)
         finally:
             # The code is also stopped if the host has cancelled the call.
             timed_out = not driver.reply.done()
@@ -236,6 +274,8 @@ def _outcome_of(driver: DriverProcess, *, timed_out: bool) -> Outcome:
     )
 
 
-def _export_script(environment: dict[str, str]) -> bytes:
-    assignments = (shlex.quote(f"{name}={value}") for name, value in environment.items())
-    return os.fsencode("".join(f"export {assignment};" for assignment in assignments))
+def _request_to_set(variables: dict[str, str], language: str) -> driver_messages.Request:
+    if language == "python":
+        return driver_messages.Reconfigure(variables)
+    code = "".join(SET_VARIABLE[language](name, value) for name, value in variables.items())
+    return driver_messages.Run(os.devnull, os.devnull, os.fsencode(code))

@@ -42,6 +42,11 @@ LANGUAGES = {
     "r": Language((PROGRAMS["Rscript"], "--no-init-file", f"{_DRIVERS}/r.R")),
 }
 
+
+def _r_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 # For each language, code that changes to a folder and defines no name.
 CHANGE_FOLDER: dict[str, Callable[[str], str]] = {
     "python": lambda path: f"__import__('os').chdir({path!r})",
@@ -49,5 +54,14 @@ CHANGE_FOLDER: dict[str, Callable[[str], str]] = {
         f"__sandbox_back=$OLDPWD; builtin cd -- {shlex.quote(path)}; OLDPWD=$__sandbox_back"
     ),
     "javascript": lambda path: f"process.chdir({json.dumps(path)})",
-    "r": lambda path: f"invisible(base::setwd({json.dumps(path, ensure_ascii=False)}))",
+    "r": lambda path: f"invisible(base::setwd({_r_string(path)}))",
+}
+
+# For each language but Python, whose driver has a request for it: code that sets a variable.
+SET_VARIABLE: dict[str, Callable[[str, str], str]] = {
+    "bash": lambda name, value: f"export {shlex.quote(f'{name}={value}')};",
+    "javascript": lambda name, value: f"process.env[{json.dumps(name)}] = {json.dumps(value)};",
+    "r": lambda name, value: (
+        f"invisible(base::Sys.setenv({_r_string(name)} = {_r_string(value)}));"
+    ),
 }

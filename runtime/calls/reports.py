@@ -60,6 +60,10 @@ class Reporter:
         """Keep the next call from reporting the files that are in /outputs now."""
         self._outputs.take_changes()
 
+    def ignore_output(self, path: str) -> None:
+        """Keep the next call from reporting this file, unless it changes again."""
+        self._outputs.mark_reported(path)
+
     def forget_reports(self) -> None:
         """After a restore, the streams that they name are numbered anew."""
         self._outputs.forget_reports()
@@ -76,6 +80,7 @@ class Reporter:
         transcript: Transcript,
         *,
         state_lost: bool = False,
+        lists_files: bool = True,
     ) -> None:
         error = outcome.error or Error()
         _send_text(stream, "value", outcome.value)
@@ -85,7 +90,7 @@ class Reporter:
         last_text = error.get("traceback") or outcome.value
         if last_text:
             transcript.add_on_new_line(_encode(last_text))
-        for batch in self._outputs.take_changes(stream.id):
+        for batch in self._outputs.take_changes(stream.id) if lists_files else ():
             stream.write_message(batch)
         exit_code = outcome.exit_code
         if exit_code is not None and not 0 <= exit_code <= MAX_EXIT_CODE:

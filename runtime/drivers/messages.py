@@ -7,6 +7,7 @@ of words, the first of which is its type and the last a size, and then a body of
     preload SIZE                        a JSON list     answered by ready or problem; Python only
     configure SIZE                      a JSON object   answered by ready; Python only
     reconfigure SIZE                    a JSON object   answered by ready; Python only
+    tools SIZE                          a folder        answered by ready; Python only
     threads 0                                           answered by threads; Python only
     warmup 0                                            answered by ready; Python only
     interrupt 0                                         not answered; most drivers get SIGINT
@@ -38,9 +39,15 @@ class Configure(NamedTuple):
 
 
 class Reconfigure(NamedTuple):
-    """Set these variables, after a fork, a load or a suspension."""
+    """Set these variables, in an interpreter that may have run code."""
 
     environment: dict[str, str]
+
+
+class LoadTools(NamedTuple):
+    """Define the application's tools, from the module `host_tools` in this folder."""
+
+    folder: str
 
 
 class CheckThreads(NamedTuple):
@@ -92,7 +99,7 @@ class Problem(TypedDict):
 
 
 # Python 3.9 has no `|` for types.
-Request = Union[Run, Preload, Configure, Reconfigure, CheckThreads, WarmUp, Interrupt]
+Request = Union[Run, Preload, Configure, Reconfigure, LoadTools, CheckThreads, WarmUp, Interrupt]
 Reply = Union[Result, Display, Ready, Threads, Problem]
 
 
@@ -105,6 +112,8 @@ def encode_request(request: Request) -> bytes:
         return _with_header("configure", dumps(request.environment).encode())
     if isinstance(request, Reconfigure):
         return _with_header("reconfigure", dumps(request.environment).encode())
+    if isinstance(request, LoadTools):
+        return _with_header("tools", request.folder.encode())
     if isinstance(request, CheckThreads):
         return _with_header("threads", b"")
     if isinstance(request, WarmUp):
@@ -131,6 +140,8 @@ def read_request(pipe: BinaryIO) -> "Request | None":
         return Configure(loads(body.decode()))
     if request_type == "reconfigure":
         return Reconfigure(loads(body.decode()))
+    if request_type == "tools":
+        return LoadTools(body.decode())
     if request_type == "threads":
         return CheckThreads()
     if request_type == "warmup":

@@ -34,6 +34,9 @@ class ChangedOutputs:
     def forget_reports(self) -> None:
         self._recent_reports.clear()
 
+    def mark_reported(self, path: str) -> None:
+        self._versions[os.path.relpath(path, OUTPUTS)] = _version(os.lstat(path))
+
     def take_changes(self, stream_id: int = 0) -> Iterable[FileBatch]:
         """Return the files that are new or changed since this was last called."""
         previous = self._versions
@@ -45,13 +48,17 @@ class ChangedOutputs:
             for path, status in walk(OUTPUTS, recursive=True):
                 if not stat.S_ISREG(status.st_mode):
                     continue
-                version = (status.st_ino, status.st_size, status.st_ctime_ns)
+                version = _version(status)
                 self._versions[path] = version
                 if previous.get(path) != version and len(changed) <= MAX_OUTPUT_FILES:
                     changed.append(file_info(path, status))
         if changed:
             self._recent_reports.append((stream_id, changed))
         return in_batches(sorted(changed))
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def walk(top: str, *, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:

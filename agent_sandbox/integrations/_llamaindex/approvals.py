@@ -11,7 +11,7 @@ from workflows import Context
 from workflows.events import Event, HumanResponseEvent, InputRequiredEvent
 
 from agent_sandbox._agents.approvals import ReplayCache, parse_answer
-from agent_sandbox._agents.call_context import store_of
+from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.runs import Run
 from agent_sandbox._agents.tool import Call

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, WeakSet
 from agents import RunContextWrapper, Span, SQLiteSession, get_current_span
 
 from agent_sandbox._agents import runs
-from agent_sandbox._agents.call_context import store_of
 from agent_sandbox._agents.history import History, Mark
+from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run, new_id
 from agent_sandbox._agents.scope import current_entry

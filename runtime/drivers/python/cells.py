@@ -36,6 +36,10 @@ class Cells:
         self.listen_for_interrupts()
         _find_classes_in_cells()
 
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return self._main.__dict__
+
     def run(self, source: str, displays: Displays) -> Result:
         result: Result = {"type": "result", "exit_code": 0}
         try:

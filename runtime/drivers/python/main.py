@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from types import ModuleType
 
 from .. import messages
 from . import displays, import_hooks, jobs, libraries, seeds, user_site
@@ -26,6 +27,7 @@ class Driver:
         self._pid = os.getpid()
         self._streams = Streams()
         self._cells = Cells()
+        self._host_tools: ModuleType | None = None
         self._displays = displays.install(self._send, self._streams.is_current)
         builtins.display = self._displays.display  # type: ignore[attr-defined]
         import_hooks.install()
@@ -47,6 +49,8 @@ class Driver:
                 self._send(self._configure(request))
             elif isinstance(request, messages.Reconfigure):
                 self._send(self._reconfigure(request))
+            elif isinstance(request, messages.LoadTools):
+                self._send(self._load_tools(request))
             elif isinstance(request, messages.CheckThreads):
                 self._send({"type": "threads", "are_working": jobs.has_working_threads()})
             elif isinstance(request, messages.WarmUp):
@@ -88,6 +92,19 @@ class Driver:
     def _reconfigure(self, request: messages.Reconfigure) -> messages.Ready:
         _update_environment(request.environment)
         seeds.reseed(keep_explicit_seeds=True)
+        return _READY
+
+    def _load_tools(self, request: messages.LoadTools) -> messages.Ready:
+        if self._host_tools is None:
+            # The code's own folder comes first on the path, and must not shadow these imports.
+            own_path = sys.path
+            sys.path = [request.folder, *filter(None, own_path)]
+            try:
+                sys.modules.pop("host_tools", None)
+                self._host_tools = importlib.import_module("host_tools")
+            finally:
+                sys.path = own_path
+        self._host_tools._load(self._cells.namespace)
         return _READY
 
     def _send(self, reply: messages.Reply) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import traceback
 
+from .. import host_tools_socket
 from ..messages import Error
 from .truncation import truncate
 
 _DRIVER_FOLDER = os.path.dirname(__file__)
+_OUR_FOLDERS = (_DRIVER_FOLDER, host_tools_socket.FOLDER)
 
 
 def describe(error: BaseException) -> Error:
@@ -31,7 +33,7 @@ def _drop_our_frames(summary: traceback.TracebackException) -> None:
             # Whatever stands between us and the code, such as the event loop, is ours too.
             cells = (n for n, frame in enumerate(frames) if frame.filename.startswith("<cell"))
             frames = frames[next(cells, len(frames)) :]
-        link.stack[:] = [frame for frame in frames if not frame.filename.startswith(_DRIVER_FOLDER)]
+        link.stack[:] = [frame for frame in frames if not frame.filename.startswith(_OUR_FOLDERS)]
         related = [link.__cause__, link.__context__]
         related += getattr(link, "exceptions", None) or []
         pending += [other for other in related if other is not None]

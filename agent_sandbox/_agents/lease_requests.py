@@ -1,0 +1,80 @@
+"""What a call asks of the pool, from its tool, its caller and its scopes."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from agent_sandbox._agents.narrowing import EffectivePolicy, without_secret_values
+from agent_sandbox._agents.routing import SandboxKey
+from agent_sandbox._agents.runs import Caller
+from agent_sandbox._agents.scope import ScopeEntry
+from agent_sandbox._agents.tool_config import ToolConfig
+from agent_sandbox._config.arguments import environment
+from agent_sandbox._pool.request import LeaseRequest
+from agent_sandbox._store.store import Store
+
+if TYPE_CHECKING:
+    from agent_sandbox._agents.stored_scopes import Settings
+
+
+def lease_request(
+    tool: ToolConfig,
+    caller: Caller,
+    entry: ScopeEntry | None,
+    key: SandboxKey,
+    policy: EffectivePolicy,
+    stored: "Settings | None",
+) -> LeaseRequest:
+    own = tool.sandbox
+    env = own.env | entry.additions.env if entry else own.env
+    inputs = own.inputs
+    outputs = own.outputs
+    if stored is not None:
+        inputs = {name: inputs[name] for name in inputs if name not in stored.stored_inputs}
+    if (scopes := stored or entry) is not None:
+        inputs = inputs | scopes.inputs
+        # The tool's folder is common to all users, so it never stands in for a lost one.
+        if scopes.outputs is not None or scopes.outputs_are_lost:
+            outputs = scopes.outputs
+    # The tool asks the gate itself, because only the tool can pause for approval.
+    config = replace(
+        own,
+        policy=policy.policy,
+        inputs=policy.visible_inputs(inputs),
+        outputs=outputs,
+        gate=None,
+        store=store_of(tool, entry),
+        env=environment(env, policy.policy) if env else {},
+        # These come with each call, so that the pool keeps no request's functions.
+        setup=(),
+        tools={},
+    )
+    # A key holds nothing of a secret's value, yet tools whose values differ must not share.
+    secrets = own.policy.secrets
+    request = LeaseRequest(
+        key=(key, secrets, config.store and config.store.location),
+        config=config,
+        policy=without_secret_values(policy),
+        loss_key=(key.loss_key(), secrets),
+        outlives_groups=not key.is_held_by_scope,
+        # To a model, a tool of the same name in a later turn is the same tool.
+        family=(key.scope, key.kind, key.holder, tool.name),
+        role=(key.loss_key(), caller.path[-1:], tool.name) if secrets else None,
+        made_at=tool.made_at,
+    )
+    agent_run = caller.run
+    if agent_run is not None:
+        request.holder = agent_run
+        request.generation = agent_run.invocation_id
+        request.loss_reason = agent_run.loss_reason
+        agent_run.loss_reason = None
+        if key.kind == "run":
+            request.groups = (agent_run.group,)
+    if entry is not None:
+        request.generation = entry.id
+        request.groups += entry.groups
+        request.keep_alive = entry.records
+    return request
+
+
+def store_of(tool: ToolConfig, entry: ScopeEntry | None) -> Store | None:
+    return (entry.store if entry else None) or tool.sandbox.store

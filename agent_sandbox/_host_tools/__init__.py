@@ -1,0 +1,1 @@
+"""The application's tools, which the code in a guest calls and which run on the host."""
