@@ -37,6 +37,10 @@ class NewProcessDetector:
         self._fingerprint = self._last_pid() if self._has_last_pid else self._last_entry()
         return self._fingerprint is None or self._fingerprint != previous
 
+    def warm_up(self) -> None:
+        """Run the code that `any_new` needs, without changing its next answer."""
+        self._last_entry()
+
     def _last_pid(self) -> bytes:
         return os.pread(self._loadavg, 128, 0).split()[-1]
 

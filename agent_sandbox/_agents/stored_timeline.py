@@ -18,12 +18,11 @@ from agent_sandbox._agents.deliveries import Deliveries
 from agent_sandbox._agents.placement import Placement, place
 from agent_sandbox._agents.routing import StoredName
 from agent_sandbox._agents.timeline import Access, note_hand_off
-from agent_sandbox._bridge import in_background, run_to_completion
+from agent_sandbox._bridge import run_to_completion
 from agent_sandbox._checkpoints import keys
 from agent_sandbox._checkpoints.page_trees import Damaged
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._pool.lease import Lease
-from agent_sandbox._protocol.messages import Ping
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox import restoring
 from agent_sandbox._sandbox.checkpointing import Checkpoints
@@ -76,8 +75,8 @@ class StoredTimeline:
         async with self._lock:
             await self._writer.wait_until_ready()
             if guest := self._session.running_guest:
-                # An idle guest takes about as long to wake as the call takes to record.
-                in_background(guest.ask(Ping()))
+                # A frozen guest can wake while the call is being recorded.
+                guest.expect_request()
             thread = CallThread(self._session.config.policy.timeout + restoring.MAX_WRITE_SECONDS)
             with ExitStack() as unless_run:
                 unless_run.callback(thread.end)

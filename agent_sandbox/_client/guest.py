@@ -134,6 +134,10 @@ class Guest:
         if self._freezer is None and isinstance(self.machine, Freezable) and not self.lost:
             self._freezer = IdleFreezer(self.machine, self._host_is_quiet, self._guest_is_waiting)
 
+    def expect_request(self) -> None:
+        """Start to thaw it, without waiting."""
+        self._thaw()
+
     async def close(self, reason: str = "it was closed") -> None:
         self.channel.abort(reason)
         await self.machine.close()

@@ -83,6 +83,7 @@ class Interpreters:
         if python is not None and python.reply.done() and not self._lock.locked():
             python.send(driver_messages.WarmUp())
             await python.wait_for_reply(seconds=_WARM_UP_SECONDS)
+        self._new_processes.warm_up()
 
     def idle_pids(self) -> set[int]:
         """The process ids of the interpreters that are waiting for a request."""

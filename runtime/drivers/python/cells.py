@@ -23,6 +23,10 @@ from .displays import Displays
 from .truncation import truncate
 
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_SCRATCH_CELL = (
+    ("rows = {'a': 1.5}; n = rows.get('b', 0) + len(globals())", "exec"),
+    ("[n, f'{n}'.splitlines(), sorted(rows)]", "eval"),
+)
 
 
 class Cells:
@@ -133,8 +137,11 @@ def run_scratch_cell() -> None:
     """Touch the pages of the parser and the compiler, away from the code's own namespace."""
     # The code may have replaced any of these names.
     with suppress(Exception):
-        tree = ast.parse("n = dict(a=1.5).get('b', 0) + 1; text = repr([n, f'{n}'])", "<scratch>")
-        eval(compile(tree, "<scratch>", "exec", _FLAGS, dont_inherit=True), {})
+        namespace: dict[str, object] = {}
+        for source, mode in _SCRATCH_CELL:
+            tree: Any = ast.parse(source, "<scratch>", mode)
+            code = compile(tree, "<scratch>", mode, _FLAGS, dont_inherit=True)
+            truncate(repr(eval(code, namespace)))
 
 
 def _find_classes_in_cells() -> None:

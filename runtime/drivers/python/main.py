@@ -54,8 +54,7 @@ class Driver:
             elif isinstance(request, messages.CheckThreads):
                 self._send({"type": "threads", "are_working": jobs.has_working_threads()})
             elif isinstance(request, messages.WarmUp):
-                run_scratch_cell()
-                self._send(_READY)
+                self._warm_up()
 
     def _run(self, request: messages.Run) -> None:
         self._streams.attach(request.stdout_path, request.stderr_path)
@@ -69,6 +68,14 @@ class Driver:
         # These come after the reply, so that the caller does not wait for them.
         self._streams.repair()
         self._cells.listen_for_interrupts()
+
+    def _warm_up(self) -> None:
+        """Take those steps of `_run` that change nothing when they are repeated."""
+        run_scratch_cell()
+        self._streams.flush()
+        self._streams.repair()
+        self._cells.listen_for_interrupts()
+        self._send(_READY)
 
     def _preload(self, request: messages.Preload) -> messages.Ready | messages.Problem:
         for name in request.modules:
