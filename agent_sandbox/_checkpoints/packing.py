@@ -4,10 +4,12 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from agent_sandbox._checkpoints import encoder
@@ -132,17 +134,37 @@ def run_encoder(job: Job) -> Report:
     """Raises OSError for a fault."""
     # Without `site` it starts sooner, and is told where the one package that it needs is.
     libraries = Path(zstd.__file__).parents[2]
-    finished = subprocess.run(
-        [sys.executable, "-S", "-P", encoder.__file__],
-        input=json.dumps(job).encode(),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": str(libraries)},
-        **DETACHED,
-    )
-    if finished.returncode:
-        problem = finished.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise OSError(errno.EIO, f"its encoder failed ({problem or finished.returncode})")
-    report: Report = json.loads(finished.stdout)
+    with _deaf_to_shutdown():
+        process = subprocess.Popen(
+            [sys.executable, "-S", "-P", encoder.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": str(libraries)},
+            **DETACHED,
+        )
+    output, errors = process.communicate(json.dumps(job).encode())
+    if process.returncode:
+        problem = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(errno.EIO, f"its encoder failed ({problem or process.returncode})")
+    report: Report = json.loads(output)
     if "errno" in report:
         raise OSError(report["errno"], report["problem"])
     return report
+
+
+@contextmanager
+def _deaf_to_shutdown() -> Iterator[None]:
+    """A child that starts in this block never gets the signals that ask a service to stop.
+
+    Leaving the process group is not enough, since a signal can arrive just before it has left.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    signals = {signal.SIGINT, signal.SIGTERM}
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals - set(blocked_before))

@@ -2,6 +2,8 @@
 
 import os
 import random
+import signal
+import subprocess
 from collections import Counter
 from dataclasses import replace
 
@@ -123,3 +125,15 @@ def test_a_forged_snapshot_leads_to_no_file_of_the_host(pack, unpacked, tmp_path
     forged = replace(tree, sources=dict.fromkeys(tree.sources, "memory"))
     with pytest.raises(Damaged):
         unpacked(forged, base=lambda: tmp_path / "base")
+
+
+def test_a_shutdowns_signal_does_not_stop_the_encoder(pack, tmp_path, monkeypatch):
+    class Signalled(subprocess.Popen):
+        def communicate(self, given):
+            self.send_signal(signal.SIGTERM)
+            return super().communicate(given)
+
+    monkeypatch.setattr(subprocess, "Popen", Signalled)
+    (tmp_path / "source/a").write_bytes(b"a" * PAGE)
+    assert sum(pack([]).pages_by_pack().values()) == 1
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
