@@ -8,7 +8,7 @@ SandboxError
 ├── SandboxLostError          ConnectionError
 ├── SandboxTimeoutError       TimeoutError
 ├── DeniedError               PermissionError
-├── ToolError
+├── ToolError                 RuntimeError
 └── FileError                 OSError, or the subclass that fits its errno
 """
 
@@ -63,7 +63,7 @@ class DeniedError(SandboxError, PermissionError):
     """The gate refused an operation that returns no Result."""
 
 
-class ToolError(SandboxError):
+class ToolError(SandboxError, RuntimeError):
     """Raise this in a host tool, and the code gets a `ToolError` with only its message."""
 
 

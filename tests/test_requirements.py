@@ -24,6 +24,7 @@ USERS = {
     "integrations/_openai_agents": "openai-agents",
     "integrations/mcp": "mcp",
     "integrations/_mcp": "mcp",
+    "_host_tools/checks": "langchain",
     "_ray/": "ray",
     "_store/cloud": "cloud",
     "_audit/spans": "otel",

@@ -37,7 +37,7 @@ class Alignment:
         self._conversation = checkpoints.conversation
         self._journal = journal
         self._deliveries = deliveries
-        self._state: str | None = START
+        self.state: str | None = START
         self.guest_number = self._current_guest_number
         """Which of the sandbox's guests is in that state."""
         self.lineage: str | None = None
@@ -99,7 +99,7 @@ class Alignment:
             self._forget_inputs()
             if not self._has_guest:
                 # Its next guest is no longer an empty one, even if this call is cancelled.
-                self._state = None
+                self.state = None
             try:
                 await restoring.restore_found(self._checkpoints, found, checkpoint.started)
             except restoring.FilesRefused as refused:
@@ -119,7 +119,7 @@ class Alignment:
         return was_deleted
 
     async def _start_over(self, loss_reason: str | None) -> None:
-        self._state = None
+        self.state = None
         self._forget_inputs()
         await run_to_completion(self._session.start_over(loss_reason or REWOUND))
         self._session.state_loss.set_notice(None)
@@ -135,11 +135,11 @@ class Alignment:
         return lineage == self.lineage
 
     def set_state(self, state: str) -> None:
-        self._state = state
+        self.state = state
         self.guest_number = self._current_guest_number
 
     def is_in(self, state: str) -> bool:
-        return self._state == state and self.guest_number == self._current_guest_number
+        return self.state == state and self.guest_number == self._current_guest_number
 
     @property
     def _has_guest(self) -> bool:

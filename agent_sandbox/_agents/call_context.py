@@ -2,15 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
-from agent_sandbox._agents import inheritance, own_sandboxes, parents
+from agent_sandbox._agents import call_inputs, holders, inheritance, own_sandboxes, parents
 from agent_sandbox._agents.additions import Additions, pass_to_all
-from agent_sandbox._agents.call_inputs import add_stored_inputs, update_inputs
-from agent_sandbox._agents.history import History
-from agent_sandbox._agents.lease_requests import lease_request, store_of
+from agent_sandbox._agents.lease_requests import access_for, lease_request, store_of
 from agent_sandbox._agents.loans import Loan
 from agent_sandbox._agents.narrowing import (
     LIMITS_ON_TOOLS,
@@ -19,14 +16,10 @@ from agent_sandbox._agents.narrowing import (
     restricted,
 )
 from agent_sandbox._agents.routing import (
-    AgentFacts,
-    CallFacts,
-    Problem,
     SandboxKey,
     is_keyed,
-    route,
 )
-from agent_sandbox._agents.runs import Caller, new_id
+from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.scope import ScopeEntry, current_entry
 from agent_sandbox._agents.timeline import Access
 from agent_sandbox._agents.timelines import timeline_of
@@ -47,7 +40,6 @@ from agent_sandbox._sandbox.sandbox import Sandbox
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.states import State
 from agent_sandbox._store.store import Store
-from agent_sandbox._warnings import warn_once
 
 if TYPE_CHECKING:
     from agent_sandbox._agents.stored_scopes import Settings
@@ -55,16 +47,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _AUDITED_RUN_ID_LENGTH = 16
-_PROBLEMS: dict[Problem, str] = {
-    "no scope": "A tool with per='scope' was called outside any scope()",
-    "unknown agent": "A sandbox tool cannot tell which agent called it",
-}
 _POLICY_LOST = (
     "the policy of this conversation is no longer known. "
     "The application must pass `policy` to scope() again, or close() the scope."
-)
-_OUTPUTS_LOST = (
-    "Files in /outputs do not reach the user: this conversation's folder is no longer known."
 )
 
 
@@ -218,7 +203,9 @@ class CallContext:
         stored = await self._stored_settings()
         policy = self._policy(stored)
         request = lease_request(self.tool, self.caller, self.entry, key, policy, stored)
-        access = self._access(key, policy, request.generation, summary, gives_result)
+        access = access_for(
+            self.tool, self.caller, key, policy, request.generation, summary, gives_result
+        )
         async with self._borrow(key, request, policy) as lease:
             session = lease.session
             timeline = timeline_of(lease, key, self.caller, self._store)
@@ -235,7 +222,9 @@ class CallContext:
             async def prepare() -> None:
                 if self.tool.inherits and may_inherit and session.state is State.NEW:
                     await self._inherit(session, access)
-                await self._update_inputs(lease, request, policy, stored)
+                await call_inputs.bring_up_to_date(
+                    lease, request.config.inputs, self.entry, access.invocation, policy, stored
+                )
                 self._note_use(key, loan)
 
             return await timeline.run(access, prepare, partial(work, loan))
@@ -264,7 +253,7 @@ class CallContext:
                     lease.session.set_outputs_folder(outputs)
                     yield lease
             finally:
-                if own is None and self._holder_is_gone(key):
+                if own is None and holders.holder_is_gone(key, self.caller, self.entry):
                     lease.close_after_use = True
 
     def _own_sandbox(self, key: SandboxKey) -> Sandbox | None:
@@ -292,10 +281,13 @@ class CallContext:
         thread = self.caller.thread
         context = CallContext(self.tool, Caller(path=(name,), thread=thread), self.entry)
         context._scopes = set()
-        key = route(context._facts()._replace(agent=AgentFacts(name, "", thread))).key
+        key = holders.key_of_top_agent(self.tool, context.caller, self.entry)
         if key.kind == "run" and context._given_sandbox is None:
             return None
         return await context._use(key, _started)
+
+    def _route(self) -> SandboxKey:
+        return holders.key_for(self.tool, self.caller, self.entry)
 
     async def _stored_settings(self) -> "Settings | None":
         store = self._store
@@ -309,100 +301,6 @@ class CallContext:
     def _policy(self, stored: "Settings | None") -> EffectivePolicy:
         policy = narrowed(self.entry.policy if self.entry else None, self.tool.sandbox.policy)
         return policy if stored is None else stored.restrict(policy)
-
-    def _access(
-        self,
-        key: SandboxKey,
-        policy: EffectivePolicy,
-        turn: str,
-        summary: str | None,
-        gives_result: bool,
-    ) -> Access:
-        agent_run = self.caller.run
-        agent = self.caller.path[-1] if self.caller.path else ""
-        history = self.caller.history
-        if key.kind == "call":
-            history = History()
-        elif key.kind == "scope":
-            # Agents share this sandbox, and no one's history shows the others' calls.
-            is_top = agent_run is not None and agent_run.is_top
-            history = replace(history, source=f"{agent}/{history.source}") if is_top else History()
-            agent = ""
-        invocation = agent_run.invocation_id if agent_run else None
-        tool = self.tool
-        return Access(
-            history, agent, tool.name, tool.digest, turn, invocation, policy, summary, gives_result
-        )
-
-    def _route(self) -> SandboxKey:
-        """Route the call, and note the choice where it bears on later calls."""
-        key, problem = route(self._facts())
-        if problem is not None:
-            warn_once(
-                f"{_PROBLEMS[problem]}, so each such call gets a fresh sandbox. To keep state, "
-                "make the tool with per='scope' and run the agent inside `with scope():`."
-            )
-        for entry in self.entry.outwards() if self.entry else ():
-            entry.has_sandboxes = True
-        agent_run = self.caller.run
-        if agent_run is not None:
-            if key.kind == "run":
-                agent_run.agents.add(self.caller.path[-1])
-            elif key.kind == "conversation" and self.entry is not None:
-                self.entry.conversation_runs[self.caller.path[-1]] = agent_run
-        return key
-
-    def _facts(self) -> CallFacts:
-        entry = self.entry
-        return CallFacts(
-            call_id=new_id(),
-            tool=self.tool.digest,
-            per=self.tool.per,
-            scope=entry.path if entry else (),
-            scope_has_ended=entry is not None and entry.has_ended(),
-            agent=self._agent_facts(),
-            is_unknown=self.caller.is_unknown,
-        )
-
-    def _agent_facts(self) -> AgentFacts | None:
-        agent_run = self.caller.run
-        if agent_run is None:
-            return None
-        name = self.caller.path[-1]
-        holder = self.entry.conversation_runs.get(name, agent_run) if self.entry else agent_run
-        return AgentFacts(
-            name=name,
-            run_id=agent_run.id,
-            thread=self.caller.thread,
-            is_top=agent_run.is_top,
-            run_has_ended=agent_run.has_ended,
-            has_run_sandbox=name in agent_run.agents,
-            conversation_is_taken=holder is not agent_run and holder.is_active,
-        )
-
-    async def _update_inputs(
-        self,
-        lease: Lease,
-        request: LeaseRequest,
-        policy: EffectivePolicy,
-        stored: "Settings | None",
-    ) -> None:
-        invocation_id = self.caller.run.invocation_id if self.caller.run else None
-        inputs = request.config.inputs
-        if await update_inputs(lease, inputs, self.entry, invocation_id, has_store=bool(stored)):
-            scopes = stored or self.entry
-            if scopes is not None and scopes.outputs_are_lost:
-                lease.session.notices.append(_OUTPUTS_LOST)
-        if stored is not None:
-            await add_stored_inputs(lease, inputs, stored, policy)
-
-    def _holder_is_gone(self, key: SandboxKey) -> bool:
-        """The run or the scope may have ended while the call was waiting or running."""
-        if key.kind == "call":
-            return True
-        if key.kind == "run" and self.caller.run is not None and self.caller.run.has_ended:
-            return True
-        return self.entry is not None and self.entry.has_ended()
 
 
 async def _started(loan: Loan) -> Loan:

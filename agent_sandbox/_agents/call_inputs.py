@@ -15,13 +15,34 @@ from agent_sandbox._supervisor.client import new_private_folder
 if TYPE_CHECKING:
     from agent_sandbox._agents.stored_scopes import Settings
 
+_OUTPUTS_LOST = (
+    "Files in /outputs do not reach the user: this conversation's folder is no longer known."
+)
 _INPUTS_LOST = (
     "Files that were given only in earlier turns are no longer in /inputs. "
     "Ask for them again if you need them."
 )
 
 
-async def update_inputs(
+async def bring_up_to_date(
+    lease: Lease,
+    inputs: NamedInputs,
+    entry: ScopeEntry | None,
+    invocation_id: str | None,
+    policy: EffectivePolicy,
+    stored: "Settings | None",
+) -> None:
+    scopes = stored or entry
+    if scopes is not None and scopes.removed:
+        await lease.inputs.remove(scopes.removed)
+    is_new = await _update_inputs(lease, inputs, entry, invocation_id, has_store=bool(stored))
+    if is_new and scopes is not None and scopes.outputs_are_lost:
+        lease.session.notices.append(_OUTPUTS_LOST)
+    if stored is not None:
+        await _add_stored_inputs(lease, inputs, stored, policy)
+
+
+async def _update_inputs(
     lease: Lease,
     inputs: NamedInputs,
     entry: ScopeEntry | None,
@@ -53,7 +74,7 @@ async def update_inputs(
     return True
 
 
-async def add_stored_inputs(
+async def _add_stored_inputs(
     lease: Lease, inputs: NamedInputs, settings: "Settings", policy: EffectivePolicy
 ) -> None:
     """Fetch those of earlier turns that the sandbox lacks. It already has this turn's `inputs`."""

@@ -10,6 +10,7 @@ from agent_sandbox._agents.narrowing import narrowed
 from agent_sandbox._agents.routing import Per
 from agent_sandbox._agents.scope import ScopeEntry, current_entry
 from agent_sandbox._agents.tool_config import ToolConfig
+from agent_sandbox._config.inputs import without
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._host_tools.signatures import listing
 from agent_sandbox._images.origins import OciFile, OciReference
@@ -212,7 +213,7 @@ def _described(tool: ToolConfig, entry: ScopeEntry | None) -> _Described:
         additions = Additions.of(config).then(additions)
     if entry is not None:
         additions = additions.then(entry.additions)
-        inputs = inputs | entry.inputs
+        inputs = without(inputs, entry.removed) | entry.inputs
         if _may_have_unknown_policy(tool, entry):
             inputs = entry.given.inputs
     shown = replace(

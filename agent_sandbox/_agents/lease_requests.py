@@ -1,14 +1,17 @@
-"""What a call asks of the pool, from its tool, its caller and its scopes."""
+"""What a call asks of the pool and of a timeline, from its tool, its caller and its scopes."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from agent_sandbox._agents.history import History
 from agent_sandbox._agents.narrowing import EffectivePolicy, without_secret_values
 from agent_sandbox._agents.routing import SandboxKey
 from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.scope import ScopeEntry
+from agent_sandbox._agents.timeline import Access
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._config.arguments import environment
+from agent_sandbox._config.inputs import without
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._store.store import Store
 
@@ -31,7 +34,7 @@ def lease_request(
     if stored is not None:
         inputs = {name: inputs[name] for name in inputs if name not in stored.stored_inputs}
     if (scopes := stored or entry) is not None:
-        inputs = inputs | scopes.inputs
+        inputs = without(inputs, scopes.removed) | scopes.inputs
         # The tool's folder is common to all users, so it never stands in for a lost one.
         if scopes.outputs is not None or scopes.outputs_are_lost:
             outputs = scopes.outputs
@@ -74,6 +77,31 @@ def lease_request(
         request.groups += entry.groups
         request.keep_alive = entry.records
     return request
+
+
+def access_for(
+    tool: ToolConfig,
+    caller: Caller,
+    key: SandboxKey,
+    policy: EffectivePolicy,
+    turn: str,
+    summary: str | None,
+    gives_result: bool,
+) -> Access:
+    agent_run = caller.run
+    agent = caller.path[-1] if caller.path else ""
+    history = caller.history
+    if key.kind == "call":
+        history = History()
+    elif key.kind == "scope":
+        # Agents share this sandbox, and no one's history shows the others' calls.
+        is_top = agent_run is not None and agent_run.is_top
+        history = replace(history, source=f"{agent}/{history.source}") if is_top else History()
+        agent = ""
+    invocation = agent_run.invocation_id if agent_run else None
+    return Access(
+        history, agent, tool.name, tool.digest, turn, invocation, policy, summary, gives_result
+    )
 
 
 def store_of(tool: ToolConfig, entry: ScopeEntry | None) -> Store | None:

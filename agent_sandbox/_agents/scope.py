@@ -21,7 +21,7 @@ from agent_sandbox._agents.tool_config import checked_sandbox
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._client.capture import OnOutput
 from agent_sandbox._config.arguments import StrPath, callback
-from agent_sandbox._config.inputs import Inputs, NamedInputs
+from agent_sandbox._config.inputs import InputsOfTurn, NamedInputs, split_removals, without
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._policy import MIB, Policy
@@ -86,6 +86,7 @@ class ScopeEntry:
             self.policy = narrowed(self.policy, policy)
         self.groups: tuple[Group, ...] = (scope_group(self.path),)
         self.inputs: NamedInputs = own.inputs
+        self.removed: frozenset[str] = own.removed
         self.given_in: dict[str, str] = own.given_in
         self.outputs: Path | None = own.outputs
         self.policy_is_lost: bool = own.policy_is_lost
@@ -108,7 +109,7 @@ class ScopeEntry:
         given = self.given
         if self.stored or not is_keyed(self.path):
             return False
-        has_settings = bool(given.policies or given.inputs or given.outputs)
+        has_settings = bool(given.policies or given.inputs or given.removed or given.outputs)
         return has_settings and (self.store is not None or bool(tool_stores.in_use()))
 
     def _inherit(self, outer: "ScopeEntry") -> None:
@@ -117,7 +118,8 @@ class ScopeEntry:
             self.own_sandbox = self.own_sandbox or outer.own_sandbox
         self.groups += outer.groups
         self.records += outer.records
-        self.inputs = outer.inputs | self.inputs
+        self.inputs = without(outer.inputs, self.removed) | self.inputs
+        self.removed |= outer.removed.difference(self.inputs)
         self.given_in = outer.given_in | self.given_in
         self.policy_is_lost |= outer.policy_is_lost
         self.inputs_are_lost |= outer.inputs_are_lost
@@ -269,7 +271,7 @@ def scope(
     key: str | None = None,
     *,
     policy: Policy | None = None,
-    inputs: Inputs | None = None,
+    inputs: InputsOfTurn | None = None,
     outputs: StrPath | None = None,
     store: Store | StrPath | None = None,
     env: Mapping[str, str] | None = None,
@@ -286,6 +288,7 @@ def scope(
             earlier turns still apply. Without a key, the sandboxes close on exit.
         policy: Narrows the policies of the enclosing scopes and of the tools.
         inputs: Files to show under /inputs, besides those of the enclosing scopes and the tools.
+            A name that maps to None is removed.
         outputs: A host folder that replaces that of the enclosing scopes and the tools.
         store: A `Store` or its location. It replaces that of the enclosing scopes and the tools.
         env: Environment variables, besides theirs. A later turn inherits none of the arguments
@@ -304,11 +307,12 @@ def scope(
     """
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")
+    added, removed = split_removals(inputs)
     checked = SandboxConfig.of(
-        policy, inputs=inputs, outputs=outputs, store=store, env=env, setup=setup, tools=tools
+        policy, inputs=added, outputs=outputs, store=store, env=env, setup=setup, tools=tools
     )
     policies = () if policy is None else (policy,)
-    config = ScopeConfig(policies, checked.inputs, checked.outputs)
+    config = ScopeConfig(policies, checked.inputs, checked.outputs, removed)
     additions = Additions.of(checked, callback("on_output", on_output))
     return Scope(key, config, checked.store, additions, checked_sandbox(sandbox))
 

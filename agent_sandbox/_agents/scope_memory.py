@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agent_sandbox._agents.routing import ScopePath
 from agent_sandbox._agents.scope_table import ScopeTable
-from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._config.inputs import NamedInputs, without
 from agent_sandbox._policy import MIB, Policy
 
 MAX_SCOPES = 100_000
@@ -27,6 +27,7 @@ class ScopeConfig:
 
     Attributes:
         policies: All of these hold. There are several where a key was entered inside itself.
+        removed: The inputs that a turn has removed, and no later one has given again.
         given_in: For each input, the id of the entry that last passed it.
         policy_is_lost: An earlier turn set a policy that is no longer known.
         inputs_are_lost: An earlier turn gave inputs that are no longer known.
@@ -38,6 +39,7 @@ class ScopeConfig:
     policies: tuple[Policy, ...] = ()
     inputs: NamedInputs = field(default_factory=dict)
     outputs: Path | None = None
+    removed: frozenset[str] = frozenset()
     given_in: dict[str, str] = field(default_factory=dict)
     policy_is_lost: bool = False
     inputs_are_lost: bool = False
@@ -52,6 +54,7 @@ class _Inputs:
     given_in: dict[str, str] = field(default_factory=dict)
     has_unreported_loss: bool = False
     stored_turns: set[tuple[str, str]] = field(default_factory=set)
+    removed: frozenset[str] = frozenset()
 
 
 _policies: ScopeTable[tuple[Policy, ...]] = ScopeTable(MAX_SCOPES)
@@ -71,10 +74,11 @@ def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
         policies = given.policies or _policies.get(path) or ()
         earlier = _inputs.get(path) or _Inputs(has_unreported_loss=_inputs.has_lost(path))
         inputs = _Inputs(
-            earlier.sources | given.inputs,
+            without(earlier.sources, given.removed) | given.inputs,
             earlier.given_in | given.given_in,
             earlier.has_unreported_loss,
             {each for each in earlier.stored_turns if each[1] in earlier.given_in.values()},
+            earlier.removed.difference(given.inputs) | given.removed,
         )
         outputs = given.outputs or _outputs.get(path)
         policy_is_lost = not policies and _policies.has_lost(path)
@@ -82,14 +86,15 @@ def carry_over(path: ScopePath, given: ScopeConfig) -> ScopeConfig:
         records: list[object] = []
         if policies:
             records.append(_policies.put(path, _interned(policies)))
-        if inputs.sources:
-            records.append(_inputs.put(path, inputs, _weight(inputs.sources)))
+        if inputs.sources or inputs.removed:
+            records.append(_inputs.put(path, inputs, _weight(inputs)))
         if outputs is not None:
             records.append(_outputs.put(path, outputs))
     return ScopeConfig(
         policies=policies,
         inputs=inputs.sources,
         outputs=outputs,
+        removed=inputs.removed,
         given_in=inputs.given_in,
         policy_is_lost=policy_is_lost,
         inputs_are_lost=inputs.has_unreported_loss,
@@ -125,6 +130,6 @@ def _interned(policies: tuple[Policy, ...]) -> tuple[Policy, ...]:
     return policies
 
 
-def _weight(inputs: NamedInputs) -> int:
-    uploaded = sum(len(source) for source in inputs.values() if isinstance(source, bytes))
-    return _BYTES_PER_INPUT * len(inputs) + uploaded
+def _weight(inputs: _Inputs) -> int:
+    uploaded = sum(len(source) for source in inputs.sources.values() if isinstance(source, bytes))
+    return _BYTES_PER_INPUT * (len(inputs.sources) + len(inputs.removed)) + uploaded

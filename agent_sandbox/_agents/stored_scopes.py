@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,6 +63,7 @@ class _Record(BaseModel):
 
     policies: list[dict[str, Any]] = []
     inputs: dict[str, _Input] = {}
+    removed: list[str] = []
     has_outputs: bool = False
     outputs: str | None = None
 
@@ -75,6 +76,7 @@ class Settings:
         restrictions: Stored policies. They may only narrow the one in force.
         inputs: The inputs that this turn passes.
         stored_inputs: The tree of each input that the store has.
+        removed: The inputs that a turn has removed.
     """
 
     conversation: Conversation
@@ -83,6 +85,14 @@ class Settings:
     stored_inputs: dict[str, str] = field(default_factory=dict)
     outputs: Path | None = None
     outputs_are_lost: bool = False
+    removed: frozenset[str] = frozenset()
+
+    def remove(self, names: Collection[str], *, given: Collection[str]) -> None:
+        """Apply an inner scope's removals. It undoes those of the inputs that it has `given`."""
+        self.removed = self.removed.difference(given).union(names)
+        for name in names:
+            self.inputs.pop(name, None)
+            self.stored_inputs.pop(name, None)
 
     def restrict(self, policy: EffectivePolicy) -> EffectivePolicy:
         for stored in self.restrictions:
@@ -118,6 +128,7 @@ async def settings_of(innermost: Turn, store: Store) -> Settings:
         if is_keyed(entry.path):
             _add_stored(settings, entry, await synchronize(entry, store))
             continue
+        settings.remove(own.removed, given=own.inputs)
         settings.inputs |= own.inputs
         for name in own.inputs:
             settings.stored_inputs.pop(name, None)
@@ -158,6 +169,7 @@ async def store_unseen_turn(entry: Turn) -> None:
 def _add_stored(settings: Settings, entry: Turn, record: _Record) -> None:
     if record.policies != _dumps(entry):
         settings.restrictions += record.policies
+    settings.remove(record.removed, given=record.inputs)
     for name, stored in record.inputs.items():
         settings.inputs.pop(name, None)
         settings.stored_inputs[name] = stored.tree
@@ -190,7 +202,9 @@ def _exchange(entry: Turn, store: Store) -> _Record:
 
 def _updated(record: _Record, entry: Turn, inputs: dict[str, _Input]) -> _Record:
     """What this process remembers may be out of date, so it counts only if nothing is stored."""
-    changes: dict[str, object] = {"inputs": record.inputs | inputs}
+    removed = entry.given.removed.union(record.removed).difference(entry.given.inputs)
+    kept = {name: each for name, each in (record.inputs | inputs).items() if name not in removed}
+    changes: dict[str, object] = {"inputs": kept, "removed": sorted(removed)}
     if entry.given_policies or not record.policies:
         changes["policies"] = _dumps(entry)
     outputs = entry.given.outputs or (entry.own.outputs if record.outputs is None else None)

@@ -5,8 +5,8 @@ It runs on the core.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeVar, cast
 
@@ -28,6 +28,7 @@ from agent_sandbox._sandbox import restoring
 from agent_sandbox._sandbox.checkpointing import Checkpoints
 from agent_sandbox._store.journal import CallRecord, Journal, Step
 from agent_sandbox._store.layout import START, hashed
+from agent_sandbox._store.objects import Release
 from agent_sandbox._store.store import Store
 
 logger = logging.getLogger("agent_sandbox")
@@ -77,7 +78,7 @@ class StoredTimeline:
             if guest := self._session.running_guest:
                 # A frozen guest can wake while the call is being recorded.
                 guest.expect_request()
-            thread = CallThread(self._session.config.policy.timeout + restoring.MAX_WRITE_SECONDS)
+            thread = self._new_thread()
             with ExitStack() as unless_run:
                 unless_run.callback(thread.end)
                 while True:
@@ -93,8 +94,13 @@ class StoredTimeline:
                 unless_run.pop_all()
             return await self._change(access, placement, thread, work)
 
+    def _new_thread(self) -> CallThread:
+        return CallThread(self._session.config.policy.timeout + restoring.MAX_WRITE_SECONDS)
+
     async def _locate(self, access: Access, thread: CallThread) -> Placement:
         recorded = access.recorded_in(access.history.marks)
+        if access.is_applications:
+            recorded = self._alignment.state
         placement = await thread.run(partial(place, self._journal, access, recorded))
         is_new_run = access.invocation is None or access.invocation != self._invocation
         if placement.is_guess and is_new_run:
@@ -147,6 +153,19 @@ class StoredTimeline:
         step = placement.step
         result = None
         moving = None if placement.goes_by_head else thread.run(partial(self._move_head, placement))
+
+        @asynccontextmanager
+        async def without_claim() -> AsyncIterator[None]:
+            """A person may take days, and neither another worker nor an exit may wait for that."""
+            nonlocal thread
+            thread.end()
+            try:
+                yield
+            finally:
+                thread = self._new_thread()
+                await thread.claim(partial(self._claim_again, step.id))
+
+        self._session.while_paused = without_claim
         try:
             if step.parent == START:
                 note_hand_off(self.lease, access)
@@ -160,6 +179,7 @@ class StoredTimeline:
             result = outcome.model_copy(update={"checkpoint": step.id})
             return cast(T, result)
         finally:
+            self._session.while_paused = nullcontext
             if self._has_survived(step):
                 self._alignment.set_state(step.id)
                 replayed = None if access.call_id is None else result
@@ -175,6 +195,14 @@ class StoredTimeline:
     def _has_survived(self, step: Step) -> bool:
         """Whether the guest in which the call began is still running."""
         return self._session.running_guest is not None and self._alignment.is_in(step.parent)
+
+    def _claim_again(self, state: str) -> Release | None:
+        """Without a claim it still goes on, and at worst another worker reports it as lost."""
+        try:
+            return self._journal.claim_again(state)
+        except SandboxError as error:
+            logger.error("A resumed call was not noted: %s", error)
+            return None
 
     def _move_head(self, placement: Placement) -> None:
         try:

@@ -3,14 +3,18 @@
 import errno
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from agent_sandbox._errors import InvalidArgumentError, file_error
 
 Inputs = Iterable[str | os.PathLike[str]] | Mapping[str, str | os.PathLike[str] | bytes]
+InputsOfTurn = Inputs | Mapping[str, str | os.PathLike[str] | bytes | None]
 NamedInputs = dict[str, Path | bytes]
+InputChanges = Mapping[str, Path | bytes | None]
+"""None removes the input of that name."""
 # Copying and removing a tree recurse, so one that is much deeper could never be cleared away.
 MAX_DEPTH = 128
 
@@ -42,6 +46,18 @@ def named_inputs(inputs: object) -> NamedInputs:
                     f"The input {name!r} would lie inside the input {parent!r}."
                 )
     return named
+
+
+def split_removals(inputs: InputsOfTurn | None) -> tuple[Any, frozenset[str]]:
+    """The inputs that a turn gives, and the names of those that it removes."""
+    if not isinstance(inputs, Mapping):
+        return inputs, frozenset()
+    removed = named_inputs({name: b"" for name, source in inputs.items() if source is None})
+    return {name: inputs[name] for name in inputs if name not in removed}, frozenset(removed)
+
+
+def without(inputs: NamedInputs, names: Container[str]) -> NamedInputs:
+    return {name: source for name, source in inputs.items() if name not in names}
 
 
 def _content_or_source(given: object) -> Path | bytes:

@@ -8,10 +8,11 @@ import stat
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_sandbox._config.inputs import MAX_DEPTH, NamedInputs, host_tree, is_executable
+from agent_sandbox._config.inputs import MAX_DEPTH, InputChanges, host_tree, is_executable
 from agent_sandbox._errors import file_error, host_files
 from agent_sandbox._policy import MIB
 
@@ -29,9 +30,11 @@ class InputUpdate(NamedTuple):
     to_send: list[Path]
     to_keep: list[Path]
     size: int
+    to_remove: list[str]
+    """Names at the top. What goes from a folder that stays is just not sent again."""
 
 
-def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
+def copy_inputs(inputs: InputChanges, folder: Path) -> int:
     """Returns the size of all that the folder then holds. An unchanged file keeps its inode."""
     with host_files("copy the inputs"):
         for name, source in inputs.items():
@@ -43,6 +46,9 @@ def copy_inputs(inputs: NamedInputs, folder: Path) -> int:
                 old_copy = Path(aside, "old")
                 if target.exists():
                     target.rename(old_copy)
+                if source is None:
+                    _remove_empty_parents(folder, name)
+                    continue
                 if isinstance(source, bytes):
                     _write_bytes(source, target, old_copy)
                     continue
@@ -59,7 +65,7 @@ def size_of(folder: Path) -> int:
     return _file_bytes(_statuses(folder).values())
 
 
-def index_of(folder: Path, inputs: NamedInputs) -> Index:
+def index_of(folder: Path, inputs: InputChanges) -> Index:
     """A guest replaces whole top-level names, so this lists all beneath those of `inputs`."""
     index = {}
     for top_name in {name.split("/")[0] for name in inputs}:
@@ -86,7 +92,9 @@ def plan_update(in_guest: Index, staged: Index) -> InputUpdate | None:
     largest = unchanged_bytes.most_common(_MAX_KEPT)
     to_keep = {path for path, size in largest if size >= _MIN_KEPT_BYTES}
     to_send = [path for path in staged if to_keep.isdisjoint([path, *path.parents])]
-    return InputUpdate(to_send, sorted(to_keep), _file_bytes(staged[path] for path in to_send))
+    to_remove = [path.name for path in in_guest.keys() - staged.keys() if len(path.parts) == 1]
+    size = _file_bytes(staged[path] for path in to_send)
+    return InputUpdate(to_send, sorted(to_keep), size, to_remove)
 
 
 def _statuses(folder: Path) -> dict[Path, os.stat_result]:
@@ -103,6 +111,12 @@ def _version(status: os.stat_result | None) -> object:
 
 def _file_bytes(statuses: Iterable[os.stat_result]) -> int:
     return sum(status.st_size for status in statuses if stat.S_ISREG(status.st_mode))
+
+
+def _remove_empty_parents(folder: Path, name: str) -> None:
+    with suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
 
 
 def _copy_entry(source: Path, target: Path, old_copy: Path) -> None:

@@ -78,4 +78,4 @@ async def _send(guest: Guest, folder: Path, update: InputUpdate) -> None:
         with path.open("rb") as file:
             await transfers.push(guest, request, file)
     unchanged = [relative.as_posix() for relative in update.to_keep]
-    await transfers.perform(guest, PublishInputs(unchanged=unchanged))
+    await transfers.perform(guest, PublishInputs(unchanged=unchanged, removed=update.to_remove))

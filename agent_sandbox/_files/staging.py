@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from agent_sandbox._backends import inputs_folder
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
-from agent_sandbox._config.inputs import NamedInputs
+from agent_sandbox._config.inputs import InputChanges, NamedInputs
 from agent_sandbox._errors import file_error
 from agent_sandbox._files.input_copies import (
     InputUpdate,
@@ -48,6 +49,12 @@ class StagedInputs:
         self._pending |= inputs
         self.versions |= dict.fromkeys(inputs, "")
 
+    def forget(self, names: Iterable[str]) -> None:
+        """For inputs that have been removed, or were never copied."""
+        for name in names:
+            self._pending.pop(name, None)
+            self.versions.pop(name, None)
+
     def take_pending(self) -> NamedInputs:
         pending = self._pending
         self._pending = {}
@@ -64,7 +71,7 @@ class StagedInputs:
             await self.stage(self._pending)
             self._pending = {}
 
-    async def stage(self, inputs: NamedInputs) -> Path:
+    async def stage(self, inputs: InputChanges) -> Path:
         """Copy the inputs into the private folder, and return that."""
         self.versions |= dict.fromkeys(inputs.keys() - self._pending.keys(), "")
         async with self._audited(inputs):
@@ -96,7 +103,7 @@ class StagedInputs:
         self.size = other.size
         self.versions = other.versions | dict.fromkeys(self._pending, "")
 
-    async def stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
+    async def stage_and_send(self, guest: Guest, inputs: InputChanges) -> None:
         """Add inputs to a running guest. It is sent nothing if it has them all already."""
         async with self._audited(inputs):
             await run_to_completion(self._stage_and_send(guest, inputs))
@@ -112,7 +119,7 @@ class StagedInputs:
                 await run_to_completion(in_thread(_link_tree, source, self.own_folder()))
                 self.size = await in_thread(size_of, self.own_folder())
 
-    async def _stage_and_send(self, guest: Guest, inputs: NamedInputs) -> None:
+    async def _stage_and_send(self, guest: Guest, inputs: InputChanges) -> None:
         """The folder changes only once the guest has, so it always shows what the guest holds."""
         with writing_cache():
             folder = self.own_folder()
@@ -128,15 +135,16 @@ class StagedInputs:
         finally:
             await in_thread(shutil.rmtree, draft, True)
 
-    def _audited(self, inputs: NamedInputs) -> AbstractAsyncContextManager[object]:
+    def _audited(self, inputs: InputChanges) -> AbstractAsyncContextManager[object]:
         files = [
             {"path": f"/inputs/{name}", "host_path": None if isinstance(source, bytes) else source}
             for name, source in inputs.items()
         ]
-        return self._audit_log.operation("transfer", kind="inputs", files=files, count=len(files))
+        kind = "inputs" if any(source is not None for source in inputs.values()) else "remove"
+        return self._audit_log.operation("transfer", kind=kind, files=files, count=len(files))
 
 
-def _prepare(inputs: NamedInputs, folder: Path, draft: Path) -> tuple[int, InputUpdate | None]:
+def _prepare(inputs: InputChanges, folder: Path, draft: Path) -> tuple[int, InputUpdate | None]:
     """Fill `draft` with the earlier inputs and the new. Returns its size, and what is new."""
     with writing_cache():
         _link_tree(folder, draft)

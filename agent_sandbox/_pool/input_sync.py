@@ -82,6 +82,18 @@ class InputSync:
                 self._copied.pop(name, None)
             return await self._add(inputs)
 
+    async def remove(self, names: Collection[str]) -> None:
+        """Take out those of these inputs that the sandbox has. It may raise `InputsDoNotFit`."""
+        held = [name for name in names if name in self._session.inputs.versions]
+        if not held:
+            return
+        async with self._lock:
+            await self._session.remove_inputs(held)
+            for table in (self._examined, self._copied, self._given_in, self._fingerprints):
+                for name in held:
+                    table.pop(name, None)
+        self._session.notices.append(f"These inputs have been removed: {', '.join(held)}.")
+
     async def _add(self, inputs: NamedInputs) -> bool:
         try:
             await self._session.add_inputs(inputs)

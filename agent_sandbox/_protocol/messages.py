@@ -397,6 +397,7 @@ class PublishInputs(Request[Done]):
 
     unchanged: list[str]
     """Files and folders within the received inputs that were not sent, since the guest has them."""
+    removed: list[str]
 
 
 # The gateway, whose streams the guest opens. It closes a stream to refuse it.

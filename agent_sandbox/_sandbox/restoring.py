@@ -35,7 +35,7 @@ from agent_sandbox._result import Result
 from agent_sandbox._sandbox.checkpointing import Checkpoints, checkpoints_of
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox._sandbox.states import State
-from agent_sandbox._store.journal import call_name
+from agent_sandbox._store.journal import claim_names
 from agent_sandbox._store.layout import Conversation
 from agent_sandbox._supervisor.client import new_private_folder
 from agent_sandbox._templates.failures import BootFailed
@@ -153,7 +153,7 @@ def _look_for(conversation: Conversation, checkpoint_id: str) -> tuple[Found | N
     objects.open()
     read = Checkpoint.read(conversation, checkpoint_id)
     if read is None:
-        if objects.is_claimed(call_name(conversation, checkpoint_id)):
+        if any(map(objects.is_claimed, claim_names(conversation, checkpoint_id))):
             return None, True
         objects.check_present()
         # Its writer may have finished between the two looks.

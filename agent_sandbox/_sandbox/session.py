@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -19,7 +19,7 @@ from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._client.guest import Guest
-from agent_sandbox._config.inputs import NamedInputs, visible
+from agent_sandbox._config.inputs import InputChanges, NamedInputs, visible
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._files.exports import Exporter
 from agent_sandbox._files.outputs import Outputs
@@ -120,7 +120,16 @@ class Session:
             return
         if self.state is State.NEW:
             self.inputs.add_pending(inputs)
-            return
+        else:
+            await self._change_inputs(inputs)
+
+    async def remove_inputs(self, names: Collection[str]) -> None:
+        """Like `add_inputs`."""
+        if self.inputs.folder is not None:
+            await self._change_inputs(dict.fromkeys(names))
+        self.inputs.forget(names)
+
+    async def _change_inputs(self, inputs: InputChanges) -> None:
         async with self.use() as guest:
             if Capability.MOUNTS in self.lifecycle.template.backend.capabilities:
                 await self.inputs.stage_and_send(guest, inputs)

@@ -148,6 +148,12 @@ class Journal:
         """Record a call that is about to run. None if another has taken its place in the batch."""
         return self._objects.claim(self._call_name(state), _encoded(record))
 
+    def claim_again(self, state: str) -> Release | None:
+        """For a call that gave up its claim while it was paused."""
+        _, name = claim_names(self.conversation, state)
+        self._objects.delete([name])
+        return self._objects.claim(name, b"resumed")
+
     def begin(
         self, position: Position, head: Head, record: CallRecord, label: str | None
     ) -> Release | None:
@@ -211,6 +217,12 @@ class Journal:
 
 def call_name(conversation: Conversation, state: str) -> str:
     return conversation.name("calls", state)
+
+
+def claim_names(conversation: Conversation, state: str) -> tuple[str, str]:
+    """A call's worker claims the first, and the second once the call has been resumed."""
+    name = call_name(conversation, state)
+    return name, f"{name}-resumed"
 
 
 def _encoded(record: BaseModel) -> bytes:

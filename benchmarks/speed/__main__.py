@@ -26,6 +26,7 @@ GROUPS = (
     "imports",
     "gateway",
     "stores",
+    "host_tools",
     "firecracker",
 )
 _ROOT = Path(__file__).parents[2]

@@ -53,7 +53,7 @@ class Inputs:
         merged = f"{_IN_MEMORY}/{os.urandom(8).hex()}"
         os.makedirs(_INCOMING, exist_ok=True)
         os.rename(_INCOMING, merged)
-        untouched = set(os.listdir(INPUTS)) - set(os.listdir(merged))
+        untouched = set(os.listdir(INPUTS)) - {*os.listdir(merged), *request.removed}
         parts = untouched.union(request.unchanged)
         for path in parts:
             earlier = f"{INPUTS}/{path}"

@@ -11,6 +11,7 @@ import pytest
 
 from agent_sandbox import Policy, Pool, scope
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.lease_requests import lease_request
 from agent_sandbox._agents.runs import APPLICATION, Caller, Run
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import run
@@ -71,7 +72,9 @@ class Service:
 
     def open_lease(self, caller):
         context = CallContext(self.tool, caller)
-        request = context._lease_request(context._route(), context._policy(None), None)
+        request = lease_request(
+            self.tool, caller, context.entry, context._route(), context._policy(None), None
+        )
         run(self.leases.enter_async_context(self.tool.pool._leases.borrow(request)))
 
     def close_a_scope(self):

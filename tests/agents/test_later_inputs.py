@@ -151,3 +151,19 @@ def test_inputs_that_are_refused_are_not_taken_to_have_arrived(
         with pytest.raises(InvalidArgumentError, match="70 MiB of the sandbox's memory"):
             add(sandbox, {"large": large})
     assert not list(sandbox._session.inputs.folder.iterdir())
+
+
+@pytest.mark.contract
+def test_a_later_turn_removes_an_input_and_the_state_stays(make_tool, backend, key):
+    tool = make_tool(inputs={"own": b"0"})
+    listing = "import glob; kept, sorted(glob.glob('**', root_dir='/inputs', recursive=True))"
+    with scope(key, inputs={"old": b"1", "in/a": b"2", "in/b": b"3", "alone/c": b"4"}):
+        tool("kept = 1")
+    with scope(key, inputs=dict.fromkeys(["old", "in/a", "alone/c", "own", "never given"])):
+        pass
+    with scope(key):
+        result = tool(listing)
+    assert result.value == "(1, ['in', 'in/b'])"
+    assert "have been removed" in result.render()
+    with scope(key, inputs={"old": b"1"}):
+        assert tool(listing).value == "(1, ['in', 'in/b', 'old'])"

@@ -29,6 +29,10 @@ TWINS = {
 }
 
 
+def twin_of(name):
+    return ".".join([*name.split(".")[:-1], TWINS[name]])
+
+
 def find(name):
     if name in PARTS:
         return PARTS[name]
@@ -67,7 +71,7 @@ def test_the_api_reference_has_every_public_name_and_no_other():
     real |= {f"{module}.{name}" for module in INTEGRATIONS for name in find(module).__all__}
 
     listed = {span.partition("(")[0] for span in API}
-    listed |= {f"{name.rpartition('.')[0]}.{twin}" for name, twin in TWINS.items()}
+    listed |= {twin_of(name) for name in TWINS}
     listed |= {name.rpartition(".")[0] for name in listed} - {"", *INTEGRATIONS}
     assert listed == real
 
@@ -92,8 +96,8 @@ def test_every_function_is_listed_with_its_signature():
 
 def test_a_twin_is_async_and_takes_the_same_arguments():
     assert {Sandbox.run_code, Process.wait} <= set(map(find, TWINS))
-    for name, twin in TWINS.items():
-        function = find(f"{name.rpartition('.')[0]}.{twin}")
+    for name in TWINS:
+        function = find(twin_of(name))
         assert inspect.iscoroutinefunction(function)
         assert parameters(function) == parameters(find(name))
 

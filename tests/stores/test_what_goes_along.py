@@ -245,3 +245,16 @@ def test_outputs_that_are_owed_are_delivered_by_the_next_worker(
     result = make_worker(outputs=outputs)(chat, "1")
     assert [file.host_path for file in result.files] == [outputs / "a"]
     assert (outputs / "a").read_text() == "owed"
+
+
+@pytest.mark.slow
+def test_a_removed_input_stays_removed_on_every_worker(restarted, store, chat, key):
+    first = restarted()
+    with scope(key, inputs={"old": b"1", "kept": b"2"}):
+        first(chat, "1")
+    with scope(key, inputs={"old": None}, store=store):
+        pass
+    for marks in (chat, chat.rewound(1)):
+        worker = restarted()
+        with scope(key):
+            assert worker(marks, LIST).value == "['kept']"
