@@ -1,5 +1,6 @@
 """Gives a guest a call's variables and tools, and has its interpreter run the setup."""
 
+import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class _Given:
     env: dict[str, str]
     tools: Tools = field(default_factory=dict)
     setup: set[str] = field(default_factory=set)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 _given: WeakKeyDictionary[Guest, _Given] = WeakKeyDictionary()
@@ -31,6 +33,12 @@ _given: WeakKeyDictionary[Guest, _Given] = WeakKeyDictionary()
 async def provide(guest: Guest, provisions: Provisions, first_env: dict[str, str]) -> None:
     """`first_env` is what the guest got as it started."""
     given = _given.get(guest) or _given.setdefault(guest, _Given(first_env))
+    # A call and `current_sandbox` may come at once, and the guest takes one `Provide` at a time.
+    async with given.lock:
+        await _send_changes(guest, provisions, given)
+
+
+async def _send_changes(guest: Guest, provisions: Provisions, given: _Given) -> None:
     tools = provisions.allowed_tools()
     if provisions.env.items() <= given.env.items() and tools == given.tools:
         return
