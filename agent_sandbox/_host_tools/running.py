@@ -64,6 +64,10 @@ class Running:
             with suppress(RuntimeError):
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
+    def check_not_cancelled(self) -> None:
+        if self._is_cancelled:
+            raise asyncio.CancelledError
+
     def _start_task(self, function: Callable[[], Awaitable[object]]) -> None:
         self._task = asyncio.create_task(self._await(function))
         # A task that is cancelled before its first step never runs its own handlers.
@@ -71,7 +75,7 @@ class Running:
 
     def _call(self, function: Callable[[], object]) -> None:
         try:
-            self._check_not_cancelled()
+            self.check_not_cancelled()
             result = function()
             if inspect.isawaitable(result):
                 asyncio.run(self._await(lambda: result))
@@ -83,14 +87,10 @@ class Running:
     async def _await(self, function: Callable[[], Awaitable[object]]) -> None:
         self._task = asyncio.current_task()
         try:
-            self._check_not_cancelled()
+            self.check_not_cancelled()
             self.ended.set_result(await function())
         except BaseException as error:
             self._fail(error)
-
-    def _check_not_cancelled(self) -> None:
-        if self._is_cancelled:
-            raise asyncio.CancelledError
 
     def _fail(self, error: BaseException) -> None:
         if not self.ended.done():

@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 from collections.abc import Coroutine
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -102,6 +102,7 @@ class _Execution:
         self._pipes = pipes
         self._stdin = stdin
         self._live: LiveOutput | None = None
+        self._if_cut_short = ExitStack()
 
     async def call(
         self, request: RunCode | Exec, gate_request: GateRequest, on_output: OnOutput | None
@@ -126,21 +127,29 @@ class _Execution:
 
     async def _run(self, request: RunCode | Exec, gate_request: GateRequest) -> Result:
         session = self._session
-        audit_log = session.audit_log
         has_lock = isinstance(request, RunCode)
         with session.activity:
             async with session.interpreter_lock if has_lock else nullcontext():
                 guest = await session.guest()
-                await self.prepare(guest, has_lock=has_lock)
-                fields = request_fields(gate_request)
-                operation = audit_log.operation("call", timeout=request.timeout, **fields)
-                async with operation as recorded:
-                    call, result = await self._send_after_setup(guest, request)
-                    result = await _complete_result(session, guest, call, result)
-                    if audit_log.is_on:
-                        recorded |= result_fields(result)
-                        _audit_limits(session, guest, call, result, request.timeout)
-                    return result
+                with self._if_cut_short:
+                    await self.prepare(guest, has_lock=has_lock)
+                    result = await self._run_audited(guest, request, gate_request)
+                    self._if_cut_short.pop_all()
+                return result
+
+    async def _run_audited(
+        self, guest: Guest, request: RunCode | Exec, gate_request: GateRequest
+    ) -> Result:
+        session = self._session
+        audit_log = session.audit_log
+        fields = request_fields(gate_request)
+        async with audit_log.operation("call", timeout=request.timeout, **fields) as recorded:
+            call, result = await self._send_after_setup(guest, request)
+            result = await _complete_result(session, guest, call, result)
+            if audit_log.is_on:
+                recorded |= result_fields(result)
+                _audit_limits(session, guest, call, result, request.timeout)
+            return result
 
     async def _send_after_setup(self, guest: Guest, request: RunCode | Exec) -> tuple[Call, Result]:
         """Only the guest knows whether its interpreter has died since the setup ran."""
@@ -177,6 +186,7 @@ class _Execution:
             from agent_sandbox._sandbox.tool_server import ToolServer
 
             server = ToolServer(session, self._provisions, call.clock)
+            self._if_cut_short.callback(server.tell_next_call)
             await server.serve_during(
                 guest, lambda tools: call.run(guest, request.replace(tools=tools), stdin)
             )

@@ -1,12 +1,14 @@
 """The lock on a sandbox's interpreters. It raises where waiting for it could never end."""
 
 import asyncio
-from collections.abc import Iterator
+import inspect
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import Protocol
 
 from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._gate import Decision, Gate, GateRequest
 
 _enclosing_calls: ContextVar[tuple[object, ...]]
 _enclosing_calls = ContextVar("agent_sandbox.enclosing_calls", default=())
@@ -66,3 +68,21 @@ def context_for_tool(callers: Context, call: object) -> Context:
     context = callers.copy()
     context.run(_enclosing_calls.set, (*context.get(_enclosing_calls, ()), call))
     return context
+
+
+def as_part_of(call: object, gate: Gate) -> Gate:
+    """The code waits for a gate as it does for a tool, and its clock stands still meanwhile."""
+
+    async def await_inside(decision: Awaitable[Decision]) -> Decision:
+        _enclosing_calls.set((*_enclosing_calls.get(), call))
+        return await decision
+
+    def ask(request: GateRequest) -> Decision | Awaitable[Decision]:
+        token = _enclosing_calls.set((*_enclosing_calls.get(), call))
+        try:
+            decision = gate(request)
+        finally:
+            _enclosing_calls.reset(token)
+        return await_inside(decision) if inspect.isawaitable(decision) else decision
+
+    return ask

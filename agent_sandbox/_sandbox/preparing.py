@@ -22,7 +22,8 @@ class _Given:
     """What one guest has been sent. A restored one is sent all again, and skips what it has."""
 
     env: dict[str, str]
-    tools: Tools = field(default_factory=dict)
+    tools: Tools | None = field(default_factory=dict)
+    """None after a request that was cancelled, and may or may not have taken effect."""
     setup: set[str] = field(default_factory=set)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -43,6 +44,7 @@ async def _send_changes(guest: Guest, provisions: Provisions, given: _Given) -> 
     if provisions.env.items() <= given.env.items() and tools == given.tools:
         return
     definitions = [_definition(name, tool) for name, tool in tools.items()]
+    given.tools = None
     try:
         await guest.ask(Provide(env=provisions.env, tools=definitions))
     except GuestRefused as refusal:

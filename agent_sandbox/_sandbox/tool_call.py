@@ -30,7 +30,7 @@ from agent_sandbox._policy import MIB
 from agent_sandbox._rendering.values import recorded
 from agent_sandbox._result import ToolCall
 from agent_sandbox._sandbox.gatekeeper import Gatekeeper
-from agent_sandbox._sandbox.interpreter_lock import context_for_tool
+from agent_sandbox._sandbox.interpreter_lock import as_part_of, context_for_tool
 from agent_sandbox._sandbox.provisions import NobodyToAsk, Provisions, Question
 from agent_sandbox._sandbox.session import Session
 
@@ -168,7 +168,7 @@ class HostCall:
         audit_log = self._session.audit_log
         decision: Decision = Allow()
         for gate in self._provisions.gates:
-            verdict = await Gatekeeper(gate, audit_log).decide(request)
+            verdict = await Gatekeeper(as_part_of(self._enclosing, gate), audit_log).decide(request)
             if not isinstance(verdict, Allow) and not isinstance(decision, Deny):
                 decision = verdict
         if isinstance(decision, Allow) and tool.needs_approval is not None:
@@ -227,6 +227,9 @@ class HostCall:
         self.has_started = True
         # This stands if the call is cut short, and what came of the tool is never known.
         self._status = "timeout"
+        # In this order, a cancellation either stops the tool or finds that it has started.
+        assert self._latest is not None
+        self._latest.check_not_cancelled()
 
     async def _encoded_result(self, in_list: list[object]) -> bytes:
         encoded: bytes = await self._run(partial(self._encode, in_list[0]))
@@ -303,7 +306,8 @@ class HostCall:
         session = self._session
         name = self._tool_name
         session.overdue_tools.add(running)
-        logger.warning("The tool %s is still running, and its result will not be used.", name)
+        if self.has_started:
+            logger.warning("The tool %s is still running, and its result will not be used.", name)
 
         async def note_end() -> None:
             session.overdue_tools.discard(running)

@@ -61,9 +61,12 @@ class ToolServer:
                     raise fault.error if isinstance(fault, EndsTheCall) else fault
             except BaseException:
                 await run_to_completion(_cancel([serving, running, *requests.under_way]))
-                if made := self._calls_made():
-                    self._session.notices.append(f"An earlier call was cut short. {made}")
                 raise
+
+    def tell_next_call(self) -> None:
+        """For a call that gives no result."""
+        if made := self._calls_made():
+            self._session.notices.append(f"An earlier call was cut short. {made}")
 
     def add_to(self, result: Result) -> None:
         result.tool_calls.extend(call.record() for call in self._calls)

@@ -91,7 +91,8 @@ class Tools:
 
     async def define(self, definitions: list[ToolDefinition]) -> None:
         if self.folder is None:
-            os.makedirs(FOLDER)
+            # An earlier request may have been cancelled halfway.
+            os.makedirs(FOLDER, exist_ok=True)
             for name in ("host_tools.py", "host_tools_socket.py"):
                 shutil.copy(f"{os.path.dirname(drivers.__file__)}/{name}", FOLDER)
             new_client = partial(_Client, self)

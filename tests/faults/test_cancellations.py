@@ -68,6 +68,39 @@ def test_call(cancel_everywhere, in_use, tmp_path, eventually):
     assert (tmp_path / "outputs/a").read_text() == "whole" * 100_000
 
 
+def test_call_with_tools(cancel_everywhere, small, eventually):
+    began, events = [], []
+
+    def write(attempt: int):
+        began.append(attempt)
+
+    async def awrite(attempt: int):
+        began.append(attempt)
+
+    def ended():
+        ends = {e["operation"] for e in events if e["event"] == "result"}
+        return {e["operation"] for e in events if e["event"] == "tool"} <= ends
+
+    attempt = 0
+    with Sandbox(**small, tools=[write, awrite], audit=events.append) as sandbox:
+
+        def call():
+            return sandbox.arun_code(f"write({attempt}); awrite({attempt})")
+
+        for _ in cancel_everywhere(call, stride=3):
+            eventually(lambda: sandbox._session.activity.is_idle and ended())
+            ends = [e for e in events if e["event"] == "result"]
+            was_cut_short = bool(ends) and ends[-1]["status"] == "cancelled"
+            result = sandbox.run_code("1")
+            assert not result.state_lost
+            audited = [e["arguments"]["attempt"] for e in events if e["event"] == "tool"]
+            assert audited.count(attempt) >= began.count(attempt)
+            if was_cut_short and attempt in began:
+                assert f"write(attempt={attempt})" in result.render()
+            attempt += 1
+    assert began
+
+
 def test_transfer(cancel_everywhere, in_use, tmp_path, eventually):
     async def there_and_back():
         await in_use.files.adownload("large", tmp_path / "large")

@@ -242,6 +242,16 @@ def test_a_tool_that_calls_its_own_interpreter_gets_an_error(make_sandbox):
     assert result.value == "'yes'"
 
 
+def test_a_gate_that_calls_the_waiting_interpreter_denies_and_does_not_hang(make_sandbox):
+    def gate(request):
+        if request.tool:
+            sandbox.run_code("1")
+        return Allow()
+
+    sandbox = make_sandbox(tools=[add], gate=gate)
+    assert "the gate raised InvalidArgumentError" in sandbox.run_code("add(1)").error.message
+
+
 def test_a_tool_past_its_time_is_reported_and_so_is_its_end(make_sandbox, eventually):
     events, release = [], threading.Event()
 
