@@ -36,6 +36,18 @@ async def call_if_allowed(
     return context.record(reply.result)
 
 
+def exec_request(
+    command: str | list[str], scope: tuple[str, ...], env: Mapping[str, str] | None = None
+) -> GateRequest:
+    command_line = command if isinstance(command, str) else shlex.join(command)
+    return GateRequest("exec", command_line, "bash", env=env or None, scope=scope)
+
+
+def write_request(path: str, scope: tuple[str, ...]) -> GateRequest:
+    # The gate must see the very path that is written.
+    return GateRequest("write", path="/" + posixpath.normpath(path).lstrip("/"), scope=scope)
+
+
 async def execute(
     context: CallContext,
     command: str | list[str],
@@ -43,11 +55,15 @@ async def execute(
     *,
     env: Mapping[str, str] | None = None,
     approved: bool = False,
+    decision: Decision | None = None,
 ) -> Result:
-    """Run a command. A model chooses `timeout`, so it can only shorten the policy's."""
-    command_line = command if isinstance(command, str) else shlex.join(command)
-    request = GateRequest("exec", command_line, "bash", env=env or None, scope=context.path)
-    decision = await context.adecide(request)
+    """Run a command. A model chooses `timeout`, so it can only shorten the policy's.
+
+    A caller that has already had `exec_request` decided passes the `decision`.
+    """
+    request = exec_request(command, context.path, env)
+    if decision is None:
+        decision = await context.adecide(request)
     if approved and isinstance(decision, Ask):
         decision = Approved()
 
@@ -79,11 +95,14 @@ async def read_file(context: CallContext, path: str) -> bytes:
     return await context.perform(lambda session: files.read_file(session, path))
 
 
-async def write_file(context: CallContext, path: str, content: bytes) -> None:
-    # The gate must see the very path that is written.
-    path = "/" + posixpath.normpath(path).lstrip("/")
-    request = GateRequest("write", path=path, scope=context.path)
-    decision = await context.adecide(request)
+async def write_file(
+    context: CallContext, path: str, content: bytes, *, decision: Decision | None = None
+) -> None:
+    request = write_request(path, context.path)
+    assert request.path is not None
+    path = request.path
+    if decision is None:
+        decision = await context.adecide(request)
     refusal = await context.enforce(request, decision)
     if refusal is not None:
         raise DeniedError(refusal)
