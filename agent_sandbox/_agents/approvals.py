@@ -7,9 +7,12 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from agent_sandbox._agents.replies import Reply, failure
 from agent_sandbox._gate import Approved, GateRequest, Rejected
+
+T = TypeVar("T")
 
 _YES = ("approve", "approved", "yes", "y")
 _CUT_SHORT = "This code was started earlier and cut short. It was not run again: check what it did."
@@ -66,7 +69,7 @@ class ReplayCache:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._replies: dict[Hashable, Future[Reply]] = {}
+        self._replies: dict[Hashable, Future[Any]] = {}
         self._occurrences: Counter[Hashable] = Counter()
         self._attempts: list[object] = []
 
@@ -74,7 +77,9 @@ class ReplayCache:
         self, request: GateRequest, call_id: str | None = None, *, attempt: object
     ) -> Hashable:
         """A key that is the same in each replay, and differs between repeats in one attempt."""
-        call = (call_id, request.code, request.language)
+        return self.key_of((call_id, request.code, request.language), attempt=attempt)
+
+    def key_of(self, call: tuple[Hashable, ...], *, attempt: object) -> Hashable:
         with self.lock:
             # The reference keeps a later attempt from getting this one's id().
             self._attempts.append(attempt)
@@ -84,17 +89,19 @@ class ReplayCache:
     def has(self, key: Hashable) -> bool:
         return key in self._replies
 
-    def once(self, key: Hashable, work: Callable[[], Reply]) -> Reply:
+    def once(self, key: Hashable, work: Callable[[], T]) -> T | Reply:
         with self._reserve(key) as future:
             if future is not None:
                 future.set_result(work())
-        return self._replies[key].result()
+        outcome: T | Reply = self._replies[key].result()
+        return outcome
 
-    async def aonce(self, key: Hashable, work: Callable[[], Awaitable[Reply]]) -> Reply:
+    async def aonce(self, key: Hashable, work: Callable[[], Awaitable[T]]) -> T | Reply:
         with self._reserve(key) as future:
             if future is not None:
                 future.set_result(await work())
-        return await asyncio.wrap_future(self._replies[key])
+        outcome: T | Reply = await asyncio.wrap_future(self._replies[key])
+        return outcome
 
     async def wait_for_replies(self) -> None:
         """Wait until every call that has begun has its reply."""
@@ -102,9 +109,9 @@ class ReplayCache:
         await asyncio.gather(*map(asyncio.wrap_future, futures))
 
     @contextmanager
-    def _reserve(self, key: Hashable) -> Iterator[Future[Reply] | None]:
+    def _reserve(self, key: Hashable) -> Iterator[Future[Any] | None]:
         """Yields the future to fill, or None if the call has been made before."""
-        future: Future[Reply] = Future()
+        future: Future[Any] = Future()
         # A running future cannot be cancelled by a waiter that gives up.
         future.set_running_or_notify_cancel()
         is_first = self._replies.setdefault(key, future) is future

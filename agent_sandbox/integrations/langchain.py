@@ -1,17 +1,19 @@
 """A sandbox tool for LangChain and LangGraph."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, Unpack
 
-from pydantic import PrivateAttr
+from pydantic import BaseModel, PrivateAttr, create_model
 
 from agent_sandbox._agents.artifacts import artifact_for
+from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._config.options import lists_options
-from agent_sandbox._gate import Allow, Approved, Decision, Deny
+from agent_sandbox._gate import Allow
 from agent_sandbox._policy import Policy
 from agent_sandbox._warnings import warn_once
 from agent_sandbox.integrations._extras import needs_extra
@@ -22,6 +24,7 @@ with needs_extra("langchain"):
 
     from agent_sandbox.integrations._langchain import _compat, runs
     from agent_sandbox.integrations._langchain.calls import CallSite, register_tools
+    from agent_sandbox.integrations._langchain.jobs import Job
 
 __all__ = ["sandbox_tool"]
 
@@ -59,6 +62,50 @@ class _SandboxTool(_compat.RawInputTool):
 
     response_format: Literal["content", "content_and_artifact"] = "content_and_artifact"
     _core: CodeTool = PrivateAttr()
+    _follows_scopes: bool = PrivateAttr(default=True)
+
+    def __getattribute__(self, name: str) -> Any:
+        """The description is that of the reader's scope, unless the application has replaced it."""
+        value = super().__getattribute__(name)
+        if name == "description" and self._follows_scopes and value == self._core.description:
+            return self._core.descriptions.here()
+        return value
+
+    @property
+    def tool_call_schema(self) -> Any:
+        # LangChain would keep the first schema, with one user's description, for all users.
+        if not isinstance(self.args_schema, type):
+            return super().tool_call_schema
+        return _described_schema(self.args_schema, self.name, self.description)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return BaseTool.run(self._outside_scopes(), *args, **kwargs)
+
+    async def arun(self, *args: Any, **kwargs: Any) -> Any:
+        return await BaseTool.arun(self._outside_scopes(), *args, **kwargs)
+
+    @property
+    def _locator(self) -> Locator:
+        return Locator(self._locate, self._alocate)
+
+    def _outside_scopes(self) -> "_SandboxTool":
+        """A run reads the description for its callbacks, which must not count as a model's reading.
+
+        A model that was bound outside the scope is told of the scope in its first result.
+        """
+        tool = self.model_copy()
+        tool._follows_scopes = False
+        return tool
+
+    def _locate(self) -> CallContext:
+        site = CallSite(self._core.config, is_async=False)
+        with site.in_turn():
+            return CallContext(self._core.config, site.caller, site.entry)
+
+    async def _alocate(self) -> CallContext:
+        site = CallSite(self._core.config, is_async=True)
+        async with site.ain_turn():
+            return CallContext(self._core.config, site.caller, site.entry)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         arguments, call_id = _compat.raw_input(args, kwargs)
@@ -66,7 +113,7 @@ class _SandboxTool(_compat.RawInputTool):
         call = self._parse_call(arguments, site)
         if isinstance(call, Reply):
             return self._response(call, call_id)
-        with site.in_turn(may_ask=self._core.has_gate):
+        with site.in_turn(may_ask=self._may_ask(call)):
             reply = self._carry_out(call, call_id, site)
         return self._response(reply, call_id)
 
@@ -76,42 +123,47 @@ class _SandboxTool(_compat.RawInputTool):
         call = self._parse_call(arguments, site)
         if isinstance(call, Reply):
             return self._response(call, call_id)
-        async with site.ain_turn(may_ask=self._core.has_gate):
+        async with site.ain_turn(may_ask=self._may_ask(call)):
             reply = await self._acarry_out(call, call_id, site)
         return self._response(reply, call_id)
 
     def _carry_out(self, call: Call, call_id: str | None, site: CallSite) -> Reply:
-        finish = partial(call.finish, images=runs.takes_images(call_id))
-        if not self._core.has_gate:
+        images = runs.takes_images(call_id)
+        site.connect(call.context, self.name)
+        if not self._may_ask(call):
             site.pause_with_earlier_calls()
-            return finish(Allow())
-        approvals = site.approvals()
-        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
-        decision = approvals.resolve(key, call.decide(), self._payload(call, call_id))
-        _keep_order(site, decision)
-        return approvals.once(key, partial(finish, decision))
+            return call.finish(Allow(), images=images)
+        job = self._job(call, call_id, site)
+        start = partial(call.start if job.approvals.can_pause else call.finish, images=images)
+        reply: Reply = job.carry_out(call.decide, start, partial(call.resume, images=images))
+        return reply
 
     async def _acarry_out(self, call: Call, call_id: str | None, site: CallSite) -> Reply:
-        finish = partial(call.afinish, images=runs.takes_images(call_id))
-        if not self._core.has_gate:
+        images = runs.takes_images(call_id)
+        site.connect(call.context, self.name)
+        if not self._may_ask(call):
             site.pause_with_earlier_calls()
-            return await finish(Allow())
-        approvals = site.approvals()
-        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
-        decision = await call.adecide()
-        decision = await approvals.aresolve(key, decision, self._payload(call, call_id))
-        _keep_order(site, decision)
-        return await approvals.aonce(key, partial(finish, decision))
+            return await call.afinish(Allow(), images=images)
+        job = self._job(call, call_id, site)
+        start = partial(call.astart if job.approvals.can_pause else call.afinish, images=images)
+        resume = partial(call.aresume, images=images)
+        reply: Reply = await job.acarry_out(call.adecide, start, resume)
+        return reply
+
+    def _may_ask(self, call: Call) -> bool:
+        return self._core.has_gate or bool(call.context.provisions.tools)
 
     def _parse_call(self, arguments: object, site: CallSite) -> Call | Reply:
         if isinstance(arguments, str):
             arguments = {"code": arguments}
         return self._core.parse(arguments, site.caller, site.entry)
 
-    def _payload(self, call: Call, call_id: str | None) -> dict[str, object]:
-        """What a person is shown of a call that needs approval."""
+    def _job(self, call: Call, call_id: str | None, site: CallSite) -> Job:
+        approvals = site.approvals()
+        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
         arguments = {"code": call.request.code, "language": call.request.language}
-        return {"tool_call_id": call_id, "name": self.name, "args": arguments}
+        payload = {"tool_call_id": call_id, "name": self.name, "args": arguments}
+        return Job(site, approvals, key, key, dict(payload))
 
     def _response(self, reply: Reply, call_id: str | None) -> tuple[Any, Any]:
         """The content and the artifact."""
@@ -133,7 +185,6 @@ class _SandboxTool(_compat.RawInputTool):
         return [{"type": "text", "text": reply.text}, *images], result
 
 
-def _keep_order(site: CallSite, decision: Decision) -> None:
-    # LangGraph would forget a person's answer if the call paused now, and ask them again.
-    if not isinstance(decision, Approved | Deny):
-        site.pause_with_earlier_calls()
+@lru_cache(maxsize=256)
+def _described_schema(schema: type[BaseModel], name: str, description: str) -> type[BaseModel]:
+    return create_model(name, __base__=schema, __doc__=description)

@@ -5,8 +5,10 @@ import json
 import pytest
 from deepagents import create_deep_agent
 from langchain_tests import integration_tests
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
-from agent_sandbox import Image, Policy, Pool, scope
+from agent_sandbox import Allow, Ask, Image, Policy, Pool, current_sandbox, scope
 from agent_sandbox.integrations.deepagents import SandboxBackend
 from agent_sandbox.integrations.langchain import sandbox_tool
 
@@ -131,6 +133,81 @@ def test_the_calls_of_one_message_run_in_order(
     agent = create_deep_agent(model, backend=SandboxBackend(**options), middleware=[reversing])
     *_, copied, found = json.loads(invoke(agent, plans.of(calls)))
     assert copied.startswith("two") and "c.txt" in found
+
+
+def test_ask_is_one_question_for_each_operation_and_nothing_runs_twice(
+    options, model, invoke, plans
+):
+    def review(request):
+        is_free = request.kind == "exec" and request.code.startswith(("echo free", "cat "))
+        return Allow() if is_free else Ask("it is reviewed")
+
+    def two_commands() -> str:
+        """Run two commands."""
+        backend.execute("echo free >> log")
+        return backend.execute("echo asked >> log").output
+
+    backend = SandboxBackend(**options, gate=review)
+    agent = create_deep_agent(model, [two_commands], backend=backend, checkpointer=InMemorySaver())
+    # deepagents sends so large an edit through files that have new names in each attempt.
+    edit = {"file_path": "/workspace/log", "old_string": "one", "new_string": "two" + " " * 60_000}
+    plan = plans.of(
+        [["write_file", {"file_path": "/workspace/log", "content": "one\n"}]],
+        [["edit_file", edit]],
+        [["two_commands", {}]],
+        shell("echo refused >> log"),
+        shell("cat log | tr -d ' '"),
+    )
+    shown = []
+    outcome = invoke(agent, plan, "t")
+    while not isinstance(outcome, str) and len(shown) < 9:
+        (asked,) = [pause.value for pause in outcome]
+        shown.append((asked["name"], next(iter(asked["args"].values()))))
+        outcome = invoke(agent, Command(resume="no" if "refused" in shown[-1][1] else "yes"), "t")
+    assert shown == [
+        ("write_file", "/workspace/log"),
+        ("edit_file", "/workspace/log"),
+        ("execute", "echo asked >> log"),
+        ("execute", "echo refused >> log"),
+    ]
+    *_, refused, log = json.loads(outcome)
+    assert "did not approve" in refused and log.startswith("two\nfree\nasked\n\n")
+
+
+def test_a_command_streams_and_pauses_at_a_host_tool(options, model, plans):
+    def pay(cents: int) -> int:
+        paid.append(cents)
+        return sum(paid)
+
+    def review(request):
+        return Ask() if request.arguments == {"cents": 100} else Allow()
+
+    paid = []
+    backend = SandboxBackend(**options, tools=[pay], gate=review)
+    agent = create_deep_agent(model, backend=backend, checkpointer=InMemorySaver())
+    config = {"configurable": {"thread_id": "t"}}
+    command = "python -c 'from host_tools import pay; pay(1); print(pay(100))'"
+    plan = plans.of(shell(command), [["ls", {"path": "/"}]])
+    (pause,) = agent.invoke({"messages": [plan]}, config)["__interrupt__"]
+    assert (pause.value["name"], paid) == ("pay", [1])
+    events = agent.stream(Command(resume=True), config, stream_mode="custom")
+    assert "".join(event["text"] for event in events) == "101\n"
+
+
+def test_each_task_inherits_what_another_tool_gave_its_parent(options, model, invoke, plans):
+    def give() -> str:
+        """Give the agent a file."""
+        current_sandbox(backend).files.write("given", "given\n")
+        return "done"
+
+    backend = SandboxBackend(**options, inherit=True)
+    agent = create_deep_agent(model, [give], backend=backend)
+    children = [task(plans.of(shell(f"echo {name} >> given; cat given"))) for name in "ab"]
+    plan = plans.of([["give", {}]], children, shell("cat given"))
+    _, first, second, parent = json.loads(invoke(agent, plan))
+    assert json.loads(first)[0].startswith("given\na\n\n")
+    assert json.loads(second)[0].startswith("given\nb\n\n")
+    assert parent.startswith("given\n\n")
 
 
 @pytest.mark.slow

@@ -14,9 +14,7 @@ from agent_sandbox.integrations._langchain import _compat, runs
 from agent_sandbox.integrations.langchain import sandbox_tool
 
 
-@pytest.mark.parametrize(
-    "name", ["steps_probe", "checkpointer_probe", "history_probe", "tool_input_probe"]
-)
+@pytest.mark.parametrize("name", [name for name in vars(_compat) if name.endswith("_probe")])
 def test_the_installed_release_has_every_name(name, probe_again):
     probe = getattr(_compat, name)
     warnings = probe_again(probe)

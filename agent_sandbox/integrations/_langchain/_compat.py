@@ -1,7 +1,9 @@
 """Every private name of LangChain and LangGraph that the integration depends on."""
 
+import dataclasses
+import itertools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -22,6 +24,13 @@ _STEP_NUMBER = "langgraph_step"
 _READ = "__pregel_read"
 _RUNTIME = "__pregel_runtime"
 _CHECKPOINT_MAP = "checkpoint_map"
+_READ_STATE = "__pregel_read_state"
+_SCRATCHPAD = "__pregel_scratchpad"
+_SEND = "__pregel_send"
+_RESUMING = "__pregel_resuming"
+_RESUME_MAP = "__pregel_resume_map"
+_RESUME = "__resume__"
+_SCRATCHPAD_FIELDS = {"interrupt_counter", "subgraph_counter", "get_null_resume", "resume"}
 _ENGINE = "langgraph.pregel"
 _CONSTANTS = "langgraph._internal._constants"
 
@@ -36,6 +45,10 @@ def _engine_uses(literal: str) -> bool:
             if isinstance(value, FunctionType) and literal in string_literals(value.__code__):
                 return True
     return False
+
+
+def _constant(name: str) -> object:
+    return getattr(import_module(_CONSTANTS), name)
 
 
 steps_probe = Probe(
@@ -68,6 +81,25 @@ history_probe = Probe(
             import_module("langgraph.pregel._algo").local_read.__code__.co_varnames[1] == "channels"
         ),
     },
+)
+scratchpad_probe = Probe(
+    "langgraph",
+    "a host tool that calls interrupt() fails",
+    {
+        "CONFIG_KEY_SCRATCHPAD": lambda: _constant("CONFIG_KEY_SCRATCHPAD") == _SCRATCHPAD,
+        "CONFIG_KEY_SEND": lambda: _constant("CONFIG_KEY_SEND") == _SEND,
+        "CONFIG_KEY_RESUMING": lambda: _constant("CONFIG_KEY_RESUMING") == _RESUMING,
+        "CONFIG_KEY_RESUME_MAP": lambda: _constant("CONFIG_KEY_RESUME_MAP") == _RESUME_MAP,
+        "RESUME": lambda: _constant("RESUME") == _RESUME,
+        "PregelScratchpad": lambda: _SCRATCHPAD_FIELDS.issubset(
+            import_module("langgraph._internal._scratchpad").PregelScratchpad.__dataclass_fields__
+        ),
+    },
+)
+runtime_probe = Probe(
+    "langgraph",
+    "output is not streamed, and host tools get no store and no ToolRuntime",
+    {"CONFIG_KEY_RUNTIME": lambda: _constant("CONFIG_KEY_RUNTIME") == _RUNTIME},
 )
 tool_input_probe = Probe(
     "langchain-core",
@@ -130,6 +162,92 @@ def attempt(config: RunnableConfig) -> int:
     """It counts the step's retries after errors, and not its replays after interrupts."""
     runtime = config.get("configurable", {}).get(_RUNTIME)
     return getattr(getattr(runtime, "execution_info", None), "node_attempt", 1)
+
+
+def runtime(config: RunnableConfig) -> Any:
+    """The graph's Runtime, or None outside a graph."""
+    configurable = config.get("configurable")
+    return configurable.get(_RUNTIME) if configurable and runtime_probe.passes() else None
+
+
+def stream_writer(config: RunnableConfig) -> Callable[[Any], None] | None:
+    """None if nobody listens. LangGraph's writer is then a function that refers to nothing."""
+    writer: Callable[[Any], None] | None = getattr(runtime(config), "stream_writer", None)
+    if isinstance(writer, FunctionType) and not (writer.__closure__ or writer.__code__.co_names):
+        return None
+    return writer
+
+
+def graph_state(config: RunnableConfig, inputs_of_step: object) -> Any:
+    """The state as a ToolNode finds it. A step that `Send` started has a tool call as its input."""
+    configurable = config.get("configurable", {})
+    match inputs_of_step:
+        case {"__type": "tool_call_with_context", "state": state}:
+            return state
+        case [*_, {"type": "tool_call"}] if configurable.get(_READ_STATE):
+            return configurable[_READ_STATE]()
+        case [*_, {"type": "tool_call"}] if history_probe.passes():
+            read = configurable[_READ]
+            return read(list(read.args[1]), True)
+    return inputs_of_step
+
+
+class Scratchpad:
+    """Stands in for a step's record of its interrupts and sub-graphs, for one run of a host tool.
+
+    Attributes:
+        has_interrupted: Whether the tool itself has raised an interrupt, and not a sub-graph.
+    """
+
+    def __init__(
+        self,
+        answers: Sequence[object],
+        answers_by_id: Mapping[str, object],
+        first_subgraph: int,
+        *,
+        is_resuming: bool,
+    ) -> None:
+        self.has_interrupted = False
+        self._answers = list(answers)
+        self._answers_by_id = answers_by_id
+        self._interrupts = itertools.count()
+        self._subgraphs = itertools.count(first_subgraph)
+        self._is_resuming = is_resuming
+
+    def put_into(self, config: RunnableConfig) -> RunnableConfig:
+        configurable = config.get("configurable", {})
+        if _SCRATCHPAD not in configurable or not scratchpad_probe.passes():
+            return config
+        scratchpad = dataclasses.replace(
+            configurable[_SCRATCHPAD],
+            interrupt_counter=self._count_interrupt,
+            subgraph_counter=self._subgraphs.__next__,
+            get_null_resume=lambda consume=False: None,
+            resume=self._answers,
+        )
+
+        def send(writes: Sequence[tuple[str, object]]) -> None:
+            if others := [write for write in writes if write[0] != _RESUME]:
+                configurable[_SEND](others)
+
+        own = {
+            _SCRATCHPAD: scratchpad,
+            _SEND: send,
+            _RESUMING: self._is_resuming,
+            _RESUME_MAP: self._answers_by_id,
+        }
+        return {**config, "configurable": configurable | own}
+
+    def _count_interrupt(self) -> int:
+        index = next(self._interrupts)
+        self.has_interrupted = index >= len(self._answers)
+        return index
+
+
+def is_inside_a_host_tool(config: RunnableConfig) -> bool:
+    """It is false again within a graph that the tool runs."""
+    counter = getattr(config.get("configurable", {}).get(_SCRATCHPAD), "interrupt_counter", None)
+    return isinstance(getattr(counter, "__self__", None), Scratchpad)
 
 
 def read_messages(config: RunnableConfig) -> tuple[str | None, Sequence[object]]:

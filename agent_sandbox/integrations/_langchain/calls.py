@@ -12,13 +12,16 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessag
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Interrupt
 
+from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.history import History, Mark, OlderMarks
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.tool_config import ToolConfig
+from agent_sandbox._result import OutputChunk
 from agent_sandbox.integrations._langchain import _compat, runs
 from agent_sandbox.integrations._langchain.approvals import StepApprovals
 from agent_sandbox.integrations._langchain.checkpoints import Checkpoints
+from agent_sandbox.integrations._langchain.interrupts import isolated
 from agent_sandbox.integrations._langchain.marks import (
     Entry,
     entries_in,
@@ -27,6 +30,7 @@ from agent_sandbox.integrations._langchain.marks import (
     messages_in,
 )
 from agent_sandbox.integrations._langchain.order import Pause
+from agent_sandbox.integrations._langchain.progress import shows_a_paused_program
 from agent_sandbox.integrations._langchain.steps import Step
 
 _sandbox_tools: LruCache[tuple[str | None, str], bool] = LruCache(100_000)
@@ -46,6 +50,8 @@ class CallSite:
     Attributes:
         caller: Who calls, and what their conversation shows.
         entry: The scope in which their run began.
+        tool_name: The tool that the step called, if the call is inside one.
+        call_id: The id of the model's call of that tool.
     """
 
     def __init__(
@@ -72,6 +78,8 @@ class CallSite:
                 register_tools([origin.tool_name], tool)
         self._open_calls = _open_calls(self._messages)
         self.entry = origin.entry
+        self.tool_name = origin.tool_name
+        self.call_id = origin.call_id
         self.caller: Caller = origin.caller
         if self._step is not None and origin.caller.run is not None:
             self.caller = replace(origin.caller, history=self._history(self._step))
@@ -105,10 +113,32 @@ class CallSite:
         if self._pause is not None and self._step is not None and not self._is_hurried:
             raise self._pause.for_step(self._step.namespace)
 
+    def pause_behind_a_program(self) -> None:
+        """A call that ran now, even an approved one, would end an earlier call's paused program."""
+        interrupts = self._pause.interrupt.args[0] if self._pause else ()
+        if any(shows_a_paused_program(interrupt.value) for interrupt in interrupts):
+            self.pause_with_earlier_calls()
+
+    def connect(self, context: CallContext, name: str, *, streams: bool = True) -> None:
+        """Give the call's host tools their own interrupts, and its output to the graph's stream."""
+        provisions = context.provisions
+        if provisions.tools:
+            provisions.tools = {called: isolated(tool) for called, tool in provisions.tools.items()}
+        writer = _compat.stream_writer(self._origin.config) if streams else None
+        if writer is None:
+            return
+        call = {"type": "sandbox_output", "tool_call_id": self.call_id, "name": name}
+
+        def write(chunk: OutputChunk) -> None:
+            writer({**call, "stream": chunk.stream, "text": str(chunk)})
+
+        context.stream_to(write)
+
     def approvals(self) -> StepApprovals:
         """Outside a graph that has a checkpointer, nobody can be asked."""
         config = self._origin.config
-        if self._step is None or _compat.checkpointer(config) is None:
+        cannot_interrupt = self._is_hurried or _compat.is_inside_a_host_tool(config)
+        if self._step is None or cannot_interrupt or _compat.checkpointer(config) is None:
             return StepApprovals("", can_pause=False)
         task = _compat.task_id(config)
         approvals = self._step.approvals(task)

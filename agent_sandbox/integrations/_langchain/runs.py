@@ -181,7 +181,8 @@ def _start_step(step: _Node, graph: _Node | None, inputs: Any, metadata: Mapping
         return
     if graph.run is None:
         graph.become_agent(_graph_resume_token(graph, step, metadata.get("thread_id")))
-    step.step = Step(graph.superstep_numbered(_compat.step_number(metadata)), step.namespace)
+    superstep = graph.superstep_numbered(_compat.step_number(metadata))
+    step.step = Step(superstep, step.namespace, inputs)
     if _compat.is_sent(metadata):
         calls = inputs if isinstance(inputs, list) else [inputs]
         if calls and all(map(_is_tool_call, calls)):

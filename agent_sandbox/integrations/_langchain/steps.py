@@ -35,9 +35,11 @@ class Step:
     Attributes:
         call_id: The id of the tool call that the step carries out, if it has exactly one.
         entries: The marks of its calls.
+        inputs: What the graph has passed to it.
     """
 
-    def __init__(self, superstep: Superstep, namespace: str | None) -> None:
+    def __init__(self, superstep: Superstep, namespace: str | None, inputs: object) -> None:
+        self.inputs = inputs
         self.superstep = superstep
         self.namespace = namespace
         self.is_single_call = False
