@@ -2,8 +2,10 @@
 
 FastAPI runs under gunicorn with two workers. LangGraph keeps the messages in SQLite, and a store
 keeps each sandbox. The scripted model runs each message as Python, so try `x = 21`, then `x * 2`.
+A client that accepts application/x-ndjson gets a line for each piece of output, then the reply.
 """
 
+import asyncio
 import json
 import os
 import secrets
@@ -14,7 +16,7 @@ from typing import Annotated
 
 from fastapi import Body, Depends, FastAPI, HTTPException, Request
 from fastapi import Path as InUrl
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from filelock import FileLock, Timeout
 from gunicorn.app.base import BaseApplication
@@ -28,6 +30,7 @@ from agent_sandbox import Allow, Ask, Image, Policy, Pool, Store, scope
 from agent_sandbox.integrations.langchain import sandbox_tool
 
 MAX_UPLOAD_BYTES = 10_000_000
+JSON_LINES = "application/x-ndjson"
 FileName = Annotated[str, InUrl(pattern=r"^[A-Za-z0-9][\w .-]{0,60}$")]
 Message = Annotated[str, Body(embed=True, max_length=10_000)]
 
@@ -45,6 +48,7 @@ def make_app(model, users, data):
     tool = sandbox_tool(**guest, pool=pool, store=store, gate=review)
     limit = ModelCallLimitMiddleware(run_limit=10)  # a model can repeat a call for ever
     agent = create_agent(model, [tool], middleware=[limit])
+    turns = set()
 
     @asynccontextmanager
     async def lifespan(app):
@@ -53,6 +57,9 @@ def make_app(model, users, data):
             agent.checkpointer = saver
             await pool.aprewarm(**guest)  # so that the first user does not wait for a build
             yield
+            for turn in turns:  # their clients have left
+                turn.cancel()
+            await asyncio.gather(*turns, return_exceptions=True)
 
     # Whoever names a scope holds its sandbox, so the name comes from the login, never the request.
     def logged_in(bearer: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]):
@@ -75,19 +82,42 @@ def make_app(model, users, data):
         finally:
             lock.release()
 
-    async def take_turn(user, given, config):
+    async def take_turn(user, given, config, on_output):
         uploads = list((data / "uploads" / user).glob("*"))
         with one_at_a_time(user):
             async with scope(user, inputs=uploads, outputs=data / "downloads" / user):
-                state = await agent.ainvoke(given, config)
-        if pauses := state.get("__interrupt__"):
-            return {"approvals": {pause.id: pause.value["args"] for pause in pauses}}
-        return {"answer": state["messages"][-1].text}
+                async for event in agent.astream(given, config, stream_mode="custom"):
+                    on_output({"stream": event["stream"], "output": event["text"]})
+            state = await agent.aget_state(thread(user))
+        if state.interrupts:
+            return {"approvals": {pause.id: pause.value["args"] for pause in state.interrupts}}
+        return {"answer": state.values["messages"][-1].text}
 
-    async def answer(user, message, config):
+    async def respond(request, user, given, config, **fields):
+        """The turn is a task of its own, so a client that leaves does not cut it short."""
+        outputs = asyncio.Queue()
+        turn = asyncio.create_task(take_turn(user, given, config, outputs.put_nowait))
+        turns.add(turn)
+        turn.add_done_callback(turns.discard)
+        turn.add_done_callback(lambda _: outputs.put_nowait(None))
+        # Until there is output, a failure can still have its own status.
+        first = await outputs.get()
+        if first is None or JSON_LINES not in request.headers.get("accept", ""):
+            return fields | await asyncio.shield(turn)
+
+        async def lines():
+            output = first
+            while output is not None:
+                yield json.dumps(output) + "\n"
+                output = await outputs.get()
+            yield json.dumps(fields | turn.result()) + "\n"
+
+        return StreamingResponse(lines(), media_type=JSON_LINES)
+
+    async def answer(request, user, message, config):
         message_id = secrets.token_hex(8)
         config = config | {"metadata": {"message_id": message_id}}
-        return {"id": message_id, **await take_turn(user, {"messages": [message]}, config)}
+        return await respond(request, user, {"messages": [message]}, config, id=message_id)
 
     def thread(user):
         return {"configurable": {"thread_id": user}}
@@ -95,25 +125,25 @@ def make_app(model, users, data):
     app = FastAPI(lifespan=lifespan)
 
     @app.post("/chat")
-    async def send(user: User, message: Message):
-        return await answer(user, message, thread(user))
+    async def send(request: Request, user: User, message: Message):
+        return await answer(request, user, message, thread(user))
 
     @app.put("/chat/{message_id}")
-    async def edit(user: User, message_id: str, message: Message):
+    async def edit(request: Request, user: User, message_id: str, message: Message):
         """The conversation goes back to before that message, and its sandbox goes with it."""
         wanted = {"source": "input", "message_id": message_id}
         found = [state async for state in agent.aget_state_history(thread(user), filter=wanted)]
         if not found:
             raise HTTPException(404, "You have no such message.")
-        return await answer(user, message, found[0].config)
+        return await answer(request, user, message, found[0].config)
 
     @app.post("/approvals/{approval_id}")
-    async def decide(user: User, approval_id: str, decision: dict):
+    async def decide(request: Request, user: User, approval_id: str, decision: dict):
         """A decision's `type` is "approve", "reject", or "edit" with new `args`."""
         state = await agent.aget_state(thread(user))
         if approval_id not in [pause.id for pause in state.interrupts]:
             raise HTTPException(404, "You have no such approval to give.")
-        return await take_turn(user, Command(resume={approval_id: decision}), thread(user))
+        return await respond(request, user, Command(resume={approval_id: decision}), thread(user))
 
     @app.put("/uploads/{name}", status_code=204)
     async def upload(user: User, name: FileName, request: Request):
@@ -164,6 +194,7 @@ def main():
     for token, name in users.items():
         print(
             f"As {name}: curl 127.0.0.1:{options.port}/chat -H 'Authorization: Bearer {token}' "
+            f"-N -H 'Accept: {JSON_LINES}' "
             """--json '{"message": "6 * 7"}'""",
             flush=True,
         )

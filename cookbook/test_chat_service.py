@@ -1,12 +1,14 @@
-"""The chat service under real gunicorn, with two workers and a restart."""
+"""The chat service under real gunicorn, with two workers and a restart before each turn."""
 
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -14,6 +16,7 @@ import pytest
 
 from agent_sandbox import Store
 
+JSON_LINES = "application/x-ndjson"
 COUNT = "n = globals().get('n', 0) + 1; n"
 LOOK = "import os; globals().get('n'), os.listdir('/inputs')"
 
@@ -21,10 +24,17 @@ LOOK = "import os; globals().get('n'), os.listdir('/inputs')"
 class Service:
     """Keeps a connection to each worker, and sends each request to the other one than the last."""
 
-    def __init__(self, clients, tokens, curl):
-        self.clients = clients
+    def __init__(self, connect, tokens, curl):
+        self._connect = connect
+        self.clients = connect([])
         self.tokens = tokens
         self.curl = curl
+        self.restarts_each_turn = False
+
+    def stream(self, message):
+        headers = {"Authorization": f"Bearer {self.tokens['bob']}", "Accept": JSON_LINES}
+        _, client = self.clients[0]
+        return client.stream("POST", "/chat", headers=headers, json={"message": message})
 
     def request(self, method, path, user="ann", **arguments):
         self.clients.reverse()
@@ -35,6 +45,8 @@ class Service:
         return response
 
     def json(self, *route, **arguments):
+        if self.restarts_each_turn:
+            self.clients = self._connect(self.clients)
         return self.request(*route, **arguments).raise_for_status().json()
 
     def say(self, message, user="ann"):
@@ -54,7 +66,14 @@ def serve(tmp_path, eventually):
     env = os.environ | {"AGENT_SANDBOX_BACKEND": "gvisor"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
-    def connect_to_both(url, stack):
+    def connect_to_both(gunicorn, url, stack, old_workers):
+        """Any old workers are replaced first."""
+        if old_workers:
+            gunicorn.send_signal(signal.SIGHUP)
+            eventually(
+                lambda: not any(Path(f"/proc/{pid}").exists() for pid, _ in old_workers),
+                seconds=300,
+            )
         clients = {}
 
         def has_both():
@@ -82,8 +101,8 @@ def serve(tmp_path, eventually):
                 curl = curl.removeprefix("As bob: ").replace("127.0.0.1:0", address)
                 users = json.loads((tmp_path / "chat-data/tokens.json").read_text())
                 with ExitStack() as stack:
-                    clients = connect_to_both(f"http://{address}", stack)
-                    yield Service(clients, {name: token for token, name in users.items()}, curl)
+                    connect = partial(connect_to_both, gunicorn, f"http://{address}", stack)
+                    yield Service(connect, {name: token for token, name in users.items()}, curl)
             finally:
                 gunicorn.terminate()
                 if reader.is_alive():
@@ -100,6 +119,7 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
     with serve() as service:
         counted = [service.say(COUNT) for _ in range(4)]
         assert [reply["answer"] for reply in counted] == ["1", "2", "3", "4"]
+        service.restarts_each_turn = True
         assert service.request("PUT", "/uploads/rows.csv", content=b"a,b").status_code == 204
         assert service.say("rows = open('/inputs/rows.csv').read(); rows")["answer"] == "'a,b'"
         assert service.decide(service.say(report), {"type": "approve"})["answer"].startswith("5")
@@ -108,6 +128,7 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert service.request("GET", "/downloads/report.txt").text == "5 a,b"
 
     with serve() as service:
+        service.restarts_each_turn = True
         (approval,) = paused["approvals"]
         for user, status in [("bob", 404), ("a wrong token", 401)]:
             for route in [("POST", f"/approvals/{approval}"), ("PUT", f"/chat/{paused['id']}")]:
@@ -126,6 +147,8 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert service.say(COUNT)["answer"] == "3"
         assert service.edit(counted[0], LOOK)["answer"] == "(None, ['rows.csv'])"
 
+        # What follows is about the workers' live copies.
+        service.restarts_each_turn = False
         assert service.request("PUT", "/uploads/..%2Fchat.db", content=b"").status_code == 404
         assert service.request("PUT", "/uploads/.hidden", content=b"").status_code == 422
         assert service.say(COUNT)["answer"] == "1"
@@ -139,3 +162,12 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         env = os.environ | {"no_proxy": "127.0.0.1"}
         printed = subprocess.check_output(service.curl, shell=True, env=env)
         assert json.loads(printed)["answer"] == "42"
+
+        with service.stream("print('working'); 7") as response:
+            *outputs, reply = map(json.loads, response.iter_lines())
+        assert "".join(line["output"] for line in outputs) == "working\n"
+        assert reply["answer"].endswith("7") and reply["id"]
+        with service.stream("import time; print('begun', flush=True); time.sleep(600)") as response:
+            assert json.loads(next(response.iter_lines()))["output"].startswith("begun")
+            # The turn is not over, so the code has not ended.
+            assert service.request("POST", "/chat", "bob", json={"message": "1"}).status_code == 409
