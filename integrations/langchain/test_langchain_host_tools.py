@@ -186,11 +186,12 @@ def test_a_program_pauses_at_each_call_and_nothing_runs_twice(
     agent = make_agent(sandbox_tool(**options, **paying), checkpointer=InMemorySaver())
     config = {"configurable": {"thread_id": "t"}}
     code = "[attempt(pay, cents) for cents in (1, 100, 200, '300')]  # risky"
-    state = agent.invoke({"messages": [plans.of(code)]}, config)
+    agent.invoke({"messages": [plans.of(code)]}, config)
     shown = []
-    # LangGraph keeps an answer that names no interrupt, and offers it to the next new question.
     for answer, by_id in [("yes", False), ("yes", True), ("no", False), ("yes", True)]:
-        (pause,) = state["__interrupt__"]
+        # LangGraph keeps an answer that names no interrupt, and offers it to the next question.
+        agent.invoke(Command(resume={"0" * 32: "for another step"}), config)
+        (pause,) = agent.invoke(None, config)["__interrupt__"]
         shown.append((pause.value["name"], pause.value["args"].get("cents")))
         state = agent.invoke(Command(resume={pause.id: answer} if by_id else answer), config)
     assert shown == [("run_code", None), ("pay", 100), ("pay", 200), ("pay", 300)]

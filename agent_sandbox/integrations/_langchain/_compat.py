@@ -84,7 +84,7 @@ history_probe = Probe(
 )
 scratchpad_probe = Probe(
     "langgraph",
-    "a host tool that calls interrupt() fails",
+    "a host tool that calls interrupt() fails, and every answer must name its interrupt's id",
     {
         "CONFIG_KEY_SCRATCHPAD": lambda: _constant("CONFIG_KEY_SCRATCHPAD") == _SCRATCHPAD,
         "CONFIG_KEY_SEND": lambda: _constant("CONFIG_KEY_SEND") == _SEND,
@@ -190,6 +190,17 @@ def graph_state(config: RunnableConfig, inputs_of_step: object) -> Any:
             read = configurable[_READ]
             return read(list(read.args[1]), True)
     return inputs_of_step
+
+
+def has_answers_by_id(config: RunnableConfig) -> bool:
+    return bool(config.get("configurable", {}).get(_RESUME_MAP))
+
+
+def drop_unaddressed_answer(config: RunnableConfig) -> None:
+    """Use up the answer that `Command(resume=...)` gave without an id."""
+    scratchpad = config.get("configurable", {}).get(_SCRATCHPAD)
+    if scratchpad is not None and scratchpad_probe.passes():
+        scratchpad.get_null_resume(True)
 
 
 class Scratchpad:

@@ -140,6 +140,9 @@ class CallSite:
         cannot_interrupt = self._is_hurried or _compat.is_inside_a_host_tool(config)
         if self._step is None or cannot_interrupt or _compat.checkpointer(config) is None:
             return StepApprovals("", can_pause=False)
+        # LangGraph keeps an answer that names no interrupt, and would apply it to the next one too.
+        if _compat.has_answers_by_id(config) or runs.is_resumed_without_answer(config):
+            _compat.drop_unaddressed_answer(config)
         task = _compat.task_id(config)
         approvals = self._step.approvals(task)
         for writer, _, value in self._step.superstep.saved_writes or ():

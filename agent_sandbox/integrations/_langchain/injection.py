@@ -137,5 +137,5 @@ def _tool_runtime() -> object:
         raise _Unavailable("a graph's runtime")
     names = [field.name for field in fields(ToolRuntime)]
     shared = {name: getattr(runtime, name) for name in names if hasattr(runtime, name)}
-    own = {"state": _state(None), "config": config, "tool_call_id": new_call_id()}
+    own: dict[str, Any] = {"state": _state(None), "config": config, "tool_call_id": new_call_id()}
     return ToolRuntime(**(shared | own))

@@ -16,6 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
+from langgraph.types import Command
 
 from agent_sandbox._agents import runs
 from agent_sandbox._agents.lru import LruCache
@@ -45,6 +46,8 @@ class _Node:
         self.call_id: str | None = None
         """For a tool, the id of the model's call."""
         self.was_interrupted = False
+        self.brings_answer: bool | None = None
+        """For a run that goes on from a checkpoint, whether its input has a person's answer."""
         self.step: Step | None = None
         self.superstep: Superstep | None = None
         """For a graph, the steps that it is running."""
@@ -92,6 +95,8 @@ class _Tracker(BaseCallbackHandler):
     def on_chain_start(self, serialized: Any, inputs: Any, **run: Any) -> None:
         metadata = run.get("metadata") or {}
         node = _start(run, metadata)
+        if inputs is None or isinstance(inputs, Command):
+            node.brings_answer = inputs is not None and inputs.resume is not None
         if _compat.is_step(run.get("tags") or ()):
             _start_step(node, _nodes.get(run.get("parent_run_id")), inputs, metadata)
 
@@ -358,6 +363,12 @@ def _caller(config: RunnableConfig, lineage: list[_Node]) -> Caller:
 
 def is_inside_a_run() -> bool:
     return bool(_lineage(_ambient_config()))
+
+
+def is_resumed_without_answer(config: RunnableConfig) -> bool:
+    """Whether the application has told the graph to go on, as with `invoke(None)`, and no more."""
+    given = [node.brings_answer for node in _lineage(config) if node.superstep is not None]
+    return False in given and True not in given
 
 
 def takes_images(tool_call_id: str | None) -> bool:
