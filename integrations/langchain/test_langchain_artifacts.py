@@ -1,6 +1,7 @@
 """A large result is whole in memory, and small in a checkpointer."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -16,8 +17,10 @@ LIMIT = 64 * 1024
 
 
 def stored(result):
-    # This serializer refuses every class that LangGraph does not list as safe.
-    serializer = JsonPlusSerializer(allowed_msgpack_modules=None)
+    # This serializer refuses every class that LangGraph does not list as safe. Early ones cannot.
+    strictness = {"allowed_msgpack_modules": None}
+    can_refuse = strictness.keys() <= inspect.signature(JsonPlusSerializer).parameters.keys()
+    serializer = JsonPlusSerializer(**(strictness if can_refuse else {}))
     message = ToolMessage("", tool_call_id="1", artifact=artifact_for(result))
     return Result.model_validate(serializer.loads_typed(serializer.dumps_typed(message)).artifact)
 

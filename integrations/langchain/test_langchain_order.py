@@ -1,6 +1,7 @@
 """The calls of one message run in its order, and none waits for ever."""
 
 import asyncio
+import inspect
 import json
 import threading
 
@@ -77,17 +78,23 @@ def test_a_later_call_that_is_approved_first_is_not_asked_about_again(
     assert json.loads(invoke(agent, Command(resume=True), "t"))[0] == "['risky b', 'risky a']"
 
 
-@pytest.mark.parametrize("mode", ["batched", "per_call"])
+# Early releases ask about all of a message's calls at once, and have no other way.
+HAS_MODES = "interrupt_mode" in inspect.signature(HumanInTheLoopMiddleware).parameters
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"] if HAS_MODES else ["batched"])
 def test_no_call_waits_for_one_that_middleware_rejects(mode, options, make_agent, invoke, plans):
-    review = {
-        "allowed_decisions": ["approve", "reject"],
-        "when": lambda request: "risky" in request.tool_call["args"]["code"],
-    }
-    middleware = HumanInTheLoopMiddleware({"run_code": review}, interrupt_mode=mode)
+    review = {"allowed_decisions": ["approve", "reject"]}
+    if mode == "per_call":
+        review["when"] = lambda request: "risky" in request.tool_call["args"]["code"]
+        middleware = HumanInTheLoopMiddleware({"run_code": review}, interrupt_mode=mode)
+        answer = {"type": "reject"}
+    else:
+        middleware = HumanInTheLoopMiddleware({"run_code": review})
+        answer = {"decisions": [{"type": kind} for kind in ("approve", "reject", "approve")]}
     run_code = sandbox_tool(**options)
     agent = make_agent(run_code, middleware=[middleware], checkpointer=InMemorySaver())
     invoke(agent, plans.of(appends(1, "risky", 3)), "t")
-    answer = {"type": "reject"} if mode == "per_call" else {"decisions": [{"type": "reject"}]}
     assert json.loads(invoke(agent, Command(resume=answer), "t"))[-1] == "[1, 3]"
 
 
