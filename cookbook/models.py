@@ -38,11 +38,15 @@ def langchain_model(options, script):
     from langchain.chat_models import BaseChatModel
     from langchain.messages import AIMessage
     from langchain_core.outputs import ChatGeneration, ChatResult
+    from langchain_core.utils.function_calling import convert_to_openai_tool
 
     class ScriptedModel(BaseChatModel):
         _llm_type = "scripted"
 
         def bind_tools(self, tools, **_):
+            # Like a real model, it reads each description. Otherwise a result would repeat it.
+            for tool in tools:
+                convert_to_openai_tool(tool)
             return self
 
         def _generate(self, messages, stop=None, run_manager=None, **_):
