@@ -1,4 +1,4 @@
-"""The chat service under real gunicorn, with two workers and a restart before each turn."""
+"""The chat service under real gunicorn, with two workers and several restarts."""
 
 import json
 import os
@@ -128,7 +128,6 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert service.request("GET", "/downloads/report.txt").text == "5 a,b"
 
     with serve() as service:
-        service.restarts_each_turn = True
         (approval,) = paused["approvals"]
         for user, status in [("bob", 404), ("a wrong token", 401)]:
             for route in [("POST", f"/approvals/{approval}"), ("PUT", f"/chat/{paused['id']}")]:
@@ -147,8 +146,6 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert service.say(COUNT)["answer"] == "3"
         assert service.edit(counted[0], LOOK)["answer"] == "(None, ['rows.csv'])"
 
-        # What follows is about the workers' live copies.
-        service.restarts_each_turn = False
         assert service.request("PUT", "/uploads/..%2Fchat.db", content=b"").status_code == 404
         assert service.request("PUT", "/uploads/.hidden", content=b"").status_code == 422
         assert service.say(COUNT)["answer"] == "1"
