@@ -15,7 +15,7 @@ from agent_sandbox._agents.replies import Reply, failure
 from agent_sandbox._agents.routing import is_keyed
 from agent_sandbox._agents.runs import APPLICATION
 from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope, scope_group
-from agent_sandbox._agents.tool import CodeTool
+from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._config.options import lists_options
 from agent_sandbox._errors import InvalidArgumentError, SandboxError
@@ -28,6 +28,7 @@ with needs_extra("mcp"):
     from mcp.server.stdio import stdio_server
 
     from agent_sandbox.integrations._mcp import _compat
+    from agent_sandbox.integrations._mcp.calls import Calls
 
 __all__ = ["serve_stdio"]
 
@@ -40,6 +41,8 @@ def serve_stdio(
     policy: Policy | None = None, **options: Unpack[ToolOptions]
 ) -> Coroutine[Any, Any, None]:
     """Serve the tool to the MCP client on standard input and output.
+
+    A gate's `Ask` reaches the user by elicitation. If the client lacks that, it is a denial.
 
     The connection has a sandbox of its own. With a `store`, await this inside `scope(name)`: the
     sandbox is then that conversation's, and a later server goes on where this one stopped.
@@ -102,15 +105,24 @@ async def _storing_at_the_end(entry: ScopeEntry) -> AsyncIterator[None]:
 
 
 def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:
+    calls = Calls()
+    # The server has one connection, and so one scope for all of its life.
+    description = core.descriptions.here()
+
     def list_tools() -> _compat.Json:
         schema = core.schema().model_json_schema()
-        tool = {"name": core.name, "description": core.description, "inputSchema": schema}
+        tool = {"name": core.name, "description": description, "inputSchema": schema}
         return {"tools": [tool]}
 
-    async def call_tool(name: str, arguments: _compat.Json) -> _compat.Json:
+    async def call_tool(
+        name: str, arguments: _compat.Json, request: _compat.Request
+    ) -> _compat.Json | _compat.InputRequired:
         if name != core.name:
             raise _compat.invalid_params(f"The only tool here is {core.name}.")
-        reply = await _reply(core, arguments, connection)
+        call = core.parse(arguments, APPLICATION, connection)
+        reply = call if isinstance(call, Reply) else await _reply(calls, call, request)
+        if not isinstance(reply, Reply):
+            return reply
         images = [
             {"type": "image", "data": to_base64(image), "mimeType": image.mime}
             for image in reply.images
@@ -121,12 +133,11 @@ def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:
     return _compat.new_server("agent-sandbox", version("agent-microvm"), list_tools, call_tool)
 
 
-async def _reply(core: CodeTool, arguments: object, connection: ScopeEntry | None) -> Reply:
-    call = core.parse(arguments, APPLICATION, connection)
-    if isinstance(call, Reply):
-        return call
+async def _reply(
+    calls: Calls, call: Call, request: _compat.Request
+) -> Reply | _compat.InputRequired:
     try:
-        return await call.afinish(await call.adecide())
+        return await calls.carry_out(call, request)
     except SandboxError as error:
         # The SDK would hide the remedy from the client, and few people read a server's log.
         logger.error("%s", error)
