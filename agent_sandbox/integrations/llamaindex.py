@@ -1,6 +1,7 @@
 """A sandbox tool for LlamaIndex's agents and workflows, and an executor for its CodeActAgent."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Unpack
 
 from agent_sandbox._agents.artifacts import artifact_for
@@ -18,6 +19,7 @@ with needs_extra("llamaindex"):
     from workflows import Context
 
     from agent_sandbox.integrations._llamaindex import calls
+    from agent_sandbox.integrations._llamaindex.locating import locator_for
 
 __all__ = ["code_executor", "sandbox_tool"]
 
@@ -46,7 +48,7 @@ def code_executor(
 ) -> Callable[[str], Awaitable[str]]:
     """Make a `code_execute_fn` for CodeActAgent.
 
-    The agent's other tools do not exist in the sandbox.
+    The code can call the agent's own tools. They run on the host, as those in `tools` do.
 
     Args:
         policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
@@ -65,9 +67,28 @@ def code_executor(
 
     async def execute(code: str) -> str:
         """Run Python code in a sandbox, and return its output."""
-        return (await calls.areply(core, {"code": code})).text
+        return (await calls.areply(core, {"code": code}, with_agents_tools=True)).text
 
+    vars(execute)["_locator"] = locator_for(core)
     return execute
+
+
+class _Metadata(ToolMetadata):
+    """Its description is that of the current scope, unless the application assigns another."""
+
+    describe: Callable[[], str]
+
+    @property
+    def description(self) -> str:
+        return self.describe()
+
+    @description.setter
+    def description(self, text: str) -> None:
+        self.describe = partial(str, text)
+
+    def to_openai_tool(self, skip_length_check: bool = False) -> dict[str, Any]:
+        # Host tools take it past 1,024 characters. LlamaIndex's OpenAI classes skip the check too.
+        return super().to_openai_tool(skip_length_check=True)
 
 
 class _SandboxTool(FunctionTool):
@@ -80,9 +101,11 @@ class _SandboxTool(FunctionTool):
         async def arun_code(code: str, language: str = "python") -> str:
             return (await calls.areply(core, {"code": code, "language": language})).text
 
-        metadata = ToolMetadata(core.description, core.name, core.schema())
+        metadata = _Metadata(core.description, core.name, core.schema())
+        metadata.describe = core.descriptions.here
         super().__init__(run_code, metadata, arun_code)
         self._core = core
+        self._locator = locator_for(core)
         _sharing.register(core.config)
 
     def call(self, /, *args: Any, **kwargs: Any) -> ToolOutput:

@@ -16,10 +16,10 @@ async def outputs(agent, plan, **arguments):
 
 
 @pytest.mark.parametrize(
-    "name", ["runs_probe", "conversations_probe", "steps_probe", "approvals_probe"]
+    "name", ["runs", "conversations", "steps", "approvals", "own_questions", "callbacks"]
 )
 def test_the_installed_release_has_every_name(name, probe_again):
-    probe = getattr(_compat, name)
+    probe = getattr(_compat, f"{name}_probe")
     warnings = probe_again(probe)
     assert probe.passes() and not warnings()
 

@@ -3,20 +3,26 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from llama_index.core.agent.workflow import AgentWorkflow, BaseWorkflowAgent
+from llama_index.core.tools import FunctionTool
+from llama_index.core.tools.function_tool import sync_to_async
 from workflows import Context, Workflow
 from workflows.events import Event
 
+from agent_sandbox._host_tools.definition import NeedsAnswer
 from agent_sandbox.integrations._probe import Probe
 
 _CURRENT_AGENT = "current_agent_name"
 _INITIAL_STATE = "init_state"
 _TAGS = "tags"
+_USERS_MESSAGE = "user_msg_str"
+_CALLBACK = "_async_callback"
 
 
 def _code_of(function: Any) -> CodeType | None:
@@ -81,12 +87,63 @@ approvals_probe = Probe(
         "StepWorkerStateContextVar": lambda: _results().StepWorkerStateContextVar,
         "StepWorkerContext": lambda: _has_fields("StepWorkerContext", "state", "returns"),
         "StepWorkerState": lambda: _has_fields("StepWorkerState", "step_name", "work_item_id"),
+        "collected_waiters": lambda: _has_fields("StepWorkerState", "collected_waiters"),
+        "StepWorkerWaiter": lambda: _has_fields(
+            "StepWorkerWaiter", "waiter_id", "waiting_for_event"
+        ),
+        "DeleteWaiter": lambda: "waiter_id" in _results().DeleteWaiter.model_fields,
         "Returns": lambda: _has_fields("Returns", "return_values"),
         "AddWaiter": lambda: (
             {"waiter_id", "event_type", "timeout"} <= _results().AddWaiter.model_fields.keys()
         ),
     },
 )
+own_questions_probe = Probe(
+    "llama-index-workflows",
+    "a host tool that waits for an event fails",
+    {
+        "StepWorkerStateContextVar": lambda: _results().StepWorkerStateContextVar,
+        "StepWorkerContext": lambda: _has_fields("StepWorkerContext", "state", "returns"),
+        "collected_waiters": lambda: _has_fields("StepWorkerState", "collected_waiters"),
+        "StepWorkerWaiter": lambda: _has_fields("StepWorkerWaiter", *_Answered._fields),
+        "Returns": lambda: _has_fields("Returns", "return_values"),
+        "WaitingForEvent": lambda: "add" in _results().WaitingForEvent.__annotations__,
+        "AddWaiter": lambda: (
+            {"waiter_event", "requirements"} <= _results().AddWaiter.model_fields.keys()
+        ),
+    },
+)
+callbacks_probe = Probe(
+    "llama-index-core",
+    "the return types of FunctionTools are not shown",
+    {_CALLBACK: lambda: _CALLBACK in FunctionTool.__init__.__code__.co_names},
+)
+
+
+class Waiting(NamedTuple):
+    """The arguments of a `wait_for_event`."""
+
+    waiter_id: str
+    event_type: type[Event]
+    question: Event | None
+    requirements: dict[str, Any]
+    timeout: float | None
+
+    def is_answered_by(self, answer: object) -> bool:
+        """None stands for a time-out. A restored waiter forgets its requirements for a moment."""
+        if answer is None:
+            return True
+        wanted = self.requirements.items()
+        is_match = all(getattr(answer, name, None) == value for name, value in wanted)
+        return isinstance(answer, self.event_type) and is_match
+
+
+class _Answered(NamedTuple):
+    """What `wait_for_event` reads of a waiter."""
+
+    waiter_id: str
+    resolved_event: object
+    timed_out: bool
 
 
 def is_run_span(instance: object, arguments: Mapping[str, Any]) -> bool:
@@ -139,3 +196,59 @@ def retire_waiter(waiter_id: str, never_sent: type[Event]) -> None:
     results = _results()
     command = results.AddWaiter(waiter_id=waiter_id, event_type=never_sent, timeout=None)
     results.StepWorkerStateContextVar.get().returns.return_values.insert(-1, command)
+
+
+def waiters() -> dict[str, type[Event]]:
+    """For each waiter of the running step, oldest first, what it waits for."""
+    state = _results().StepWorkerStateContextVar.get().state
+    return {waiter.waiter_id: waiter.waiting_for_event for waiter in state.collected_waiters}
+
+
+def add_idle_waiter(waiter_id: str, never_sent: type[Event]) -> None:
+    """Add a waiter that lasts until the running step completes, and does not suspend it."""
+    delete_waiter_at_end(waiter_id)
+    retire_waiter(waiter_id, never_sent)
+
+
+def delete_waiter_at_end(waiter_id: str) -> None:
+    results = _results()
+    command = results.DeleteWaiter(waiter_id=waiter_id)
+    results.StepWorkerStateContextVar.get().returns.return_values.append(command)
+
+
+@contextmanager
+def only_these_answers(
+    answers: Mapping[str, object], on_question: Callable[[Waiting], object]
+) -> Iterator[None]:
+    """Hide the step's waiters from a host tool, and turn a wait of its own into `NeedsAnswer`."""
+    results = _results()
+    attempt = results.StepWorkerStateContextVar.get()
+    answered = [_Answered(name, answer, answer is None) for name, answer in answers.items()]
+    state = dataclasses.replace(attempt.state, collected_waiters=answered)
+    apart = dataclasses.replace(attempt, state=state, returns=results.Returns(return_values=[]))
+    token = results.StepWorkerStateContextVar.set(apart)
+    try:
+        yield
+    except results.WaitingForEvent as wait:
+        add = wait.add
+        waiting = Waiting(
+            add.waiter_id, add.event_type, add.waiter_event, add.requirements, add.timeout
+        )
+        on_question(waiting)
+        raise NeedsAnswer(waiting) from None
+    finally:
+        results.StepWorkerStateContextVar.reset(token)
+
+
+async def users_message(ctx: Context) -> str:
+    """What an agent gives to its tool retriever."""
+    return str(await ctx.store.get(_USERS_MESSAGE, default=""))
+
+
+def has_callback(tool: FunctionTool) -> bool:
+    return not callbacks_probe.passes() or getattr(tool, _CALLBACK) is not None
+
+
+def runs_in_executor(function: object) -> bool:
+    """Whether it is the async form that a FunctionTool makes of a blocking function."""
+    return getattr(function, "__code__", None) is sync_to_async(print).__code__

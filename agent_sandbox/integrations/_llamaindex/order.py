@@ -95,6 +95,10 @@ class CallOrder:
                 await save()
                 await self._poller.sleep(ctx, f"{step}-after-{earlier}")
 
+    def attempt_before(self, step: str, tool: ToolConfig) -> Future[None] | None:
+        """That of the first earlier call for the tool's sandbox, unless the call is suspended."""
+        return self._attempts.get(self._first_before(step, tool) or "")
+
     def _first_before(self, step: str, tool: ToolConfig) -> str | None:
         steps = dict(self.unfinished)
         if step not in steps:

@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Coroutine
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ class WorkflowRun:
     ) -> None:
         self.span_id = span_id
         self.outer = outer
+        self.workflow = weakref.ref(workflow)
         self.name = type(workflow).__name__
         if isinstance(workflow, BaseWorkflowAgent) and workflow.name:
             self.name = workflow.name
@@ -53,7 +56,9 @@ class WorkflowRun:
         self.run = Run("llamaindex", nested=outer is not None)
         self.is_conversation = context_given and self.run.is_top
         self.is_agent = isinstance(workflow, BaseWorkflowAgent | AgentWorkflow)
-        self.approvals = RunApprovals(self.run, one_call_per_step=self.is_agent)
+        self.approvals = RunApprovals(
+            self.run, one_call_per_step=self.is_agent, is_new_turn=is_new_turn
+        )
         self.order = CallOrder(self.approvals.poller)
         self.progress = Progress()
         self._is_continued = context_given
@@ -80,14 +85,17 @@ class WorkflowRun:
             marks=progress.marks, older_marks=no_marks, source=progress.id, on_mark=progress.add
         )
         # Nobody comes back for the sandbox of any other sub-agent, so no store need keep it.
-        is_durable = self.run.is_top or self._is_continued or tool.has_gate
+        may_pause = tool.has_gate or bool(tool.config.sandbox.tools)
+        is_durable = self.run.is_top or self._is_continued or may_pause
         durable_id = progress.id if is_durable else None
         return Caller(
             self.run, self.path, run_ids=self.run_ids, durable_id=durable_id, history=history
         )
 
-    def start_message(self) -> None:
+    def start_message(self, agent: str) -> None:
         """The model has answered, so no step from before will be replayed."""
+        if self.has_hand_offs:
+            self.name = agent
         self._resumes_steps = False
         self._calls_in_step.clear()
         self.progress.forget_calls()
@@ -118,10 +126,30 @@ class WorkflowRun:
         if writing.done():
             writing.result()
 
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def call_soon(self, function: Callable[..., object], *arguments: object) -> None:
+        # A thread may outlive the run's loop.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function, *arguments)
+
     def load_from_thread(self, ctx: Context) -> None:
-        """`load`, for a blocking call. One that blocks the run's own loop has to do without."""
-        if self._token is None and threading.current_thread() is not self._thread:
-            self._wait_from_thread(self.load(ctx))
+        """`load`, for a blocking call. On the run's own loop, it works if nothing has to wait."""
+        if self._token is not None:
+            return
+        loading = self._load_with_name(ctx)
+        if self.is_own_thread():
+            with closing(loading), suppress(StopIteration):
+                loading.send(None)
+        else:
+            self._wait_from_thread(loading)
+
+    async def _load_with_name(self, ctx: Context) -> None:
+        # A run that was restored in the middle of a message has not seen whose message it is.
+        if self.has_hand_offs:
+            self.name = await _compat.current_agent_name(ctx) or self.name
+        await self.load(ctx)
 
     def save_from_thread(self, ctx: Context) -> None:
         if self._token is not None:
@@ -129,7 +157,7 @@ class WorkflowRun:
 
     def _wait_from_thread(self, work: Coroutine[Any, Any, None]) -> None:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        if threading.current_thread() is not self._thread:
+        if not self.is_own_thread():
             with suppress(TimeoutError):
                 future.result(_CONTEXT_WAIT_SECONDS)
 
@@ -230,7 +258,7 @@ class _Tracker(NullSpanHandler):
 def _enter_step(workflow_run: WorkflowRun, span_id: str, event: object) -> None:
     # Only the exact types count: `isinstance` is slow for models, and this sees every span.
     if type(event) is AgentOutput:
-        workflow_run.start_message()
+        workflow_run.start_message(event.current_agent_name)
     elif type(event) is ToolCall and _compat.steps_probe.passes():
         name = _step_name()
         outer = _calling_step.get()
@@ -270,6 +298,14 @@ def step_that_calls(tool: str) -> str | None:
     if step is None or step.workflow_run is not _current.get() or step.tool != tool:
         return None
     return step.name
+
+
+def earlier_call(tool: CodeTool) -> Future[None] | None:
+    """The end of a running call for the tool's sandbox, from earlier in this step's message."""
+    step = _calling_step.get()
+    if step is None or step.workflow_run is not _current.get():
+        return None
+    return step.workflow_run.order.attempt_before(step.name, tool.config)
 
 
 def known_caller(tool: CodeTool) -> Caller:
