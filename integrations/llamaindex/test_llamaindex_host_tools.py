@@ -281,13 +281,14 @@ async def test_a_plain_step_with_a_typed_state_repeats_no_call_of_a_tool(options
     assert bank.paid == [1, 10]
 
 
+@pytest.mark.slow
 async def test_an_answer_never_reaches_the_question_of_a_turn_that_failed(options, bank):
     tool = sandbox_tool(**options, **bank.options)
 
     class Paying(Workflow):
         @step
         async def pay(self, event: StartEvent) -> StopEvent:
-            return StopEvent((await tool.acall(code=event.code)).content)
+            return StopEvent([(await tool.acall(code=code)).content for code in event.codes][-1])
 
         @step
         async def fail(self, event: Failure) -> StopEvent:
@@ -295,11 +296,13 @@ async def test_an_answer_never_reaches_the_question_of_a_turn_that_failed(option
 
     workflow = Paying(timeout=None)
     ctx = Context(workflow)
-    handler = workflow.run(ctx=ctx, code="pay(10)")
+    handler = workflow.run(ctx=ctx, codes=["pay(5)  # risky"])
     with pytest.raises(RuntimeError, match="it failed"):
         await answering(handler, lambda _: Failure())
-    (question,), _, seen = await answering(workflow.run(ctx=ctx, code="pay(1)  # risky"))
-    assert (question.code, seen, bank.paid) == ("pay(1)  # risky", 1, [1])
+    # The turn lasts long enough for the old step to get its chance.
+    codes = ["pay(1)  # risky", "import time; time.sleep(1.5)", "pay(2)"]
+    (question,), _, _ = await answering(workflow.run(ctx=ctx, codes=codes))
+    assert (question.code, bank.paid) == (codes[0], [1, 2])
 
 
 async def test_a_code_act_agent_calls_the_tools_that_its_prompt_offers(options, bank):
