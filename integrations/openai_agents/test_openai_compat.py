@@ -11,7 +11,17 @@ from agent_sandbox.integrations.openai_agents import SandboxClient, sandbox_tool
 
 
 @pytest.mark.parametrize(
-    "name", ["spans_probe", "resume_probe", "session_probe", "order_probe", "client_probe"]
+    "name",
+    [
+        "spans_probe",
+        "resume_probe",
+        "session_probe",
+        "order_probe",
+        "client_probe",
+        "pause_probe",
+        "tools_probe",
+        "command_probe",
+    ],
 )
 def test_the_installed_release_has_every_name(name, probe_again):
     probe = getattr(_compat, name)

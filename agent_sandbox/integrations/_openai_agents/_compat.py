@@ -3,21 +3,39 @@
 The SDK has no public id for a run, and with tracing off it has no callback for a run's end. It
 tells a tool neither the run's session nor the call's place in the model's message. Those two are
 read from the variables of its coroutines, which are suspended while the tool runs.
+
+Only `Agent.as_tool` can stop in the middle of a call to ask. It leaves its nested run's state
+with the SDK, which shows that state's approvals and calls the tool again. A paused program leaves
+such a state too.
 """
 
 import asyncio
+import copy
 import gc
 import inspect
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from agents import RunContextWrapper, Session, Span, get_current_span, run_context
+from agents import (
+    Agent,
+    FunctionTool,
+    RunConfig,
+    RunContextWrapper,
+    RunHooks,
+    RunState,
+    Session,
+    Span,
+    ToolApprovalItem,
+    get_current_span,
+    run_context,
+)
+from agents.mcp import MCPServer, MCPUtil
 from agents.sandbox import Manifest
 from agents.sandbox.session import (
     BaseSandboxClient,
@@ -26,6 +44,7 @@ from agents.sandbox.session import (
     SandboxSessionState,
 )
 from agents.sandbox.types import ExecResult
+from agents.tool_context import ToolContext
 from agents.tracing import AgentSpanData, spans
 
 from agent_sandbox.integrations._probe import Probe
@@ -33,8 +52,19 @@ from agent_sandbox.integrations._probe import Probe
 # Applications store RunStates, so these keys must stay as they are.
 _RESUME_TOKENS_KEY = "agent_sandbox_tickets"
 _PROGRESS_KEY = "agent_sandbox_progress"
-_RUNNER_VARIABLES = {"session", "conversation_id", "current_task_span", "current_span"}
-_CALL_VARIABLES = {"self", "task_state", "func_tool", "tool_context"}
+_RUNNER_VARIABLES = {
+    "session",
+    "conversation_id",
+    "previous_response_id",
+    "current_task_span",
+    "current_span",
+    "current_agent",
+    "context_wrapper",
+    "hooks",
+    "run_config",
+    "sandbox_runtime",
+}
+_CALL_VARIABLES = {"self", "task_state", "func_tool", "tool_call", "tool_context"}
 
 
 def _has_span_links() -> bool:
@@ -73,6 +103,29 @@ def _calls_have_order() -> bool:
     return "order" in state.__annotations__
 
 
+def _has_names(module: str, *names: str) -> Callable[[], bool]:
+    return lambda: all(hasattr(import_module(module), name) for name in names)
+
+
+def _has_tool_fields(*names: str) -> Callable[[], bool]:
+    return lambda: FunctionTool.__dataclass_fields__.keys() >= set(names)
+
+
+def _state_holds_a_question() -> bool:
+    agent = Agent[None](name="probe")
+    call = {"type": "function_call", "call_id": "probe", "name": "probe", "arguments": "{}"}
+    state = state_that_asks(ToolApprovalItem(agent, call), RunContextWrapper(None), "note")
+    (item,) = state.get_interruptions()
+    before = answer_in(state, item)
+    state.approve(item)
+    return (before, answer_in(state, item), note_in(state)) == (None, True, "note")
+
+
+def _executor_looks_for_nested_runs() -> bool:
+    executor = import_module("agents.run_internal.tool_execution")._FunctionToolBatchExecutor
+    return "peek_agent_tool_run_result" in executor._execute_single_tool_body.__code__.co_names
+
+
 spans_probe = Probe(
     "openai-agents",
     "its agents cannot be told apart and each of their calls gets a fresh sandbox",
@@ -95,13 +148,58 @@ resume_probe = Probe(
 )
 session_probe = Probe(
     "openai-agents",
-    "a Session's later turn gets a fresh sandbox, unless the run is inside scope(key)",
+    "a Session's later turn gets a fresh sandbox, unless the run is inside scope(key), and a run's "
+    "hooks do not see the code's calls of tools",
     {"AgentRunner's variables": _plain_runner, "start_streaming's variables": _streaming_runner},
 )
 order_probe = Probe(
     "openai-agents",
     "the calls of one message may run out of order",
     {"_FunctionToolBatchExecutor": _tool_caller, "_FunctionToolTaskState.order": _calls_have_order},
+)
+pause_probe = Probe(
+    "openai-agents",
+    "code cannot pause for approval, and its calls of tools that need one are denied",
+    {
+        "agent_tool_state": _has_names(
+            "agents.agent_tool_state",
+            "consume_agent_tool_run_result",
+            "get_agent_tool_state_scope",
+            "peek_agent_tool_run_result",
+            "record_agent_tool_resume_state",
+        ),
+        "FunctionTool._agent_instance": _has_tool_fields("_agent_instance", "_is_agent_tool"),
+        "RunState._current_step": _state_holds_a_question,
+        "_execute_single_tool_body": _executor_looks_for_nested_runs,
+        "_ToolInvocationRecord.executed": lambda: hasattr(
+            run_context._ToolInvocationRecord, "executed"
+        ),
+    },
+)
+tools_probe = Probe(
+    "openai-agents",
+    "its own tools cannot be passed as `tools`",
+    {
+        "agents.tool": _has_names(
+            "agents.tool", "invoke_function_tool", "set_function_tool_failure_error_function"
+        ),
+        "evaluate_function_tool_approval": _has_names(
+            "agents.util._approvals", "evaluate_function_tool_approval"
+        ),
+        "FunctionTool._mcp_tool_binding": _has_tool_fields("_mcp_tool_binding", "_agent_instance"),
+    },
+)
+command_probe = Probe(
+    "openai-agents",
+    "a gate's Ask about a SandboxAgent's command is a denial",
+    {
+        "shell_tool": _has_names(
+            "agents.sandbox.capabilities.tools.shell_tool",
+            "_resolve_shell",
+            "_resolve_workdir_command",
+        ),
+        "_prepare_exec_command": _has_method(BaseSandboxSession, "_prepare_exec_command"),
+    },
 )
 _CLIENT_METHODS = (
     "_validate_manifest_for_create",
@@ -160,25 +258,38 @@ def on_finish(span: Span[Any], callback: Callable[[bool], None]) -> None:
     vars(span)["finish"] = notify_and_finish
 
 
-class Conversation(NamedTuple):
-    """The arguments of `Runner.run` that say where the earlier turns are kept."""
+class Runner(NamedTuple):
+    """What one call of `Runner.run` was given, and where it is now. All are None if unknown."""
 
     session: Session | None = None
     conversation_id: str | None = None
+    previous_response_id: str | None = None
+    current_agent: Agent[Any] | None = None
+    context_wrapper: RunContextWrapper[Any] | None = None
+    hooks: RunHooks[Any] | None = None
+    run_config: RunConfig | None = None
+    sandbox_runtime: Any = None
 
 
-def conversation_of(span: Span[Any]) -> Conversation:
+def runner_of(span: Span[Any], loop: asyncio.AbstractEventLoop | None = None) -> Runner:
     """Ask the runner that started this task's span, or this agent's."""
     if session_probe.passes():
-        for _, frame in _suspended_in(_plain_runner() | _streaming_runner()):
+        for _, frame in _suspended_in(_plain_runner() | _streaming_runner(), loop):
             variables = frame.f_locals
             if span is variables.get("current_task_span") or span is variables.get("current_span"):
-                return Conversation(variables.get("session"), variables.get("conversation_id"))
-    return Conversation()
+                return Runner(*map(variables.get, Runner._fields))
+    return Runner()
 
 
-def earlier_calls(context: RunContextWrapper[Any]) -> list[tuple[str, asyncio.Task[Any]]]:
-    """The tool's name and the task of each call under way that precedes this one in its message."""
+class OtherCall(NamedTuple):
+    tool: str
+    id: str
+    is_earlier: bool
+    task: asyncio.Task[Any]
+
+
+def other_calls(context: RunContextWrapper[Any]) -> list[OtherCall]:
+    """The calls under way that are in the same message as this one."""
     if resume_probe.passes() and len(unfinished_calls(context)) < 2:
         return []
     if not order_probe.passes():
@@ -188,17 +299,24 @@ def earlier_calls(context: RunContextWrapper[Any]) -> list[tuple[str, asyncio.Ta
     if own is None:
         return []
     return [
-        (call["func_tool"].name, task)
+        OtherCall(
+            call["func_tool"].name,
+            call["tool_call"].call_id,
+            call["task_state"].order < own["task_state"].order,
+            task,
+        )
         for task, call in calls
-        if call["self"] is own["self"] and call["task_state"].order < own["task_state"].order
+        if call["self"] is own["self"] and call is not own
     ]
 
 
-def _suspended_in(codes: frozenset[CodeType]) -> Iterator[tuple[asyncio.Task[Any], FrameType]]:
-    """The frames of these functions in all of this loop's tasks."""
+def _suspended_in(
+    codes: frozenset[CodeType], loop: asyncio.AbstractEventLoop | None = None
+) -> Iterator[tuple[asyncio.Task[Any], FrameType]]:
+    """The frames of these functions in all of a loop's tasks. By default it is the running one."""
     # Hashing a code object is slow.
     wanted = set(map(id, codes))
-    for task in asyncio.all_tasks():
+    for task in asyncio.all_tasks(loop):
         awaited: object = task.get_coro()
         while awaited is not None:
             if inspect.iscoroutine(awaited) and id(awaited.cr_code) in wanted and awaited.cr_frame:
@@ -243,6 +361,137 @@ def unfinished_calls(context: RunContextWrapper[Any]) -> list[str]:
     if not resume_probe.passes():
         return []
     return [name for name, call in context._tool_invocations.items() if not call.completed]
+
+
+def has_begun(context: RunContextWrapper[Any], call_id: str) -> bool:
+    if not (resume_probe.passes() and pause_probe.passes()):
+        return False
+    call = context._tool_invocations.get(call_id)
+    return call is not None and call.executed
+
+
+def let_ask_as(tool: FunctionTool, agent: Agent[Any]) -> None:
+    """A RunState's JSON names agents, and the SDK finds them again only through such tools."""
+    if pause_probe.passes():
+        tool._is_agent_tool = True
+        tool._agent_instance = agent
+
+
+def state_that_asks(
+    item: ToolApprovalItem, context: RunContextWrapper[Any], note: str
+) -> RunState[Any]:
+    """The state of a run that waits for one approval. It is never run."""
+    state = RunState(context=context, original_input=note, starting_agent=item.agent)
+    steps = import_module("agents.run_internal.run_steps")
+    state._current_step = steps.NextStepInterruption(interruptions=[item])
+    return state
+
+
+def note_in(state: RunState[Any]) -> object:
+    return state._original_input
+
+
+def context_of(state: RunState[Any]) -> RunContextWrapper[Any]:
+    assert state._context is not None
+    return state._context
+
+
+def answer_in(state: RunState[Any], item: ToolApprovalItem) -> bool | None:
+    return context_of(state).get_approval_status(
+        item.name or "",
+        item.call_id or "",
+        tool_namespace=item.tool_namespace,
+        existing_pending=item,
+    )
+
+
+def leave_nested_state(context: ToolContext[Any], state: RunState[Any]) -> None:
+    """If the tool returns now, the SDK shows that state's approvals in place of its output."""
+    states = import_module("agents.agent_tool_state")
+    scope = states.get_agent_tool_state_scope(context)
+    states.record_agent_tool_resume_state(context.tool_call, state, scope_id=scope)
+
+
+def nested_state(context: ToolContext[Any]) -> RunState[Any] | None:
+    """That of the run which this call has left waiting for approval."""
+    if context.tool_call is None or not pause_probe.passes():
+        return None
+    states = import_module("agents.agent_tool_state")
+    scope = states.get_agent_tool_state_scope(context)
+    left = states.peek_agent_tool_run_result(context.tool_call, scope_id=scope)
+    return left.to_state() if left is not None and left.interruptions else None
+
+
+def drop_nested_state(context: ToolContext[Any]) -> None:
+    if context.tool_call is not None and pause_probe.passes():
+        states = import_module("agents.agent_tool_state")
+        scope = states.get_agent_tool_state_scope(context)
+        states.consume_agent_tool_run_result(context.tool_call, scope_id=scope)
+
+
+def agent_behind(tool: FunctionTool) -> Agent[Any] | None:
+    agent: Agent[Any] | None = tool._agent_instance
+    return agent
+
+
+def raising_copy(tool: FunctionTool) -> FunctionTool:
+    """A copy that raises where the tool would return words on its failure or its time-out."""
+    raising = copy.copy(tool)
+    raising.timeout_behavior = "raise_exception"
+    import_module("agents.tool").set_function_tool_failure_error_function(raising, None)
+    return raising
+
+
+async def invoke(tool: FunctionTool, context: ToolContext[Any]) -> object:
+    return await import_module("agents.tool").invoke_function_tool(
+        function_tool=tool, context=context, arguments=context.tool_arguments
+    )
+
+
+async def needs_approval(tool: FunctionTool, context: ToolContext[Any]) -> bool:
+    verdict = await import_module("agents.util._approvals").evaluate_function_tool_approval(
+        tool, context, context.tool_arguments, context.tool_call_id
+    )
+    return bool(verdict.outcome != "invoke")
+
+
+def as_agent_has_it(tool: FunctionTool, agent: object) -> FunctionTool:
+    """In later releases, an agent's `mcp_config` may add a need of approval to an MCP tool."""
+    apply = getattr(MCPUtil, "_apply_agent_approval_policy", None)
+    return tool if apply is None else apply(tool, agent)
+
+
+def is_mcp_tool(tool: FunctionTool) -> bool:
+    return tool._mcp_tool_binding is not None
+
+
+def mcp_source(tool: FunctionTool) -> tuple[MCPServer, Any] | None:
+    """An MCP tool's server, and the server's definition of it."""
+    source: Any = getattr(tool, "_mcp_server_ref", None)
+    if hasattr(source, "resolve"):
+        server, definition = source.resolve()
+        return server, definition
+    function = getattr(tool.on_invoke_tool, "_invoke_tool_impl", None)
+    if isinstance(function, partial) and len(function.args) == 2:
+        return function.args[0], function.args[1]
+    return None
+
+
+def command_of(tool: Any, arguments: Any) -> list[str]:
+    """What an ExecCommandTool will have its session run."""
+    module = import_module("agents.sandbox.capabilities.tools.shell_tool")
+    line = module._resolve_workdir_command(
+        session=tool.session,
+        workspace_scope=tool.workspace_scope,
+        command=arguments.cmd,
+        workdir=arguments.workdir,
+    )
+    shell = module._resolve_shell(arguments.shell, arguments.login)
+    return list(tool.session._prepare_exec_command(line, shell=shell, user=tool.user))
+
+
+def unwrapped(session: object) -> object:
+    return getattr(session, "_inner", session)
 
 
 class SessionBase(BaseSandboxSession):

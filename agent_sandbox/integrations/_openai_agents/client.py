@@ -1,13 +1,16 @@
 """A client for the OpenAI Agents SDK's own sandbox runtime, `SandboxAgent`."""
 
+import asyncio
 import io
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
+from weakref import WeakSet
 
 from agents.sandbox import Manifest
 from agents.sandbox import errors as sdk
+from agents.sandbox.capabilities import FilesystemToolSet, ShellToolSet
 from agents.sandbox.session import (
     BaseSandboxClient,
     SandboxSession,
@@ -18,6 +21,7 @@ from agents.sandbox.types import ExecResult, User
 
 from agent_sandbox._agents import operations
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.history import History, Mark
 from agent_sandbox._agents.options import SlotOptions
 from agent_sandbox._agents.runs import Caller, Run
@@ -25,12 +29,13 @@ from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._bridge import arun
 from agent_sandbox._config.options import lists_options, reject_unknown
 from agent_sandbox._errors import InvalidArgumentError, SandboxClosedError
+from agent_sandbox._gate import Approved, Ask
 from agent_sandbox._policy import Policy
 from agent_sandbox._pool.leases import close_group
 from agent_sandbox._sandbox import files
 from agent_sandbox._sandbox.execution import exec_command
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox.integrations._openai_agents import _compat
+from agent_sandbox.integrations._openai_agents import _compat, client_approvals, host_tools, runs
 from agent_sandbox.integrations._progress import Progress, no_marks
 
 _ROOT = "/workspace"
@@ -39,6 +44,9 @@ _FILES_LOST = (
     "This is a fresh sandbox. The files of the one before are gone, since no store or snapshot "
     "had them."
 )
+
+# Those that have had a session. A blocking tool's thread has no other way to its run's loop.
+_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 class _State(SandboxSessionState):
@@ -67,8 +75,38 @@ class SandboxClient(BaseSandboxClient[None]):
         reject_unknown(options, SlotOptions)
         if options.get("per", "agent") != "agent":
             raise InvalidArgumentError("SandboxClient takes no `per`: the SDK opens the sessions.")
+        if options.get("inherit"):
+            raise InvalidArgumentError(
+                "SandboxClient takes no `inherit`: the SDK fills each session's workspace itself."
+            )
+        if options.get("sandbox") is not None:
+            raise InvalidArgumentError(
+                "SandboxClient takes no `sandbox`: the SDK opens and closes the sessions."
+            )
         self._config = ToolConfig("session", policy, options)
+        self._locator = Locator(self._current_context)
         _compat.client_probe.passes()
+
+    def configure_tools(self, tools: ShellToolSet | FilesystemToolSet) -> None:
+        """Make the gate's `Ask` pause a run, as in `Shell(configure_tools=client.configure_tools)`.
+
+        Args:
+            tools: Those of a `Shell` or a `Filesystem` capability, which are changed in place.
+        """
+        tool = tools.exec_command if isinstance(tools, ShellToolSet) else tools.apply_patch
+        session = _compat.unwrapped(tool.session)
+        if isinstance(session, _Session):
+            client_approvals.ask_through(tools, session.call_context)
+
+    def _current_context(self) -> CallContext:
+        for loop in list(_loops):
+            runtime = runs.current_runner(loop).sandbox_runtime
+            session = _compat.unwrapped(getattr(runtime, "current_session", None))
+            if isinstance(session, _Session) and session.call_context.tool is self._config:
+                return session.running_context()
+        raise InvalidArgumentError(
+            "This client has no session here. Ask from a tool of a SandboxAgent that runs with it."
+        )
 
     async def create(
         self,
@@ -113,6 +151,7 @@ class SandboxClient(BaseSandboxClient[None]):
                 f"A guest has one user, who works in {_ROOT}. Leave the manifest's root, users and "
                 "groups, and the agent's run_as, unset."
             )
+        _loops.add(asyncio.get_running_loop())
         return _compat.wrap_session(self, _Session(self._config, state))
 
     async def delete(self, session: SandboxSession) -> SandboxSession:
@@ -150,7 +189,7 @@ class _Session(_compat.SessionBase):
         history = History(self._progress.marks, no_marks, on_mark=self._add_mark)
         caller = Caller(self._run, ("sandbox",), run_ids=(self._run.id,))
         caller = replace(caller, durable_id=self._progress.id, history=history)
-        self._call_context = CallContext(config, caller)
+        self.call_context = CallContext(config, caller)
         self._env: dict[str, str] = {}
         self._notice: str | None = None
         self._is_ready = False
@@ -160,10 +199,10 @@ class _Session(_compat.SessionBase):
         if isinstance(self.state, _State):
             self.state.progress = self._progress.to_json()
 
-    def _running_context(self) -> CallContext:
+    def running_context(self) -> CallContext:
         if self._run.has_ended:
             raise SandboxClosedError("This session is not running. Use it inside `async with`.")
-        return self._call_context
+        return self.call_context
 
     async def _start_sandbox(self) -> bool:
         async def start(session: Session) -> bool:
@@ -176,7 +215,7 @@ class _Session(_compat.SessionBase):
         self._is_ready = False
         self._env = await self.state.manifest.environment.resolve()
         self._run.has_ended = False
-        has_its_files = await arun(self._running_context().perform(start))
+        has_its_files = await arun(self.running_context().perform(start))
         if not self.state.workspace_root_ready:
             return False
         if not has_its_files:
@@ -195,8 +234,12 @@ class _Session(_compat.SessionBase):
         return not self._run.has_ended
 
     async def _run_command(self, command: list[str], timeout: float | None) -> ExecResult:
-        context = self._running_context()
-        result = await arun(operations.execute(context, command, timeout, env=self._env))
+        context = self.running_context()
+        approved = client_approvals.covers(context, command)
+        with host_tools.called_from(None):
+            result = await arun(
+                operations.execute(context, command, timeout, env=self._env, approved=approved)
+            )
         if result.status == "timeout":
             raise sdk.ExecTimeoutError(command=command, timeout_s=timeout or result.duration)
         if self._is_ready and self._notice is not None:
@@ -211,7 +254,7 @@ class _Session(_compat.SessionBase):
     async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
         checked = await self._checked_path(path)
         try:
-            content = await arun(operations.read_file(self._running_context(), checked))
+            content = await arun(operations.read_file(self.running_context(), checked))
         except FileNotFoundError as error:
             raise sdk.WorkspaceReadNotFoundError(path=path, cause=error) from error
         except OSError as error:
@@ -220,8 +263,12 @@ class _Session(_compat.SessionBase):
 
     async def write(self, path: Path, data: io.IOBase, *, user: str | User | None = None) -> None:
         checked = await self._checked_path(path, for_write=True)
+        context = self.running_context()
+        decision = await context.adecide(operations.write_request(checked, context.path))
+        if isinstance(decision, Ask) and client_approvals.covers(context):
+            decision = Approved()
         try:
-            await arun(operations.write_file(self._running_context(), checked, _content(data)))
+            await arun(operations.write_file(context, checked, _content(data), decision=decision))
         except OSError as error:
             raise sdk.WorkspaceArchiveWriteError(path=path, cause=error) from error
 
@@ -238,7 +285,7 @@ class _Session(_compat.SessionBase):
             return archive
 
         try:
-            return await arun(self._running_context().perform(pack))
+            return await arun(self.running_context().perform(pack))
         except OSError as error:
             raise sdk.WorkspaceArchiveReadError(path=Path(_ROOT), cause=error) from error
 
@@ -252,7 +299,7 @@ class _Session(_compat.SessionBase):
             await files.remove_file(session, _ARCHIVE)
 
         try:
-            await arun(self._running_context().perform(unpack, "unpack an archive"))
+            await arun(self.running_context().perform(unpack, "unpack an archive"))
         except OSError as error:
             raise sdk.WorkspaceArchiveWriteError(path=Path(_ROOT), cause=error) from error
 

@@ -15,12 +15,17 @@ from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox.integrations._sharing import shares_sandbox
 
 SHELL = "shell"
+HELD_UP = (
+    "Nothing ran: another call of this message had paused the sandbox for approval. "
+    "Make this call again."
+)
 
 _LABEL_LENGTH = 32
 # How the replies begin that the tool, or the SDK, gives to a call which never reached a sandbox.
+# A program that was lost while it was paused is not among them, since part of it has run.
 _DID_NOT_RUN = re.compile(
     r"Denied[:.]|Tool execution was not approved\.|(Busy: )?No sandbox is free, "
-    r"|(Closed: )?The sandbox was closed before "
+    r"|(Closed: )?The sandbox was closed before |Nothing ran: another call "
     r"|The arguments are not an object\. |`code` is |There is no such `language` "
 )
 
@@ -70,15 +75,19 @@ def unmistakable(reply: Reply) -> Reply:
     return replace(reply, text="\n" + reply.text)
 
 
+def of(shown: Iterable[object]) -> Transcript:
+    return Transcript([_mapping(item) for item in shown])
+
+
 async def read(tool: ToolConfig, shown: Iterable[object], session: Session | None) -> Transcript:
     """What the model was shown, or the whole session if that shows no call of the tool."""
-    transcript = Transcript([_mapping(item) for item in shown])
+    transcript = of(shown)
     if session is None or transcript.labels(tool):
         return transcript
     if not type(session).__module__.startswith("agents."):
         # The application's own kind of session may drop old turns without a trace.
         return replace(transcript, is_whole=len(transcript.items) == 1 and _is_plain(transcript))
-    stored = Transcript([_mapping(item) for item in await session.get_items()])
+    stored = of(await session.get_items())
     limit = getattr(getattr(session, "session_settings", None), "limit", None)
     is_cut = limit is not None and len(stored.items) >= limit
     return replace(stored, is_whole=not is_cut and _is_plain(stored))

@@ -1,11 +1,12 @@
 """Tells which run of the OpenAI Agents SDK a call belongs to, from its spans."""
 
+import asyncio
 import json
 import os
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from agents import RunContextWrapper, Span, SQLiteSession, get_current_span
@@ -23,6 +24,7 @@ from agent_sandbox.integrations._progress import Progress, no_marks
 
 _RUN_SPAN_TYPES = {"task", "agent", "turn", "function", "handoff", "guardrail"}
 _LOSS_REASON = "it did not outlast the pause for approval"
+_UNNAMED = "it ended with its turn, and a previous_response_id does not name a sandbox"
 
 # A record of resume tokens that is not among these is a copy, which only a RunState makes.
 _original_records: WeakSet[object] = WeakSet()
@@ -42,7 +44,10 @@ class Task:
         self.progress = Progress()
         self.decisions: dict[Hashable, Decision] = {}
         """What the gate said of calls that are about to run, so that it is asked only once."""
-        conversation = _compat.conversation_of(top_span)
+        conversation = _compat.runner_of(top_span)
+        own_runner = conversation if span is top_span else _compat.runner_of(span)
+        self._has_unseen_turns = own_runner.previous_response_id is not None
+        self._told: set[tuple[str, str]] = set()
         # A RunState may have passed through a client, so it is never asked for the thread.
         self._thread = _thread(conversation)
         self._database = _database(conversation.session)
@@ -63,32 +68,50 @@ class Task:
         self, caller: Caller, tool: ToolConfig, call_id: str, arguments: object
     ) -> Caller:
         """The caller, with what its conversation shows at a call with this id and arguments."""
+        await self.read_history(tool)
+        caller = self.between_calls(caller, tool)
+        batch = self.progress.batches.pop(call_id, None)
+        label = history.label(call_id, arguments)
+        _callers.put((caller.thread, label), caller.path[-1])
+        call = None if batch is None else call_id
+        shown = replace(caller.history, label=label, batch=batch, call=call, on_mark=self._add_mark)
+        return replace(caller, history=shown)
+
+    async def read_history(self, tool: ToolConfig) -> None:
+        if tool.digest not in self._transcripts:
+            transcript = await history.read(tool, self._context.turn_input, self._session)
+            self._transcripts[tool.digest] = transcript
+
+    def between_calls(self, caller: Caller, tool: ToolConfig) -> Caller:
+        """The caller, with what its conversation shows. Only `read_history` reads its session."""
         thread = self._thread
         # Only a store asks for ids that are unique. Without one, each database may repeat them.
         if thread is not None and store_of(tool, current_entry()) is None:
             thread += self._database
-        if tool.digest not in self._transcripts:
-            transcript = await history.read(tool, self._context.turn_input, self._session)
-            self._transcripts[tool.digest] = transcript
-        transcript = self._transcripts[tool.digest]
-        batch = self.progress.batches.pop(call_id, None)
+        transcript = self._transcripts.get(tool.digest) or history.of(self._context.turn_input)
         agent = caller.path[-1]
+        self._tell_of_unseen_turns(agent, tool)
         labels = transcript.labels(tool)
         own_labels = [name for name in labels if _callers.get((thread, name)) in (None, agent)]
-        label = history.label(call_id, arguments)
-        _callers.put((thread, label), agent)
         shown = History(
             marks=self.progress.marks,
             older_marks=no_marks if transcript.is_whole or self._has_own_sandbox() else None,
             # An agent that has only seen others' calls must learn that its sandbox is new.
             labels=labels if not own_labels or tool.per == "scope" else own_labels,
-            label=label,
             source=thread,
-            batch=batch,
-            call=None if batch is None else call_id,
-            on_mark=self._add_mark,
         )
         return replace(caller, thread=thread, durable_id=self.progress.id, history=shown)
+
+    def _tell_of_unseen_turns(self, agent: str, tool: ToolConfig) -> None:
+        """Only OpenAI's server has the earlier turns, so any of them may have run code."""
+        if not self._has_unseen_turns or tool.per == "call" or not self._has_own_sandbox():
+            return
+        is_told = (agent, tool.digest) in self._told
+        self._told.add((agent, tool.digest))
+        marks = self.progress.marks
+        has_called = any(m.agent == agent and tool.digest.startswith(m.digest) for m in marks)
+        if not is_told and not has_called:
+            self.run.loss_reason = _UNNAMED
 
     def _has_own_sandbox(self) -> bool:
         """Whether the sandbox began with this run, so that the run's marks are all there are."""
@@ -151,7 +174,7 @@ def _parse(texts: list[str]) -> Progress | None:
         return None
 
 
-def _thread(conversation: _compat.Conversation) -> str | None:
+def _thread(conversation: _compat.Runner) -> str | None:
     name = conversation.conversation_id
     if name is None:
         # A session that lives on OpenAI's server raises until it has been used.
@@ -171,16 +194,69 @@ def _database(session: object) -> str:
     return f" in {os.path.abspath(session.db_path)} {session.messages_table}"
 
 
-def identify(context: RunContextWrapper[Any]) -> tuple[Caller, Task | None]:
+class _Place(NamedTuple):
+    """The spans of the agents around a call, and those of their runs, from the innermost."""
+
+    agent_spans: list[Span[Any]]
+    task_spans: list[Span[Any]]
+    is_nested: bool
+
+
+def identify(context: RunContextWrapper[Any] | None = None) -> tuple[Caller, Task | None]:
+    """Without a context, a run that has no Task yet must be on the running loop."""
+    place = _place()
+    if isinstance(place, Caller):
+        return place, None
+    own_span = place.task_spans[0]
+    task = _task_of(own_span)
+    if task is None:
+        context = context or _compat.runner_of(own_span).context_wrapper
+        if context is None:
+            return UNKNOWN, None
+        task = Task(own_span, place.task_spans[-1], context, nested=place.is_nested)
+    note_loop()
+    path = tuple(span.span_data.name for span in reversed(place.agent_spans))
+    run_ids = tuple(_run_id(span) for span in reversed(place.task_spans))
+    return Caller(task.run, path, run_ids=run_ids), task
+
+
+def current_runner(loop: asyncio.AbstractEventLoop | None = None) -> _compat.Runner:
+    place = _place()
+    if isinstance(place, Caller):
+        return _compat.Runner()
+    return _compat.runner_of(place.task_spans[0], loop)
+
+
+def note_loop() -> None:
+    """A blocking tool runs on another thread, from which nothing else leads to its run's loop."""
+    place = _place()
+    if isinstance(place, _Place):
+        vars(place.task_spans[0]).setdefault("agent_sandbox_loop", asyncio.get_running_loop())
+
+
+def loop_of_run() -> asyncio.AbstractEventLoop | None:
+    place = _place()
+    if isinstance(place, Caller):
+        return None
+    return getattr(place.task_spans[0], "agent_sandbox_loop", None)
+
+
+def caller_outside_runs() -> Caller | None:
+    """None if the caller is an agent that can be identified."""
+    place = _place()
+    return place if isinstance(place, Caller) else None
+
+
+def _place() -> _Place | Caller:
     if not _compat.spans_probe.passes():
-        return (APPLICATION if get_current_span() is None else UNKNOWN), None
+        return APPLICATION if get_current_span() is None else UNKNOWN
     chain, is_complete = _compat.span_chain()
     spans = [span for span in chain if span.span_data.type in _RUN_SPAN_TYPES]
     if is_complete and not spans:
-        return APPLICATION, None
+        return APPLICATION
     types = [span.span_data.type for span in spans]
     if "agent" not in types or "task" in types[: types.index("agent")]:
-        return UNKNOWN, None
+        return UNKNOWN
     agent_spans = []
     task_spans = []
     for index, span in enumerate(spans):
@@ -192,14 +268,8 @@ def identify(context: RunContextWrapper[Any]) -> tuple[Caller, Task | None]:
     own_span = task_spans[0]
     if not is_complete and own_span is chain[-1]:
         # Its span has finished, so the run is over.
-        return UNKNOWN, None
-    task = _task_of(own_span)
-    if task is None:
-        is_nested = not is_complete or own_span is not spans[-1]
-        task = Task(own_span, task_spans[-1], context, nested=is_nested)
-    path = tuple(span.span_data.name for span in reversed(agent_spans))
-    run_ids = tuple(_run_id(span) for span in reversed(task_spans))
-    return Caller(task.run, path, run_ids=run_ids), task
+        return UNKNOWN
+    return _Place(agent_spans, task_spans, not is_complete or own_span is not spans[-1])
 
 
 def _task_of(span: Span[Any]) -> Task | None:
