@@ -15,7 +15,7 @@ import pytest
 from agent_sandbox import default_pool
 
 HERE = Path(__file__).parent
-SUPPORT = {"conftest", "models", "samples", "test_chat_service", "test_cookbook"}
+SUPPORT = {"conftest", "models", "orders", "samples", *(p.stem for p in HERE.glob("test_*.py"))}
 RECIPES = sorted({path.stem for path in HERE.glob("*.py")} - SUPPORT)
 slow = pytest.mark.slow
 

@@ -135,7 +135,10 @@ with scope("ann"):
 
 
 @pytest.mark.slow
-async def test_a_restarted_server_goes_on_with_its_own_conversation(connect, store):
+async def test_a_restarted_server_goes_on_with_its_own_conversation(connect, store, monkeypatch):
+    # The client would kill a server that takes four seconds over its last checkpoint.
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 120)
+
     async def count(name):
         async with connect("mcp", "--minimal", "--store", store, "--conversation", name) as client:
             return (await run(client, COUNT)).content[0].text.strip()
