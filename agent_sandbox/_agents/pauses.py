@@ -71,6 +71,7 @@ class Program:
         self._answer: asyncio.Future[object] = _new_future()
         self._token: str | None = None
         self._expiry: asyncio.TimerHandle | None = None
+        self._notice: str | None = None
         context.provisions.ask = self._ask
 
     async def start(self, work: Coroutine[Any, Any, Result]) -> Result | Paused:
@@ -85,6 +86,10 @@ class Program:
     async def _resume(self, context: CallContext, answer: object) -> Result | Paused:
         self._stop_waiting()
         self._context.continue_as(context)
+        lease = self._context.lease
+        if lease is not None and self._notice in lease.session.notices:
+            # The model gets the result itself after all.
+            lease.session.notices.remove(self._notice)
         self._asked = _new_future()
         if not self._answer.done():
             self._answer.set_result(answer)
@@ -141,7 +146,23 @@ class Program:
             except BaseException:
                 self._set_caller(caller)
                 raise
-            return await self._pause(lease.session, question)
+            try:
+                return await self._pause(lease.session, question)
+            except asyncio.CancelledError:
+                if self._token in _paused:
+                    self._end_unattended(lease.session, caller, question)
+                raise
+
+    def _end_unattended(self, session: Session, caller: WaitingCaller, question: Question) -> None:
+        """The code ended while it waited. Its call must end too, or it would block later ones."""
+        self._set_caller(caller._replace(submit=_discard, loop=None))
+
+        def tell_next_call(_: object) -> None:
+            if self._token in _paused and (made := question.calls_made()):
+                self._notice = f"An earlier call ended while it waited for a person. {made}"
+                session.notices.append(self._notice)
+
+        self._task.add_done_callback(tell_next_call)
 
     async def _pause(self, session: Session, question: Question) -> object:
         self._token = new_id()
@@ -182,6 +203,10 @@ async def resume(
         notes=[made or "It had not called any tool before that."],
     )
     return context.record(result)
+
+
+async def _discard(job: object) -> None:
+    """Nobody listens to the rest of the output. The result has it."""
 
 
 def _new_future() -> asyncio.Future[Any]:

@@ -204,6 +204,11 @@ async def _run_with_live_output(work: Coroutine[Any, Any, Result], live: LiveOut
     try:
         await live.deliver()
         return await running
+    except asyncio.CancelledError:
+        # Whoever holds the sandbox for this call must not let go of it while the call unwinds.
+        running.cancel()
+        await asyncio.wait([running])
+        raise
     finally:
         # If the callback raised, the code stops too.
         running.cancel()

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from agent_sandbox import Allow, Ask
+from agent_sandbox import Allow, Ask, Sandbox
 from agent_sandbox._gate import Approved
+from agent_sandbox._sandbox.handle import Handle
 
 pytestmark = pytest.mark.slow
 CODE = "x = 2; read(); write(); x = 3"
@@ -66,3 +67,26 @@ def test_another_worker_goes_on_from_before_it_and_says_so(make_asking, chat):
 def test_its_process_can_exit(store):
     command = [sys.executable, "-c", WORKER, store.location]
     assert subprocess.check_output(command, text=True, timeout=300) == "Paused\n"
+
+
+def test_the_next_call_ends_it_and_is_stored(make_asking, chat):
+    first = make_asking()
+    first(chat, "x = 1")
+    call_of(first, chat).start(Allow())
+    assert "read()" in first.reply(chat, "y = 5").text
+    result = make_asking()(chat, "y")
+    assert (result.value, result.state_lost) == ("5", False)
+
+
+def test_code_that_ends_while_it_waits_holds_up_no_later_call(make_asking, chat, eventually):
+    code = (
+        "import os, threading, time\nread()\nthreading.Thread(target=write).start()\n"
+        "while not os.path.exists('go'): time.sleep(0.01)\nprint('nobody listens')"
+    )
+    worker = make_asking()
+    call = worker.tool.parse({"code": code}, chat.caller())
+    call.start(Allow())
+    lease = call.context.lease
+    Sandbox._with(Handle(lease.session)).files.write("go", "")
+    eventually(lambda: not lease.borrowers)
+    assert "not undone: read()" in worker.reply(chat, "1").text
