@@ -2,9 +2,12 @@
 
 import base64
 import binascii
+import copy
+import dataclasses
 from typing import Any
 
 import pydantic_core
+from pydantic import BaseModel, RootModel
 
 from agent_sandbox._errors import ToolError
 from agent_sandbox._host_tools.definition import Arguments, HostTool, python_name
@@ -27,6 +30,23 @@ def parse(tool: HostTool, encoded: bytes) -> Arguments:
         case [list(positional), dict(keywords)]:
             return _bind(tool, positional, keywords)
     raise ToolError("its arguments are not a list and an object")
+
+
+def as_data(value: Any) -> Any:
+    """A copy with each record as a dict. A model's own dump may leave out or rewrite fields."""
+    if isinstance(value, RootModel):
+        return as_data(value.root)
+    if isinstance(value, BaseModel):
+        return {name: as_data(item) for name, item in value}
+    if isinstance(value, dict):
+        return {name: as_data(item) for name, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: as_data(getattr(value, f.name, None)) for f in dataclasses.fields(value)}
+    if isinstance(value, list):
+        return list(map(as_data, value))
+    if isinstance(value, tuple):
+        return tuple(map(as_data, value))
+    return copy.deepcopy(value)
 
 
 def _has_too_many_values(encoded: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Makes a host tool of a plain function, from its signature and its docstring."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -38,24 +38,25 @@ def return_type(function: Callable[..., Any]) -> str:
         return ""
     try:
         return name_of_annotation(_resolved(annotation, function))
-    except NameError:
-        # Its type is imported only for type checkers.
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        # Only a type checker, or a reader, can make sense of it.
         return str(annotation)
 
 
 class _Function:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.target = _target_of(function)
+        declared = _as_declared(function)
+        self.target = _target_of(declared)
         self.name: str = getattr(function, "__name__", None) or _name_of(self.target)
         if self.name == "<lambda>":
             raise InvalidArgumentError("A tool needs a name, so define it with `def`.")
         try:
-            self._signature = inspect.signature(function)
+            self._signature = inspect.signature(declared)
         except ValueError:
             raise InvalidArgumentError(f"The tool {self.name} has no signature.") from None
         # What the application has fixed, such as the user's id, is not the code's to change.
-        self._fixed = set(function.keywords) if isinstance(function, partial) else set()
+        self._fixed = _fixed_keywords(function)
         self._adapters: dict[str, TypeAdapter[Any]] = {}
         self.parameters: list[Parameter] = []
         self.other_keywords: TypeAdapter[Any] | None = None
@@ -70,7 +71,9 @@ class _Function:
             if adapter is None or name in self._fixed:
                 raise ToolError(f"it takes no argument {name!r}")
             try:
-                checked[name] = adapter.validate_python(value)
+                converted = adapter.validate_python(value)
+                # Pydantic would check an Iterable's items only as the tool reads them.
+                checked[name] = list(converted) if isinstance(converted, Iterator) else converted
             except ValidationError as error:
                 raise ToolError(describe_mistakes(error, name)) from None
         return checked
@@ -83,7 +86,8 @@ class _Function:
                 positional += keywords.pop(name, ())
             elif parameter.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD):
                 positional.append(keywords.pop(name, parameter.default))
-        return self._function(*positional, **keywords)
+        result = self._function(*positional, **keywords)
+        return _collected(result) if inspect.isasyncgen(result) else result
 
     def _add(self, parameter: inspect.Parameter) -> None:
         has_default = parameter.default is not _Kind.empty
@@ -116,6 +120,26 @@ class _Function:
         )
 
 
+async def _collected(items: AsyncIterator[object]) -> list[object]:
+    return [item async for item in items]
+
+
+def _as_declared(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A partial that has been given its function's name would show that one's whole signature."""
+    inner = inspect.unwrap(
+        function, stop=lambda layer: isinstance(layer, partial) or hasattr(layer, "__signature__")
+    )
+    if not isinstance(inner, partial):
+        return function
+    return partial(_as_declared(inner.func), *inner.args, **inner.keywords)
+
+
+def _fixed_keywords(function: Callable[..., Any]) -> set[str]:
+    """Those of each partial, also beneath a decorator. A caller could override any of them."""
+    inner = inspect.unwrap(function, stop=lambda layer: isinstance(layer, partial))
+    return {*inner.keywords, *_fixed_keywords(inner.func)} if isinstance(inner, partial) else set()
+
+
 def _target_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, partial) else function
 
@@ -126,7 +150,7 @@ def _name_of(target: object) -> str:
 
 def _resolved(annotation: object, function: Callable[..., Any]) -> Any:
     """Each is resolved alone, so that one unknown name does not hide the others."""
-    target = inspect.unwrap(_target_of(function))
+    target = inspect.unwrap(_target_of(_as_declared(function)))
     names = getattr(target, "__globals__", None) or vars(inspect.getmodule(target) or object)
     holder = SimpleNamespace(__annotations__={"value": annotation})
     return get_type_hints(holder, dict(names), include_extras=True)["value"]

@@ -11,7 +11,7 @@ import enum
 import io
 import pickle
 import sys
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from typing import Any
 
 import pydantic_core
@@ -97,6 +97,9 @@ class _Pickler(pickle.Pickler):
             return value.function, value.arguments
         if type(value) in _PLAIN_CLASSES and not _has_named_zone(value):
             return NotImplemented
+        if isinstance(value, Iterator):
+            # Each item is appended as it comes, so the bound on size also ends an endless one.
+            return same, ([],), None, value
         return _of_pandas(value) or _of_numpy(value) or (same, (_plain(value),))
 
 

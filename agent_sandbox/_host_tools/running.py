@@ -41,8 +41,14 @@ class Running:
         self._task: asyncio.Task[None] | None = None
         self._is_cancelled = False
 
-    def start_blocking(self, function: Callable[[], object], context: Context) -> None:
-        _submit(partial(context.run, self._call, function))
+    def start_blocking(
+        self,
+        function: Callable[[], object],
+        context: Context,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """If it returns an awaitable, as a decorated async function does, that runs on `loop`."""
+        _submit(partial(context.run, self._call, function, loop))
 
     def start_async(
         self,
@@ -73,14 +79,16 @@ class Running:
         # A task that is cancelled before its first step never runs its own handlers.
         self._task.add_done_callback(lambda _: self._fail(asyncio.CancelledError()))
 
-    def _call(self, function: Callable[[], object]) -> None:
+    def _call(self, function: Callable[[], object], loop: asyncio.AbstractEventLoop | None) -> None:
         try:
             self.check_not_cancelled()
             result = function()
-            if inspect.isawaitable(result):
+            if not inspect.isawaitable(result):
+                self.ended.set_result(result)
+            elif loop is None:
                 asyncio.run(self._await(lambda: result))
             else:
-                self.ended.set_result(result)
+                loop.call_soon_threadsafe(self._start_task, lambda: result)
         except BaseException as error:
             self._fail(error)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import (
@@ -17,7 +17,7 @@ from typing import (
 )
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from agent_sandbox._host_tools.definition import Parameter
 
@@ -44,6 +44,8 @@ def name_of_annotation(annotation: Any, depth: int = 0) -> str:
         return _one_of(map(repr, arguments))
     if origin in (Union, UnionType):
         return _one_of(name_of_annotation(argument, depth) for argument in arguments)
+    if origin in (Iterator, Generator, AsyncIterator, AsyncGenerator):
+        return f"list[{name_of_annotation(arguments[0], depth + 1)}]" if arguments else "list"
     if origin is not None:
         inside = ", ".join(name_of_annotation(argument, depth + 1) for argument in arguments)
         return f"{name_of_annotation(origin)}[{inside}]" if inside else name_of_annotation(origin)
@@ -108,6 +110,9 @@ def _name_of_class(kind: type, depth: int) -> str:
         return _one_of(repr(member.value) for member in kind)
     if issubclass(kind, PurePath | UUID):
         return "str"
+    if issubclass(kind, RootModel):
+        root = kind.model_fields["root"].annotation
+        return name_of_annotation(root, depth + 1) if depth < _MAX_DEPTH else "Any"
     if issubclass(kind, BaseModel):
         fields = {name: field.annotation for name, field in kind.model_fields.items()}
     elif dataclasses.is_dataclass(kind) or issubclass(kind, dict):

@@ -1,15 +1,12 @@
 """One call of a host tool by a guest: check it, have it allowed, run it, and record it."""
 
 import asyncio
-import copy
 import inspect
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from agent_sandbox._audit.events import request_fields
 from agent_sandbox._bridge import NoMoreThreads, caller_present, schedule
@@ -39,7 +36,6 @@ logger = logging.getLogger("agent_sandbox")
 MAX_OVERDUE = 32
 _MAX_MESSAGE_LENGTH = 4000
 _NO_SUCH_TOOL = "there is no such tool in this call"
-_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class _Refused(Exception):
@@ -159,7 +155,7 @@ class HostCall:
     def _request(self) -> GateRequest:
         assert self._invocation is not None
         # The gate sees the values that the tool gets, in a copy that it cannot change them by.
-        shown = copy.deepcopy(_ANY.dump_python(self._invocation.arguments))
+        shown = arguments.as_data(self._invocation.arguments)
         scope = self._session.audit_log.current_scope
         return GateRequest("tool", tool=self._tool_name, arguments=shown, scope=scope)
 
@@ -271,7 +267,7 @@ class HostCall:
                 if acall is not None and (call is None or caller.loop is not None):
                     running.start_async(acall, context, caller.loop)
                 elif call is not None:
-                    running.start_blocking(call, context)
+                    running.start_blocking(call, context, caller.loop)
                 async with asyncio.timeout(seconds):
                     return await asyncio.wrap_future(running.ended)
             except NoMoreThreads:

@@ -6,6 +6,7 @@ import datetime as dt
 import enum
 import importlib.util
 import io
+import itertools
 import json
 import sqlite3
 import sys
@@ -81,6 +82,7 @@ def sqlite_row():
         (collections.namedtuple("Point", "x")(1), (1,)),
         ({"a": 1}.keys(), {"a"}),
         (iter([1, 2]), [1, 2]),
+        (iter([(b"\xff", Decimal(1)), sqlite_row()]), [(b"\xff", Decimal(1)), {"a": 1}]),
         (uuid.UUID(int=0), "00000000-0000-0000-0000-000000000000"),
         (Path("/a"), "/a"),
         (sqlite_row(), {"a": 1}),
@@ -156,8 +158,9 @@ def test_a_series_arrives_whole(arrives):
         ([json.dumps], "returned a function"),
         (Box, "returned a type"),
         (bytes(2**21), "over 1 MiB"),
+        (map(bytes, itertools.repeat(1000)), "over 1 MiB"),
     ],
-    ids=["object", "function", "class", "large"],
+    ids=["object", "function", "class", "large", "endless"],
 )
 def test_what_cannot_enter_is_an_error(arrives, value, words):
     with pytest.raises(ToolError, match=words):
