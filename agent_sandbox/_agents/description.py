@@ -181,6 +181,10 @@ class Description:
         if entry is None or self in entry.descriptions:
             return []
         scoped = _described(self._tool, entry)
+        # By now any stored policy has been applied, so the sandbox knows best what is visible.
+        hidden = scoped.sandbox.inputs.keys() - session.inputs.versions.keys()
+        inputs = without(scoped.sandbox.inputs, hidden)
+        scoped = replace(scoped, sandbox=replace(scoped.sandbox, inputs=inputs))
         notes = self._changes(scoped)
         if scoped.sandbox.tools.keys() != self._unscoped.sandbox.tools.keys():
             names = _listed(scoped.sandbox.tools, _LIST_WIDTHS[0]) or "none"

@@ -25,7 +25,7 @@ _Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def _stand_in(name: str) -> Callable[..., object]:
-    """A pickle refers to this by its name. The guest's `host_tools` has the real function."""
+    """A pickle refers to this by its name. The guest's client has the real function."""
 
     def function(*_: object) -> object:
         raise AssertionError("The host never unpickles.")

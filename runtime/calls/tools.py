@@ -93,7 +93,7 @@ class Tools:
         if self.folder is None:
             # An earlier request may have been cancelled halfway.
             os.makedirs(FOLDER, exist_ok=True)
-            for name in ("host_tools.py", "host_tools_socket.py"):
+            for name in ("host_tools.py", "host_tools_client.py", "host_tools_socket.py"):
                 shutil.copy(f"{os.path.dirname(drivers.__file__)}/{name}", FOLDER)
             new_client = partial(_Client, self)
             await asyncio.get_running_loop().create_unix_server(new_client, SOCKET)

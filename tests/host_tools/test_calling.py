@@ -88,6 +88,14 @@ def test_other_processes_and_languages_find_the_tools(make_sandbox):
     assert sandbox.run_code(command, language="bash").stdout == "2\n/tmp/mine\n"
 
 
+def test_a_tool_may_have_the_name_of_a_module(make_sandbox):
+    def inspect():
+        return "mine"
+
+    script = "from host_tools import inspect; print(inspect())"
+    assert make_sandbox(tools=[inspect]).exec(["python", "-c", script]).stdout == "mine\n"
+
+
 def test_a_new_interpreter_has_the_tools_and_the_codes_own_names_stay(make_sandbox):
     sandbox = make_sandbox(tools=[add])
     assert "add(a: int, b: int = 1) -> int" in sandbox.run_code("help(add)").stdout
@@ -169,7 +177,7 @@ async def test_tools_run_in_the_callers_context_and_async_ones_on_its_loop(make_
 def test_the_policy_decides_which_tools_exist_and_how_often(make_sandbox):
     sandbox = make_sandbox(tools=[add, echo], allow_tools=["add"], max_tool_calls=2)
     assert sandbox.run_code("echo(1)").error.name == "NameError"
-    forged = sandbox.run_code("import host_tools; host_tools._call('echo', (1,), {})")
+    forged = sandbox.run_code("import host_tools_client as c; c._call('echo', (1,), {})")
     assert (forged.error.name, statuses(forged)) == ("ToolError", ["denied"])
     result = sandbox.run_code("for n in range(3): add(n)")
     assert "max_tool_calls" in result.error.message

@@ -31,7 +31,7 @@ def arrives(tmp_path, monkeypatch):
     definitions.write_text("[]")
     monkeypatch.setattr(host_tools_socket, "DEFINITIONS", str(definitions))
     monkeypatch.setitem(sys.modules, "host_tools_socket", host_tools_socket)
-    path = Path(host_tools_socket.__file__).with_name("host_tools.py")
+    path = Path(host_tools_socket.__file__).with_name("host_tools_client.py")
     spec = importlib.util.spec_from_file_location("host_tools", path)
     guest = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(guest)
