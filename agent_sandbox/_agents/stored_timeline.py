@@ -154,25 +154,16 @@ class StoredTimeline:
         result = None
         moving = None if placement.goes_by_head else thread.run(partial(self._move_head, placement))
 
-        is_paused = False
-
-        def end_pause() -> asyncio.Future[bool]:
-            nonlocal thread, is_paused
-            is_paused = False
-            thread = self._new_thread()
-            return thread.claim(partial(self._claim_again, step.id))
-
         @asynccontextmanager
         async def without_claim() -> AsyncIterator[None]:
             """A person may take days, and neither another worker nor an exit may wait for that."""
-            nonlocal is_paused
-            is_paused = True
+            nonlocal thread
             thread.end()
             try:
                 yield
             finally:
-                if is_paused:
-                    await end_pause()
+                thread = self._new_thread()
+                await thread.claim(partial(self._claim_again, step.id))
 
         self._session.while_paused = without_claim
         try:
@@ -189,9 +180,6 @@ class StoredTimeline:
             return cast(T, result)
         finally:
             self._session.while_paused = nullcontext
-            # An abandoned program ends before its pause does, and its thread has been ended.
-            if is_paused:
-                end_pause()
             if self._has_survived(step):
                 self._alignment.set_state(step.id)
                 replayed = None if access.call_id is None else result
