@@ -7,6 +7,8 @@ import pytest
 from agent_sandbox import InvalidArgumentError, Policy, Pool, scope
 from agent_sandbox._agents.runs import Caller, Run
 
+pytestmark = pytest.mark.slow
+
 
 def child_of(parent, name="child"):
     run = Run("tests", nested=True)

@@ -14,6 +14,7 @@ from agent_sandbox._gate import Approved, Rejected
 from agent_sandbox._host_tools.definition import EndsTheCall, NeedsAnswer
 from agent_sandbox._host_tools.functions import from_function
 
+pytestmark = pytest.mark.slow
 request_id = contextvars.ContextVar("request_id", default=None)
 CODE = "kept = read(1)\nprint('before')\nwrite(2)\nprint('after')\nread(3)"
 

@@ -18,6 +18,8 @@ from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.runs import APPLICATION
 
+pytestmark = pytest.mark.slow
+
 
 def located(tool, caller=APPLICATION):
     tool._locator = Locator(lambda: CallContext(tool.config, caller))

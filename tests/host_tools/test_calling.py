@@ -66,6 +66,7 @@ def test_a_fork_calls_tools_though_its_parent_had_connections(make_sandbox):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_the_clock_stands_still_while_a_tool_runs_and_not_otherwise(make_sandbox):
     def slow():
         time.sleep(4)
@@ -124,6 +125,7 @@ def test_a_new_interpreter_has_the_tools_and_the_codes_own_names_stay(make_sandb
         ("whose(name='bob')", "no argument 'name'"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_arguments_raise_in_the_guest_and_run_nothing(make_sandbox, call, words):
     def whose(name, **others):
         return name
@@ -145,6 +147,7 @@ def test_wrong_arguments_raise_in_the_guest_and_run_nothing(make_sandbox, call, 
         (ToolError("No such order."), "fail: No such order."),
     ],
 )
+@pytest.mark.slow
 def test_a_tools_exception_arrives_without_its_traceback(make_sandbox, error, words):
     def fail():
         raise error
@@ -260,6 +263,7 @@ def test_a_gate_that_calls_the_waiting_interpreter_denies_and_does_not_hang(make
     assert "the gate raised InvalidArgumentError" in sandbox.run_code("add(1)").error.message
 
 
+@pytest.mark.slow
 def test_a_tool_past_its_time_is_reported_and_so_is_its_end(make_sandbox, eventually):
     events, release = [], threading.Event()
 
@@ -274,6 +278,7 @@ def test_a_tool_past_its_time_is_reported_and_so_is_its_end(make_sandbox, eventu
     eventually(lambda: any(event["event"] == "late_end" for event in events))
 
 
+@pytest.mark.slow
 def test_a_result_waits_for_a_tool_that_the_code_abandoned(make_sandbox):
     ended = []
 

@@ -4,6 +4,7 @@ import pytest
 
 from agent_sandbox import Allow, Deny, InvalidArgumentError
 
+pytestmark = pytest.mark.slow
 COUNTED = "runs = globals().get('runs', 0) + 1; open('/outputs/log', 'a').write('x'); print('hi')"
 
 
