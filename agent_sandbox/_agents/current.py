@@ -37,7 +37,7 @@ def current_sandbox(tool: object) -> Sandbox:
 
 
 async def acurrent_sandbox(tool: object) -> Sandbox:
-    """The async form of `current_sandbox`."""
+    """The async form of `current_sandbox`, for the same `tool`."""
     locator = _locator(tool)
     context = locator.context() if locator.acontext is None else await locator.acontext()
     return await arun(context.lend())

@@ -20,6 +20,8 @@ PAUSED = Path("paused.json")
 
 def respond(messages, **options):
     """Run the user's message as code, and answer with its output."""
+    # A model that had not read these would be told of the scope's inputs in its first reply.
+    assert all(tool.metadata.description for tool in options["tools"])
     last = messages[-1]
     if last.role == "tool":
         return ChatMessage(last.content, role="assistant")

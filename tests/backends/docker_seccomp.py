@@ -10,6 +10,7 @@ from pathlib import Path
 ALLOW = 0x7FFF_0000
 FAIL_WITH = 0x5_0000
 IS_EQUAL = 4
+NEWER_CALLS = 40
 
 
 class Comparison(ctypes.Structure):
@@ -24,6 +25,7 @@ def load(profile):
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(action(profile["defaultAction"], None)))
+    highest = 0
     for rule in profile["syscalls"]:
         wanted = action(rule["action"], rule.get("errnoRet"))
         tests = [(each["index"], IS_EQUAL, (each["value"], 0)) for each in rule.get("args", ())]
@@ -32,6 +34,12 @@ def load(profile):
             number = library.seccomp_syscall_resolve_name(name.encode())
             if number >= 0:  # This processor, or this libseccomp, may lack the call.
                 assert library.seccomp_rule_add_array(context, wanted, number, *comparisons) == 0
+                highest = max(highest, number)
+    # To runc, a call that is newer than all that it could name does not exist.
+    for number in range(highest + 1, highest + NEWER_CALLS):
+        assert (
+            library.seccomp_rule_add_array(context, FAIL_WITH | errno.ENOSYS, number, 0, None) == 0
+        )
     assert library.seccomp_load(context) == 0
 
 
