@@ -1,4 +1,4 @@
-"""A shop's SQLite database of 200,000 orders, and the two tools that the orders recipes share."""
+"""A shop's SQLite database of 200,000 orders, its two tools, and what the orders recipes share."""
 
 import random
 import sqlite3
@@ -7,6 +7,22 @@ from pathlib import Path
 
 ROWS = 200_000
 QUESTION = "Which customer's March orders have the highest median amount? Give them a 10% discount."
+
+# These are what the scripted models write.
+MARCH = "select customer, cents from orders where month = 3"
+CODE = f"""\
+import collections, statistics
+amounts = collections.defaultdict(list)
+for customer, cents in query_db("{MARCH}"):
+    amounts[customer].append(cents)
+best = max(amounts, key=lambda customer: statistics.median(amounts[customer]))
+print("Customer", best, give_discount(best, 10))"""
+MEDIAN_IN_SQL = """\
+select customer from (
+  select customer, cents, count(*) over (partition by customer) as n,
+    row_number() over (partition by customer order by cents) as place
+  from orders where month = 3)
+where place in ((n + 1) / 2, (n + 2) / 2) group by customer order by avg(cents) desc limit 1"""
 
 
 class Shop:
@@ -42,3 +58,24 @@ class Shop:
 def _only_reading(action: int, *_: object) -> int:
     reading = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION)
     return sqlite3.SQLITE_OK if action in reading else sqlite3.SQLITE_DENY
+
+
+def ask_a_person(prompt: str) -> str:
+    try:
+        return input(prompt)
+    except EOFError:
+        return "no"
+
+
+def scripts_without_code(shop: Shop) -> dict[str, list]:
+    """The same job as ordinary tool calls, in two ways.
+
+    One fetches the rows that the code fetches, and is granted that a model would find the answer in
+    them. The other has SQLite work out the medians, which is the best that ordinary calls can do.
+    """
+    [(best,)] = shop.query_db(MEDIAN_IN_SQL)
+    discount = ("give_discount", {"customer": best, "percent": 10})
+    return {
+        "calls that fetch March's rows": [("query_db", {"sql": MARCH}), discount],
+        "calls that find the median in SQL": [("query_db", {"sql": MEDIAN_IN_SQL}), discount],
+    }

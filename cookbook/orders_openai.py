@@ -1,42 +1,18 @@
-"""Answer a question over 200,000 orders with the OpenAI Agents SDK, and approve one write.
+"""Code queries 200,000 orders through host tools, and a person approves its write. OpenAI Agents.
 
-The job is done twice, and each time the tokens that the model reads are counted:
-
-- with code that calls the tools, so that the rows stay in the sandbox;
-- with ordinary tool calls. SQLite has no median, so the plain way is to fetch March's rows.
-
-A model that knows SQL's window functions can leave the work to the database, so that is run too.
+The same job is then done with ordinary tool calls, and tiktoken counts what each model reads.
 """
 
 import json
-import statistics
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from agents import Agent, RunHooks, Runner, function_tool
 from models import command_line, openai_agents_model
-from orders import QUESTION, Shop
+from orders import CODE, QUESTION, Shop, ask_a_person, scripts_without_code
 
-from agent_sandbox import count_tokens
+from agent_sandbox import Image, Policy, count_tokens
 from agent_sandbox.integrations.openai_agents import sandbox_tool
-
-MARCH = "select customer, cents from orders where month = 3"
-CODE = f"""
-import collections, statistics
-amounts = collections.defaultdict(list)
-for customer, cents in query_db({MARCH!r}):
-    amounts[customer].append(cents)
-best = max(amounts, key=lambda customer: statistics.median(amounts[customer]))
-print(best, give_discount(best, 10))
-"""
-MEDIAN_IN_SQL = """
-select customer from (
-  select customer, cents, count(*) over (partition by customer) as n,
-         row_number() over (partition by customer order by cents) as place
-  from orders where month = 3)
-where place in ((n + 1) / 2, (n + 2) / 2) group by customer order by avg(cents) desc limit 1
-"""
 
 
 class Reading(RunHooks):
@@ -50,25 +26,21 @@ class Reading(RunHooks):
         self.tokens += count_tokens(json.dumps([system_prompt, tools, input_items]))
 
 
-def do_the_job(label, model, tools):
+def do_the_job(model, tools):
+    """Returns the answer, and how many tokens the model has read."""
     agent = Agent(name="shopkeeper", model=model, tools=tools)
     reading = Reading()
     result = Runner.run_sync(agent, QUESTION, hooks=reading)
     while result.interruptions:
         state = result.to_state()
         for call in result.interruptions:
-            print("Approving:", call.name, call.arguments)
-            state.approve(call)
+            answer = ask_a_person(f"Allow {call.name} with {call.arguments!a}? [y/n] ")
+            if answer.strip().lower() in ("y", "yes"):
+                state.approve(call)
+            else:
+                state.reject(call)
         result = Runner.run_sync(agent, state, hooks=reading)
-    print(f"{label}: the model read {reading.tokens:,} tokens")
-
-
-def best_customer(shop):
-    """What a scripted model must be told, since it cannot work it out from the rows."""
-    amounts = defaultdict(list)
-    for customer, cents in shop.query_db(MARCH):
-        amounts[customer].append(cents)
-    return max(amounts, key=lambda customer: statistics.median(amounts[customer]))
+    return result.final_output, reading.tokens
 
 
 def main():
@@ -79,14 +51,19 @@ def main():
             function_tool(shop.query_db),
             function_tool(shop.give_discount, needs_approval=True),
         ]
-        do_the_job("Code", openai_agents_model(options, [CODE]), [sandbox_tool(tools=tools)])
-
-        discount = ("give_discount", {"customer": best_customer(shop), "percent": 10})
-        for label, sql in (("Tool calls, rows", MARCH), ("Tool calls, SQL", MEDIAN_IN_SQL)):
-            script = [("query_db", {"sql": sql}), discount]
-            do_the_job(label, openai_agents_model(options, script), tools)
-        print("By SQL:", shop.query_db(MEDIAN_IN_SQL))
+        run_code = sandbox_tool(Policy(memory_mb=256), image=Image.minimal(), tools=tools)
+        answer, tokens = do_the_job(openai_agents_model(options, [CODE]), [run_code])
+        print("Answer:", answer.strip())
         print("Discounts:", shop.query_db("select * from discounts"))
+        print(f"With code, the model read {tokens:,} tokens.")
+
+        # These are always scripted, and write to a copy that nobody has to approve of.
+        options.model = None
+        copy = Shop(Path(folder, "copy.db"))
+        tools = [function_tool(copy.query_db), function_tool(copy.give_discount)]
+        for way, script in scripts_without_code(copy).items():
+            _, tokens = do_the_job(openai_agents_model(options, script), tools)
+            print(f"With {way}, it read {tokens:,} tokens.")
 
 
 if __name__ == "__main__":

@@ -61,9 +61,9 @@ class Service:
 
 
 @pytest.fixture
-def serve(tmp_path, eventually):
+def serve(backend, tmp_path, eventually):
     command = [sys.executable, Path(__file__).with_name("chat_service.py"), "--port", "0"]
-    env = os.environ | {"AGENT_SANDBOX_BACKEND": "gvisor"}
+    env = os.environ | {"AGENT_SANDBOX_BACKEND": backend}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
     def connect_to_both(gunicorn, url, stack, old_workers):
