@@ -30,6 +30,7 @@ turns, [int(turn) for turn in open("turns.txt").read().split(",")[:-1]]"""
 LOST = "was lost before it could be stored"
 REWIND_CHANCE = 0.1
 ABANDON_EVERY = 50
+REPORT_EVERY = 10
 
 
 def serve(arguments):
@@ -171,6 +172,8 @@ class Soak:
                 delay = self._random.uniform(0, self._arguments.kill_within)
                 threading.Timer(delay, self._kill, [worker]).start()
             self._answer(conversation, worker, turn)
+        if turn % REPORT_EVERY == 0:
+            print(f"Turn {turn}: {dict(self.counts)}, {len(self.faults)} faults", file=sys.stderr)
 
     def _answer(self, conversation, worker, turn):
         reply = worker.ask(conversation.request(turn))
