@@ -8,6 +8,7 @@ import asyncio
 import os
 import selectors
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,15 @@ def is_active() -> bool:
     """Ask at each use: `gunicorn --preload` patches only after it has imported the application."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey is not None and bool(monkey.is_module_patched("threading"))
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """Return the loop that this thread runs. asyncio would also name another greenlet's."""
+    loop = asyncio._get_running_loop()
+    if loop is None or not is_active():
+        return loop
+    own_id = threading.get_ident()
+    return loop if getattr(loop, "_thread_id", own_id) == own_id else None
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
-IMPORT = "from agent_sandbox import _bridge\n"
+IMPORT = "from agent_sandbox import _bridge, _gevent\n"
 PROGRAM = """
 import asyncio, gevent, os, socket, subprocess
 
@@ -24,6 +24,8 @@ async def application():
     own = asyncio.get_running_loop(), asyncio.current_task()
     assert _bridge.run(on_core()) == await _bridge.arun(on_core()) == 7
     assert own == (asyncio.get_running_loop(), asyncio.current_task())
+    assert _gevent.running_loop() is own[0]
+    assert gevent.spawn(_gevent.running_loop).get() is None
 
 first_calls = [gevent.spawn(_bridge.run, on_core()) for _ in range(3)]
 asyncio.run(application())

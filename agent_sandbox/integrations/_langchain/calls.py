@@ -1,6 +1,5 @@
 """One use of a sandbox from LangChain: its history, its place in a message, and its approvals."""
 
-import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
@@ -17,6 +16,7 @@ from agent_sandbox._agents.history import History, Mark, OlderMarks
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.runs import Caller
 from agent_sandbox._agents.tool_config import ToolConfig
+from agent_sandbox._gevent import running_loop
 from agent_sandbox._result import OutputChunk
 from agent_sandbox.integrations._langchain import _compat, runs
 from agent_sandbox.integrations._langchain.approvals import StepApprovals
@@ -88,7 +88,7 @@ class CallSite:
     def in_turn(self, *, may_ask: bool = False) -> Iterator[None]:
         """Wait for the message's earlier calls to this sandbox, and hold up its later ones."""
         # A wait that blocked an event loop could stop the very calls that it waits for.
-        earlier = [] if _is_on_event_loop() else self._earlier_calls()
+        earlier = [] if running_loop() else self._earlier_calls()
         with self._at_sandbox():
             if checkpoints := self._checkpoints_to_recall(may_ask or bool(earlier)):
                 self._recall(checkpoints.get(checkpoints.current))
@@ -280,11 +280,3 @@ def _open_calls(messages: Sequence[object]) -> list[ToolCall]:
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def _is_on_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

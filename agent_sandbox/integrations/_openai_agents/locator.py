@@ -6,6 +6,7 @@ from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._gevent import running_loop
 from agent_sandbox.integrations._openai_agents import runs
 
 
@@ -24,7 +25,7 @@ def locator_of(tool: ToolConfig) -> Locator:
         outsider = runs.caller_outside_runs()
         if outsider is not None:
             return CallContext(tool, outsider)
-        running = _running_loop()
+        running = running_loop()
         loop = runs.loop_of_run() or running
         if loop is None:
             raise InvalidArgumentError(
@@ -38,10 +39,3 @@ def locator_of(tool: ToolConfig) -> Locator:
         return CallContext(tool, caller if task is None else task.between_calls(caller, tool))
 
     return Locator(context, acontext)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
