@@ -13,7 +13,7 @@ from agent_sandbox._checkpoints.compatibility import MemoryUnusable, check_limit
 from agent_sandbox._client import transfers
 from agent_sandbox._errors import InvalidArgumentError, SandboxError
 from agent_sandbox._files.names import available_name
-from agent_sandbox._policy import ISOLATION_STRENGTH, MIB
+from agent_sandbox._policy import MIB, is_strong_enough
 from agent_sandbox._protocol.messages import ReadFile, WriteFile
 from agent_sandbox._result import OutputFile, Result
 from agent_sandbox._sandbox.session import Session
@@ -57,9 +57,7 @@ async def inherit(
                 inputs=(source.inputs.folder, source.inputs.versions),
                 provenance={"forked_from": source.id},
             )
-    # Clients that are already running trust the parent's certificate authority.
-    child.gateway.authority = source.gateway.authority
-    child.state_loss.copy_from(source.state_loss)
+    child.continue_from(source)
     child.is_inherited = True
     _heirs[child] = _Heir(parent)
     await child.guest()
@@ -86,8 +84,7 @@ def _check_compatible(child: Session, policy: EffectivePolicy, source: Session) 
         raise _refusal("it has another image than its parent")
     if config.backend not in ("auto", source.lifecycle.template.backend.name):
         raise _refusal("it has another backend than its parent")
-    isolation = config.policy.min_isolation
-    if isolation and ISOLATION_STRENGTH[source.lifecycle.isolation] < ISOLATION_STRENGTH[isolation]:
+    if not is_strong_enough(source.lifecycle.isolation, config.policy.min_isolation):
         raise _refusal("its min_isolation is stronger than its parent's isolation")
     # The inputs have been compared one by one.
     same_inputs = {"visible_inputs": config.policy.visible_inputs}

@@ -6,7 +6,7 @@ from functools import partial
 from agent_sandbox._agents.narrowing import LIMITS_ON_TOOLS, RULES, EffectivePolicy
 from agent_sandbox._bridge import after_fork
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._policy import ISOLATION_STRENGTH, Policy, effective_disk_mb, set_fields
+from agent_sandbox._policy import Policy, effective_disk_mb, is_strong_enough, set_fields
 from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._sandbox.session import Session
@@ -43,7 +43,7 @@ async def policy_for_call(session: Session, wanted: EffectivePolicy) -> Policy:
         raise _too_wide("visible_inputs")
     if (isolation := wanted.policy.min_isolation) is not None:
         await session.guest()
-        if ISOLATION_STRENGTH[session.lifecycle.isolation] < ISOLATION_STRENGTH[isolation]:
+        if not is_strong_enough(session.lifecycle.isolation, isolation):
             raise _too_wide("min_isolation")
     return own.model_copy(update=for_call)
 

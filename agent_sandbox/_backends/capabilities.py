@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from agent_sandbox._errors import BackendUnavailableError
-from agent_sandbox._policy import ISOLATION_STRENGTH, Isolation, Policy
+from agent_sandbox._policy import Isolation, Policy, is_strong_enough
 from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.network import parse_rule
 
@@ -93,7 +93,7 @@ def needed_by(policy: Policy) -> tuple[Capability, ...]:
 
 
 def require_isolation(isolation: Isolation, minimum: Isolation | None) -> None:
-    if minimum is not None and ISOLATION_STRENGTH[isolation] < ISOLATION_STRENGTH[minimum]:
+    if not is_strong_enough(isolation, minimum):
         raise BackendUnavailableError(
             f"it gives {isolation!r}, and the policy's min_isolation is {minimum!r}. "
             "Use a host that can give that, or lower min_isolation."

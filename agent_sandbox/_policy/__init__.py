@@ -6,6 +6,7 @@ from agent_sandbox._policy.policy import (
     Isolation,
     Policy,
     effective_disk_mb,
+    is_strong_enough,
     set_fields,
 )
 from agent_sandbox._policy.secrets import Secret
@@ -17,5 +18,6 @@ __all__ = [
     "Policy",
     "Secret",
     "effective_disk_mb",
+    "is_strong_enough",
     "set_fields",
 ]

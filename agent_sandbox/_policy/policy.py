@@ -198,6 +198,10 @@ def set_fields(policy: Policy) -> dict[str, Any]:
     return {name: getattr(policy, name) for name in policy.model_fields_set}
 
 
+def is_strong_enough(isolation: Isolation, minimum: Isolation | None) -> bool:
+    return minimum is None or ISOLATION_STRENGTH[isolation] >= ISOLATION_STRENGTH[minimum]
+
+
 def effective_disk_mb(policy: Policy) -> int:
     """Return the size of the writable folders. Left unset, it is at most half of the memory."""
     if "disk_mb" in policy.model_fields_set:

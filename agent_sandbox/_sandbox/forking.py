@@ -16,9 +16,7 @@ async def fork(parent: Session) -> Session:
         ):
             snapshot = await parent.lifecycle.snapshot()
             child.lifecycle.start_as_copy(snapshot, {"forked_from": parent.id})
-        # Clients that are already running trust the parent's certificate authority.
-        child.gateway.authority = parent.gateway.authority
-        child.state_loss.copy_from(parent.state_loss)
+        child.continue_from(parent)
         await child.inputs.share(parent.inputs)
         # A parent that has closed meanwhile may have removed some of those inputs.
         parent.check_open()

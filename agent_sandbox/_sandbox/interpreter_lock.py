@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, Token
 from typing import Protocol
 
 from agent_sandbox._errors import InvalidArgumentError
@@ -63,10 +63,14 @@ class InterpreterLock:
             self._calls_with_tools.remove(call)
 
 
+def _enter(call: object) -> Token[tuple[object, ...]]:
+    return _enclosing_calls.set((*_enclosing_calls.get(), call))
+
+
 def context_for_tool(callers: Context, call: object) -> Context:
     """A copy of the caller's context, which shows that it is inside a tool of this call."""
     context = callers.copy()
-    context.run(_enclosing_calls.set, (*context.get(_enclosing_calls, ()), call))
+    context.run(_enter, call)
     return context
 
 
@@ -74,11 +78,11 @@ def as_part_of(call: object, gate: Gate) -> Gate:
     """The code waits for a gate as it does for a tool, and its clock stands still meanwhile."""
 
     async def await_inside(decision: Awaitable[Decision]) -> Decision:
-        _enclosing_calls.set((*_enclosing_calls.get(), call))
+        _enter(call)
         return await decision
 
     def ask(request: GateRequest) -> Decision | Awaitable[Decision]:
-        token = _enclosing_calls.set((*_enclosing_calls.get(), call))
+        token = _enter(call)
         try:
             decision = gate(request)
         finally:

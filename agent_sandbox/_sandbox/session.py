@@ -171,6 +171,12 @@ class Session:
             self.outputs.forget_guest()
             self.lifecycle.start_over(reason, snapshot, provenance or {}, started_at)
 
+    def continue_from(self, parent: "Session") -> None:
+        """Take over what the host keeps about a guest, of which this one's is a copy."""
+        # Clients that are already running trust the parent's certificate authority.
+        self.gateway.authority = parent.gateway.authority
+        self.state_loss.copy_from(parent.state_loss)
+
     def set_outputs_folder(self, folder: Path | None) -> None:
         self.outputs.set_folder(folder)
 
