@@ -37,10 +37,10 @@ def pending_file(folder: Path, folder_fd: int | None, mode: int = 0o666) -> Iter
     fd = _open_anonymous(folder_fd, mode)
     is_anonymous = fd is not None
     if fd is None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         fd = os.open(temporary_name, flags, mode, dir_fd=folder_fd)
     try:
-        with open(fd, "wb") as file:
+        with open(fd, "w+b") as file:
             yield PendingFile(file, folder_fd, temporary_name, is_anonymous)
     finally:
         with suppress(FileNotFoundError):
@@ -72,5 +72,5 @@ def _open_anonymous(folder_fd: int | None, mode: int) -> int | None:
     """Only Linux has files without a name, and not on every file system."""
     if sys.platform == "linux" and folder_fd is not None:
         with suppress(OSError):
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, mode, dir_fd=folder_fd)
+            return os.open(".", os.O_TMPFILE | os.O_RDWR, mode, dir_fd=folder_fd)
     return None

@@ -15,7 +15,7 @@ SandboxError
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 if sys.platform != "win32":
@@ -25,6 +25,7 @@ RAISE_FILE_LIMIT = (
     "Raise the limit on open files with `ulimit -n 4096`, systemd's `LimitNOFILE=4096` or "
     "Docker's `--ulimit nofile=4096`."
 )
+_MAX_NAMED = 10
 _CHECK_THE_PATH = "Check the path and its permissions."
 
 
@@ -95,6 +96,12 @@ _FILE_ERRORS: dict[int | None, type[FileError]] = {
     errno.EPERM: _ForbiddenError,
     errno.EROFS: _ForbiddenError,
 }
+
+
+def some_of(paths: Sequence[str]) -> str:
+    """The first few paths, for a message. They are quoted, since a guest may have named them."""
+    named = ", ".join(f"{str(path)[:200]!r}" for path in paths[:_MAX_NAMED])
+    return f"{named} and {len(paths) - _MAX_NAMED} more" if len(paths) > _MAX_NAMED else named
 
 
 def file_error(code: int | None, message: str) -> FileError:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class _Frozen(BaseModel):
@@ -119,6 +119,7 @@ class Result(_Frozen):
         notes: Messages from the sandbox itself, such as why a file was not copied.
         checkpoint: The id of the state after this call, where a tool keeps the sandbox in a store.
         tool_calls: The code's calls of the application's tools, in the order that they began.
+        raw_stdout: The bytes of standard output if they are not UTF-8, and otherwise None.
     """
 
     status: str = "ok"
@@ -139,6 +140,12 @@ class Result(_Frozen):
     notes: list[str] = []
     checkpoint: str | None = None
     tool_calls: list[ToolCall] = []
+    raw_stdout: bytes | None = Field(default=None, repr=False)
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        """Exactly what was written to standard output, but for any `dropped_bytes`."""
+        return self.stdout.encode() if self.raw_stdout is None else self.raw_stdout
 
     @property
     def ok(self) -> bool:

@@ -23,7 +23,7 @@ from .calls.tools import Tools
 from .calls.transcripts import Transcripts
 from .confinement import programs
 from .confinement.seccomp import forbid_user_namespaces
-from .files import archives, operations
+from .files import archives, operations, trees
 from .files.inputs import Inputs
 from .files.volumes import Volumes
 from .host_link import HostLink
@@ -83,12 +83,16 @@ class Server:
         add(messages.Exec, self._commands.exec)
         add(messages.ReportOutputsAgain, self._reporter.report_outputs_again)
         add(messages.Spawn, self._commands.spawn)
+        add(messages.ListProcesses, self._commands.list_processes)
+        add(messages.Attach, self._commands.attach)
         add(messages.Kill, self._commands.kill)
         add(messages.Connect, _connect)
         add(messages.ReadFile, operations.read)
         add(messages.WriteFile, self._write)
         add(messages.ListFolder, operations.list_folder)
-        add(messages.MakeFolder, operations.make_folder)
+        add(messages.Stat, operations.status_of)
+        add(messages.Move, operations.move)
+        add(messages.UnpackTree, trees.unpack)
         add(messages.Remove, operations.remove)
         add(messages.PackFiles, archives.pack)
         add(messages.UnpackFiles, self._unpack)

@@ -54,12 +54,15 @@ def _shortened(result: Result) -> Result:
     shares = _shares(sizes)
     displays = _fitting(result.displays, MAX_TEXT_BYTES - sum(shares.values()))
     tool_calls = _with_few_arguments(result.tool_calls)
-    if shares == sizes and len(displays) == len(result.displays) and tool_calls is None:
+    is_whole = shares == sizes and len(displays) == len(result.displays)
+    if is_whole and tool_calls is None:
         return result
     cut = {name: _cut(texts[name], shares[name]) for name in texts if shares[name] < sizes[name]}
     # The other fields repeat parts of `text`, so their losses are not added up.
     dropped = max(sizes[name] - shares[name] for name in texts)
     changes: dict[str, object] = {name: cut[name] for name in cut if name in Result.model_fields}
+    if "stdout" in cut:
+        changes["raw_stdout"] = None
     if error is not None:
         parts = {name: cut[name] for name in cut if name not in changes}
         changes["error"] = error.model_copy(update=parts)

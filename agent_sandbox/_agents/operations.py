@@ -71,7 +71,7 @@ async def execute(
         seconds = context.provisions.policy.timeout
         if timeout is not None and timeout > 0:
             seconds = min(timeout, seconds)
-        return await exec_command(
+        result = await exec_command(
             session,
             command,
             env=env,
@@ -79,6 +79,11 @@ async def execute(
             on_output=context.on_output,
             provisions=context.provisions,
         )
+        if result.status == "timeout" and timeout is not None and timeout > seconds:
+            result.notes.append(
+                f"You asked for {timeout:g} s, but the policy allows a command {seconds:g} s."
+            )
+        return result
 
     return await call_if_allowed(context, request, decision, work)
 

@@ -349,4 +349,5 @@ def _size(result: Result) -> int:
     texts += [str(call.arguments) for call in result.tool_calls]
     text_bytes = sum(len(text) * (1 if text.isascii() else 4) for text in texts)
     display_bytes = sum(len(display.data) for display in result.displays)
-    return text_bytes + display_bytes + _BYTES_PER_OUTPUT_FILE * len(result.files)
+    raw_bytes = len(result.raw_stdout or b"")
+    return text_bytes + raw_bytes + display_bytes + _BYTES_PER_OUTPUT_FILE * len(result.files)

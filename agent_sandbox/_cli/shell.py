@@ -12,7 +12,6 @@ from agent_sandbox._cli.exit_codes import exiting_cleanly
 from agent_sandbox._cli.starting import check_alive, show_files, started
 from agent_sandbox._cli.streams import STDIN, STDOUT, attach
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._sandbox.process import spawn
 from agent_sandbox._sandbox.sandbox import Sandbox
 
 _PROMPT = r"\[\e[1;33m\]sandbox\[\e[0m\]:\[\e[1;34m\]$PWD\[\e[0m\]\$ "
@@ -59,7 +58,7 @@ def shell(
             show_note(f"A sandbox on {sandbox.backend} ({sandbox.isolation}). `exit` discards it.")
             shell_environment = {"PS1": _PROMPT, **terminal.terminal_type(), **environment}
             argv = ["/bin/bash", "--norc"]
-            bash = run(spawn(sandbox._handle, argv, None, shell_environment, terminal.size()))
+            bash = sandbox.spawn(argv, env=shell_environment, pty=terminal.size())
             with terminal.raw_mode() as screen, terminal.forwarding_resizes(bash):
                 exit_code = run(attach(bash, screen, screen))
             check_alive(guest)

@@ -14,7 +14,6 @@ from agent_sandbox._cli.escapes import Screen
 from agent_sandbox._cli.exit_codes import SignalExit
 from agent_sandbox._cli.streams import STDIN, STDOUT, write_all
 from agent_sandbox._errors import FileError
-from agent_sandbox._protocol.messages import TerminalSize
 from agent_sandbox._sandbox.process import Process
 
 _TERMINFO_FOLDERS = ("~/.terminfo", "/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
@@ -32,16 +31,17 @@ def terminal_type() -> dict[str, str]:
     return {"TERM": "xterm"}
 
 
-def size() -> TerminalSize:
+def size() -> tuple[int, int]:
+    """Its columns and rows."""
     rows, columns = termios.tcgetwinsize(STDOUT)
-    return TerminalSize(rows=rows or 24, columns=columns or 80)
+    return columns or 80, rows or 24
 
 
 @contextmanager
 def forwarding_resizes(process: Process) -> Iterator[None]:
     def resize(*_: object) -> None:
         with suppress(termios.error):
-            schedule(partial(process.stdin._resize, size()))
+            schedule(partial(process._resize, *size()))
 
     before = signal.signal(signal.SIGWINCH, resize)
     resize()

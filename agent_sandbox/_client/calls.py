@@ -113,6 +113,7 @@ class Call:
         return Result(
             status=status,
             stdout=output.stdout,
+            raw_stdout=output.raw_stdout,
             stderr=output.stderr,
             value=value,
             text=_joined(output.in_order, traceback or value),

@@ -25,6 +25,7 @@ class Captured:
     stderr: str
     in_order: str
     dropped_bytes: int
+    raw_stdout: bytes | None = None
 
 
 _NOTHING = Captured("", "", "", 0)
@@ -64,6 +65,7 @@ class Capture:
     def finish(self) -> Captured:
         if not (self._head or self._tail or self._dropped):
             return _NOTHING
+        raw_stdout = self._stdout_unless_text()
         decoders = new_decoders()
         pieces = _decode(self._head, decoders)
         gap_at = len(pieces)
@@ -77,9 +79,21 @@ class Capture:
         if self._dropped:
             pieces.insert(gap_at, ("stdout", f"\n[... {self._dropped} bytes dropped ...]\n"))
         elif not streams["stderr"]:
-            return Captured(streams["stdout"], "", streams["stdout"], 0)
+            return Captured(streams["stdout"], "", streams["stdout"], 0, raw_stdout)
         in_order = "".join(text for _, text in pieces)
-        return Captured(streams["stdout"], streams["stderr"], in_order, self._dropped)
+        return Captured(streams["stdout"], streams["stderr"], in_order, self._dropped, raw_stdout)
+
+    def _stdout_unless_text(self) -> bytes | None:
+        """Its bytes, where decoding will lose some of them."""
+        segments = [data for name, data in (*self._head, *self._tail) if name == "stdout"]
+        if all(map(bytearray.isascii, segments)):
+            return None
+        try:
+            for _ in codecs.iterdecode(map(bytes, segments), "utf-8"):
+                pass
+        except UnicodeDecodeError:
+            return b"".join(segments)
+        return None
 
     def _drop_split_characters(self, decoders: dict[StreamName, codecs.IncrementalDecoder]) -> None:
         for stream, decoder in decoders.items():

@@ -26,6 +26,7 @@ from agent_sandbox._protocol.codec import ProtocolError, encode_message
 from agent_sandbox._protocol.frames import Kind
 from agent_sandbox._protocol.messages import (
     MAX_MESSAGE_BYTES_TO_GUEST,
+    Attach,
     CheckIdle,
     CheckJobs,
     Connect,
@@ -45,7 +46,7 @@ OnStream = Callable[[Stream], object] | None
 # Well below the channel's own bound, which also counts closed streams and ends the guest.
 MAX_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
-_LONG_LIVED = (Spawn, Connect)
+_LONG_LIVED = (Spawn, Attach, Connect)
 # The application did not ask for these, so they neither keep a sandbox alive nor use its quota.
 _HOUSEKEEPING = (RelieveMemory, CheckIdle, CheckJobs)
 _NEVER_REFUSED = (Kill, *_HOUSEKEEPING)

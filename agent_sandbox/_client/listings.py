@@ -1,5 +1,6 @@
 """Collects the file names that a guest sends, within a bound."""
 
+import stat
 from typing import Self
 
 from agent_sandbox._protocol.codec import ProtocolError
@@ -9,21 +10,32 @@ MAX_PATH_CHARACTERS = 16 * 1024 * 1024
 
 
 class FileEntry(str):
-    """A name in a folder of the guest: a string that also has the entry's size and kind.
+    """A name in a folder of the guest: a string that also describes what it names.
 
     Attributes:
         size: The file's size in bytes. It is 0 for a folder.
-        is_dir: Whether it is a folder.
+        is_dir: Whether it is a folder. A link to a folder is not.
+        is_link: Whether it is a symbolic link.
+        mode: Its permissions, such as `0o644`.
+        mtime: When it was last written, in seconds since 1970.
     """
 
     size: int
     is_dir: bool
+    is_link: bool
+    mode: int
+    mtime: float
+    _is_file: bool
 
     @classmethod
-    def _of(cls, name: str, size: int, is_dir: bool) -> Self:
+    def _of(cls, name: str, size: int, mode: int = stat.S_IFREG, mtime_ns: int = 0) -> Self:
         entry = cls(name)
         entry.size = size
-        entry.is_dir = is_dir
+        entry.is_dir = stat.S_ISDIR(mode)
+        entry.is_link = stat.S_ISLNK(mode)
+        entry.mode = stat.S_IMODE(mode)
+        entry.mtime = mtime_ns / 1e9
+        entry._is_file = stat.S_ISREG(mode)
         return entry
 
     @property
@@ -45,8 +57,8 @@ class Listing:
         return len(self.entries) > self._max_entries
 
     def add(self, batch: FileBatch) -> None:
-        for path, size, is_dir in batch.files:
-            self.entries.append(FileEntry._of(path, size, is_dir))
+        for path, size, mode, mtime_ns in batch.files:
+            self.entries.append(FileEntry._of(path, size, mode, mtime_ns))
             self._characters += len(path)
         if len(self.entries) > self._max_entries + 1 or self._characters > MAX_PATH_CHARACTERS:
             raise ProtocolError("a listing that is too long")

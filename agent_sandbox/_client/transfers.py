@@ -1,12 +1,14 @@
-"""Moves one file's bytes to or from a guest, in flat memory and bounded time."""
+"""Moves files' bytes to or from a guest, in flat memory and bounded time."""
 
 import asyncio
 import errno
 import os
-from collections.abc import AsyncIterator
+import posixpath
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._client.deadlines import ANSWER_SECONDS, deadline
 from agent_sandbox._client.guest import Guest, GuestRefused, as_reply, receive_reply
 from agent_sandbox._client.listings import FileEntry, Listing
@@ -19,15 +21,18 @@ from agent_sandbox._protocol.messages import (
     Done,
     FileBatch,
     FileSize,
+    FileStatus,
     ListFolder,
-    MakeFolder,
+    Move,
     PackFiles,
     PublishInputs,
     ReadFile,
     Remove,
     Request,
+    Stat,
     ToHost,
     UnpackFiles,
+    UnpackTree,
     WriteFile,
 )
 from agent_sandbox._protocol.stream import Stream, StreamClosed
@@ -39,11 +44,13 @@ _REMEDIES = {
     errno.EROFS: " Only /workspace, /outputs and /tmp can be written.",
     errno.EINVAL: " It is not a regular file.",
 }
-_ACTIONS: dict[type[Request[Done]], str] = {
+_ACTIONS: dict[type[Request[Any]], str] = {
     ReadFile: "read",
     WriteFile: "write",
     ListFolder: "list",
-    MakeFolder: "make folder",
+    Stat: "look up",
+    Move: "move",
+    UnpackTree: "upload to",
     Remove: "remove",
     PackFiles: "pack the files",
     UnpackFiles: "unpack the files",
@@ -67,6 +74,15 @@ class _Transfer(NamedTuple):
             earned = (self.timer.when() or 0) + size / _MIN_BYTES_PER_SECOND
             latest = asyncio.get_running_loop().time() + ANSWER_SECONDS
             self.timer.reschedule(min(earned, latest))
+
+    async def wait_for_source(self, pieces: Iterator[bytes]) -> bytes:
+        """A slow source on the host is no fault of the guest's, so the deadline stands still."""
+        loop = asyncio.get_running_loop()
+        seconds_left = (self.timer.when() or 0) - loop.time()
+        self.timer.reschedule(None)
+        data: bytes = await run_to_completion(in_thread(next, pieces, b""))
+        self.timer.reschedule(loop.time() + seconds_left)
+        return data
 
 
 async def pull(guest: Guest, request: ReadFile | PackFiles, into: BinaryIO, max_bytes: int) -> int:
@@ -109,9 +125,31 @@ async def push(
         await receive_reply(transfer.stream, Done)
 
 
-async def perform(
-    guest: Guest, request: MakeFolder | Remove | AddInputFolder | PublishInputs
-) -> None:
+async def push_pieces(
+    guest: Guest, request: WriteFile | UnpackTree, pieces: Iterator[bytes]
+) -> int:
+    """For a source that may block, and so is read on a thread. Returns the number of bytes."""
+    size = 0
+    async with _transfer(guest, request) as transfer:
+        with suppress(StreamClosed):
+            while data := await transfer.wait_for_source(pieces):
+                await transfer.stream.send(data)
+                size += len(data)
+                # A small piece may hold many files, and each costs the guest time.
+                transfer.progressed(max(len(data), MAX_PAYLOAD))
+            await transfer.stream.send(b"")
+        await receive_reply(transfer.stream, Done)
+    return size
+
+
+async def status_of(guest: Guest, path: str) -> FileEntry:
+    async with _transfer(guest, Stat(path=path)) as transfer:
+        status = await receive_reply(transfer.stream, FileStatus)
+    name = posixpath.basename(path) or path
+    return FileEntry._of(name, status.size, status.mode, status.mtime_ns)
+
+
+async def perform(guest: Guest, request: Move | Remove | AddInputFolder | PublishInputs) -> None:
     """For a file operation that has no content."""
     async with _transfer(guest, request) as transfer:
         await receive_reply(transfer.stream, Done)
@@ -133,16 +171,18 @@ async def list_folder(guest: Guest, path: str, *, recursive: bool) -> list[FileE
 
 
 @asynccontextmanager
-async def _transfer(guest: Guest, request: Request[Done]) -> AsyncIterator[_Transfer]:
+async def _transfer(guest: Guest, request: Request[Any]) -> AsyncIterator[_Transfer]:
     try:
         async with guest.request(request) as stream, deadline(ANSWER_SECONDS) as timer:
             yield _Transfer(stream, timer)
     except GuestRefused as refusal:
         remedy = _REMEDIES.get(refusal.errno, "")
+        if isinstance(request, Move) and refusal.errno == errno.EINVAL:
+            remedy = " A folder cannot move into itself."
         raise _error(request, refusal.errno, f"{os.strerror(refusal.errno)}.{remedy}") from None
 
 
-def _error(request: Request[Done], code: int, reason: str) -> FileError:
+def _error(request: Request[Any], code: int, reason: str) -> FileError:
     action = _ACTIONS[type(request)]
     if path := getattr(request, "path", None):
         action += f" {path!r}"

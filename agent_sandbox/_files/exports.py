@@ -25,6 +25,7 @@ Copies = dict[str, tuple[str, int, int, int]]
 _OPEN_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)
 # Each level holds one of the application's file descriptors.
 _MAX_DEPTH = 64
+_COMPARED_BYTES = 256 * 1024
 # This bit of a Windows reparse tag is set for a junction as well as for a link.
 _NAME_SURROGATE = 0x2000_0000
 
@@ -83,6 +84,18 @@ class _Folder:
             return None
         return _Fingerprint(status.st_ino, status.st_size, status.st_mtime_ns)
 
+    def holds(self, name: str, content: BinaryIO) -> bool:
+        """Whether that name is a regular file with this content, which has just been written."""
+        status = self._status(name)
+        if status is None or not stat.S_ISREG(status.st_mode) or status.st_size != content.tell():
+            return False
+        content.seek(0)
+        opener = partial(os.open, dir_fd=self.fd)
+        with suppress(PermissionError), open(self.entry(name), "rb", opener=opener) as own:
+            blocks = iter(partial(own.read, _COMPARED_BYTES), b"")
+            return all(block == content.read(len(block)) for block in blocks)
+        return False
+
     def _exists(self, name: str) -> bool:
         return self._status(name) is not None
 
@@ -120,14 +133,20 @@ class Exporter:
 
     @asynccontextmanager
     async def file(
-        self, root: Path, relative: str, *, save_as: str | None = None
+        self, root: Path, relative: str, *, save_as: str | None = None, unless_equal: bool = False
     ) -> AsyncIterator[Export]:
-        """`save_as` is the path to give it, where that cannot be the guest's own."""
+        """`save_as` is the path to give it, where that cannot be the guest's own.
+
+        With `unless_equal`, a file of that name and content stands for the copy.
+        """
         parent, _, name = (save_as or relative).rpartition("/")
         with ExitStack() as opened:
             folder, pending = await _off_the_loop(partial(_begin, root, parent, opened))
             export = Export(pending.file)
             yield export
+            if unless_equal and await _off_the_loop(partial(folder.holds, name, pending.file)):
+                export.path = folder.path / name
+                return
             publish = partial(self._publish, folder, pending, name, root / relative)
             export.path = await _off_the_loop(publish)
 

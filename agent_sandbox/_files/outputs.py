@@ -107,7 +107,7 @@ class Outputs:
 
     def adopt_owed(self, sizes: dict[str, int]) -> None:
         """The names are not checked again, so they must be known to come from `owed`."""
-        self._owe([_Item(FileEntry._of(name, size, False)) for name, size in sizes.items()])
+        self._owe([_Item(FileEntry._of(name, size)) for name, size in sizes.items()])
 
     def forget_guest(self) -> None:
         """The next guest has other files, and numbers its streams anew."""

@@ -16,11 +16,13 @@ MAX_PATH_LENGTH = 4096
 MAX_NAME_LENGTH = 255
 MAX_EXIT_CODE = 255
 MAX_ERRNO = 255
+MAX_PROCESSES = 2048
+MAX_TIME_NS = 2**63 - 1
 MAX_OUTPUT_FILES = 10_000
 """A call reports one more than this if there are more, so that the host can tell."""
 
 
-def _stays_inside_its_folder(path: str) -> bool:
+def stays_inside_its_folder(path: str) -> bool:
     try:
         path.encode(errors="surrogateescape")
     except UnicodeError:
@@ -31,9 +33,7 @@ def _stays_inside_its_folder(path: str) -> bool:
     return max(map(len, names)) <= MAX_NAME_LENGTH and names.isdisjoint({"", ".", ".."})
 
 
-RelativePath = Annotated[
-    str, Bound(_stays_inside_its_folder, "a file name that no folder can hold")
-]
+RelativePath = Annotated[str, Bound(stays_inside_its_folder, "a file name that no folder can hold")]
 TranscriptPath = Annotated[
     str, matching(r"/run/sandbox/output/[0-9]{1,12}\.txt", "an output file in the wrong place")
 ]
@@ -41,8 +41,12 @@ Size = Annotated[int, between(0, 2**63 - 1, "a size that no file can have")]
 ExitCode = Annotated[int, between(0, MAX_EXIT_CODE, "an exit code that no process has")]
 Errno = Annotated[int, between(0, MAX_ERRNO, "an error number that no system has")]
 Port = Annotated[int, between(1, 65535, "a port that no host has")]
-FileInfo = tuple[RelativePath, Size, bool]
-"""A path, a size, and whether it is a folder."""
+Mode = Annotated[int, between(0, 0o177777, "a mode that no file has")]
+"""As in `st_mode`: the kind of file, and its permissions."""
+Nanoseconds = Annotated[int, between(-MAX_TIME_NS, MAX_TIME_NS, "a time that no file has")]
+Pid = Annotated[int, between(1, 2**31 - 1, "an id that no process has")]
+FileInfo = tuple[RelativePath, Size, Mode, Nanoseconds]
+"""A path, and the size, mode and time of last change of what it names."""
 
 
 class Hello(Message):
@@ -300,6 +304,12 @@ class TerminalSize(ToGuest):
     columns: int
 
 
+class ProcessId(ToHost):
+    """Comes first on a process's stream, unless the process could not be started."""
+
+    pid: Pid
+
+
 class ProcessExited(ToHost):
     exit_code: ExitCode
 
@@ -309,9 +319,26 @@ class Spawn(Request[ProcessExited]):
     terminal: TerminalSize | None = None
 
 
+class ProcessList(ToHost):
+    processes: Annotated[
+        list[tuple[Pid, bool]], max_length(MAX_PROCESSES, "a list of too many processes")
+    ]
+    """Each one's id, and whether it has a terminal."""
+
+
+class ListProcesses(Request[ProcessList]):
+    """Ask for the spawned processes that run without a stream, as they do in a clone."""
+
+
+class Attach(Request[ProcessExited]):
+    """Give such a process this stream, which then works as that of its `Spawn`."""
+
+    pid: int
+
+
 class Kill(Request[Done]):
     stream: int
-    """The stream of the process's `Spawn`."""
+    """The stream of the process's `Spawn` or `Attach`."""
 
 
 class Connect(Request[Done]):
@@ -335,7 +362,6 @@ class ReadFile(Request[Done]):
 
 class WriteFile(Request[Done]):
     path: str
-    executable: bool = False
     is_delivered: bool = False
     """The host has this output already, so no call is to report it."""
 
@@ -348,7 +374,26 @@ class ListFolder(Request[Done]):
     max_entries: int
 
 
-class MakeFolder(Request[Done]):
+class FileStatus(ToHost):
+    size: Size
+    mode: Mode
+    mtime_ns: Nanoseconds
+
+
+class Stat(Request[FileStatus]):
+    """A link is not followed."""
+
+    path: str
+
+
+class Move(Request[Done]):
+    path: str
+    target: str
+
+
+class UnpackTree(Request[Done]):
+    """Receive a stream in the format of trees.py, into this folder."""
+
     path: str
 
 

@@ -1,8 +1,14 @@
 """`upload` and `download`: whole files and folders between the host's disk and the guest."""
 
 import errno
+import logging
+import os
+import posixpath
+import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from stat import S_ISREG
 
 from agent_sandbox._atomic import atomic_write
 from agent_sandbox._bridge import in_thread
@@ -10,14 +16,17 @@ from agent_sandbox._client import transfers
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._config.arguments import StrPath, guest_path, host_path
-from agent_sandbox._config.inputs import host_tree, is_executable
-from agent_sandbox._errors import file_error, host_files
+from agent_sandbox._errors import file_error, host_files, some_of
+from agent_sandbox._files import packing
 from agent_sandbox._gate import GateRequest
-from agent_sandbox._protocol.messages import MakeFolder, ReadFile, WriteFile
+from agent_sandbox._protocol.messages import ReadFile, UnpackTree
 from agent_sandbox._sandbox.session import Session
+
+logger = logging.getLogger("agent_sandbox")
 
 # Each file has a deadline of its own, and a guest could take nearly that long over each.
 _MAX_FOLDER_SECONDS = 3600
+_GIT_FOLDER = re.compile(r"([^/]*/)*?\.git(?=/|\Z)", re.IGNORECASE)
 
 
 async def upload(session: Session, given_source: StrPath, given_path: StrPath) -> None:
@@ -44,26 +53,21 @@ async def download(session: Session, given_path: StrPath, given_target: StrPath)
 
 
 async def _copy_in(session: Session, source: Path, path: str) -> int:
-    size = 0
-    for relative, member in await in_thread(_list_source, source):
-        destination = guest_path(f"{path}/{relative.as_posix()}")
+    folder, name = posixpath.split(path)
+    members, left_out = await in_thread(packing.members_to_upload, source, name or ".")
+    for member in members:
+        destination = guest_path(posixpath.join(folder, member.path))
         gate_request = GateRequest("write", path=destination, scope=session.scope)
         await session.gatekeeper.require(gate_request)
-        guest = await session.guest()
-        if member.is_dir():
-            await transfers.perform(guest, MakeFolder(path=destination))
-            continue
-        request = WriteFile(path=destination, executable=is_executable(member))
-        with member.open("rb") as file:
-            await transfers.push(guest, request, file)
-            size += file.tell()
-    return size
-
-
-def _list_source(source: Path) -> list[tuple[Path, Path]]:
-    if source.exists() and not (source.is_file() or source.is_dir()):
-        raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
-    return list(host_tree(source))
+    guest = await session.guest()
+    await transfers.push_pieces(guest, UnpackTree(path=folder), packing.in_pieces(members))
+    if left_out:
+        logger.warning(
+            "The upload of %s left out what is not a file, a folder or a link within it: %s.",
+            source,
+            some_of(left_out),
+        )
+    return sum(member.status.st_size for member in members if S_ISREG(member.status.st_mode))
 
 
 async def _copy_out(session: Session, guest: Guest, path: str, target: Path) -> int:
@@ -73,8 +77,11 @@ async def _copy_out(session: Session, guest: Guest, path: str, target: Path) -> 
         return await _download_file(guest, path, target, session.max_transfer_bytes)
     target.mkdir(parents=True, exist_ok=True)
     await in_thread(_check_implied_folders, entries)
+    is_in_repository = await in_thread(_repository_test, target, entries)
     give_up_at = time.monotonic() + _MAX_FOLDER_SECONDS
     size = 0
+    renamed = []
+    skipped = []
     for entry in entries:
         if time.monotonic() > give_up_at:
             raise file_error(
@@ -82,14 +89,44 @@ async def _copy_out(session: Session, guest: Guest, path: str, target: Path) -> 
                 f"Downloading {path!r} took more than {_MAX_FOLDER_SECONDS} s. "
                 "Pack it with tar first.",
             )
-        if entry.is_dir:
+        if is_in_repository(entry) or not (entry.is_dir or entry._is_file):
+            skipped.append(entry)
+        elif entry.is_dir:
             await session.exporter.make_folder(target, entry)
-            continue
-        request = ReadFile(path=f"{path}/{entry}")
-        bytes_left = session.max_transfer_bytes - size
-        async with session.exporter.file(target, entry) as export:
-            size += await transfers.pull(guest, request, export.file, bytes_left)
+        else:
+            request = ReadFile(path=f"{path}/{entry}")
+            bytes_left = session.max_transfer_bytes - size
+            async with session.exporter.file(target, entry, unless_equal=True) as export:
+                size += await transfers.pull(guest, request, export.file, bytes_left)
+            if export.path != target / entry:
+                renamed.append(entry)
+    _report(target, renamed, skipped)
     return size
+
+
+def _repository_test(target: Path, entries: list[FileEntry]) -> Callable[[str], bool]:
+    """Tells whether a path lies in a `.git` that the host already has."""
+
+    def git_folder(path: str) -> str | None:
+        found = _GIT_FOLDER.match(path)
+        return found and found[0]
+
+    named = set(map(git_folder, entries))
+    existing = {folder for folder in named if folder and os.path.lexists(target / folder)}
+    return lambda path: git_folder(path) in existing
+
+
+def _report(target: Path, renamed: list[FileEntry], skipped: list[FileEntry]) -> None:
+    sentences = []
+    if renamed:
+        sentences.append(f"These differ from the host's, and got a suffix: {some_of(renamed)}.")
+    if skipped:
+        sentences.append(
+            "Links, special files and what lies in the host's own `.git` were skipped: "
+            f"{some_of(skipped)}."
+        )
+    if sentences:
+        logger.warning("The download to %s is no exact copy. %s", target, " ".join(sentences))
 
 
 def _check_implied_folders(entries: list[FileEntry]) -> None:

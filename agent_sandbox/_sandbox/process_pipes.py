@@ -153,6 +153,7 @@ class ProcessInput(BoundToHostProcess):
             await self._send(content)
 
     async def _resize(self, size: TerminalSize) -> None:
+        self._check_not_forked()
         self._stream.write_message(size)
 
     async def _send(self, content: bytes) -> None:

@@ -16,7 +16,7 @@ from agent_sandbox._sandbox.files import Files
 from agent_sandbox._sandbox.forwards import Forwards
 from agent_sandbox._sandbox.handle import Handle, OwningHandle
 from agent_sandbox._sandbox.lifecycle import Lifecycle
-from agent_sandbox._sandbox.process import Process, aspawn, spawn
+from agent_sandbox._sandbox.process import Process, aspawn, running_processes, spawn
 from agent_sandbox._sandbox.session import Session
 
 
@@ -110,7 +110,12 @@ class Sandbox:
         return run(self._exec(command, cwd, env, stdin, timeout, on_output))
 
     def spawn(
-        self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: Command,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        pty: tuple[int, int] | None = None,
     ) -> Process:
         """Start a command in the background, with no time limit.
 
@@ -118,6 +123,7 @@ class Sandbox:
             command: A string for a fresh bash, or a list of a program and its arguments.
             cwd: The folder to run it in. By default, /workspace.
             env: Environment variables to add to the sandbox's.
+            pty: The columns and rows of a terminal to run it in. By default it gets pipes.
 
         Returns:
             The process, with pipes to and from it.
@@ -126,7 +132,19 @@ class Sandbox:
             DeniedError: The gate refused.
             SandboxLostError: The guest died before the command started.
         """
-        return run(spawn(self._handle, command, cwd, env))
+        return run(spawn(self._handle, command, cwd, env, pty))
+
+    def processes(self) -> list[Process]:
+        """List the spawned processes that still run, also after a fork, a restore or a load.
+
+        Returns:
+            A `Process` for each. One that came with a copy of the guest has its output from the
+            first listing on.
+
+        Raises:
+            SandboxLostError: The guest died meanwhile.
+        """
+        return run(running_processes(self._handle))
 
     def forward(self, port: int) -> int:
         """Make a server in the guest reachable from the host, until the sandbox closes.
@@ -269,10 +287,19 @@ class Sandbox:
         return await arun(self._exec(command, cwd, env, stdin, timeout, on_output))
 
     async def aspawn(
-        self, command: Command, *, cwd: StrPath | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: Command,
+        *,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        pty: tuple[int, int] | None = None,
     ) -> Process:
         """The async form of `spawn`."""
-        return await aspawn(self._handle, command, cwd, env)
+        return await aspawn(self._handle, command, cwd, env, pty)
+
+    async def aprocesses(self) -> list[Process]:
+        """The async form of `processes`."""
+        return await arun(running_processes(self._handle))
 
     async def aforward(self, port: int) -> int:
         """The async form of `forward`."""

@@ -82,6 +82,7 @@ def test_a_large_result_is_put_aside_where_the_agent_can_read_it(options, model,
 def test_a_model_cannot_lengthen_the_policys_timeout(options):
     with SandboxBackend(**options | {"policy": Policy(memory_mb=256, timeout=0.3)}) as backend:
         response = backend.execute("sleep 600", timeout=900)
+        assert "the policy allows a command 0.3 s" in response.output
     assert response.exit_code != 0 and "0.3 s" in response.output
 
 

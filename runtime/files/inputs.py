@@ -41,7 +41,7 @@ class Inputs:
 
     async def add_file(self, stream: Stream, request: AddInputFile) -> None:
         path = os.path.join(_INCOMING, request.path)
-        await receive_file(stream, path, request.executable, nullcontext)
+        await receive_file(stream, path, 0o755 if request.executable else 0o644, nullcontext)
         stream.write_reply(request, Done())
 
     async def add_folder(self, stream: Stream, request: AddInputFolder) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, FileBatch, FileInfo
+from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, MAX_TIME_NS, FileBatch, FileInfo
 
 from ..change_detection import EmptyFolderDetector
 from ..layout import OUTPUTS
@@ -28,7 +28,7 @@ class ChangedOutputs:
         """Count the files that were reported on those streams as changed again."""
         for stream_id, files in self._recent_reports:
             if stream_id in stream_ids:
-                for path, _, _ in files:
+                for path, *_ in files:
                     self._versions.pop(path, None)
 
     def forget_reports(self) -> None:
@@ -62,7 +62,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def walk(top: str, *, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield paths relative to `top`. A recursive walk gives files and folders, but never links."""
+    """Yield paths relative to `top`. No link is followed."""
     folders = [""]
     while folders:
         folder = folders.pop()
@@ -74,15 +74,13 @@ def walk(top: str, *, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:
                 continue
             if recursive and stat.S_ISDIR(status.st_mode):
                 folders.append(path)
-            elif recursive and not stat.S_ISREG(status.st_mode):
-                continue
             yield path, status
 
 
 def file_info(path: str, status: os.stat_result) -> FileInfo:
-    is_folder = stat.S_ISDIR(status.st_mode)
-    size = 0 if is_folder else status.st_size
-    return path, size, is_folder
+    size = 0 if stat.S_ISDIR(status.st_mode) else status.st_size
+    mtime_ns = max(-MAX_TIME_NS, min(status.st_mtime_ns, MAX_TIME_NS))
+    return path, size, status.st_mode, mtime_ns
 
 
 def in_batches(entries: Iterable[FileInfo]) -> Iterator[FileBatch]:

@@ -138,3 +138,11 @@ async def test_processes_and_forwards_have_async_twins(shared):
 def test_half_of_an_emoji_in_a_command_does_no_harm(shared):
     assert shared.exec("echo \ud83d $V", env={"V": "\ud83d"}).stdout == "\ufffd \ufffd\n"
     assert shared.exec(["echo", "\ud83d"]).stdout == "\ufffd\n"
+
+
+def test_output_that_is_not_text_keeps_its_bytes(shared):
+    result = shared.exec(r"printf 'caf\351'")
+    assert (result.stdout, result.stdout_bytes) == ("caf\ufffd", b"caf\xe9")
+    assert type(result).model_validate_json(result.model_dump_json()) == result
+    text = shared.exec("printf café")
+    assert (text.stdout_bytes, text.raw_stdout) == ("café".encode(), None)

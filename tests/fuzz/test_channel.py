@@ -112,7 +112,8 @@ paths = spelled("a", "b", "/", ".", "..", "\0", "\\", "\udcff", "\ud800")
 entries = st.tuples(
     mostly(paths, json_values),
     mostly(st.integers(0, 9), json_values),
-    mostly(st.booleans(), json_values),
+    mostly(st.sampled_from([0o100644, 0o40755, 0o120777]), json_values),
+    mostly(st.integers(-9, 9), json_values),
 )
 endings = st.fixed_dictionaries(
     dict.fromkeys(FLAGS, mostly(st.booleans(), mostly(st.just(False), json_values))),

@@ -12,7 +12,7 @@ from agent_sandbox._protocol.stream import WINDOW, Stream
 
 
 def received_batch(name):
-    return decode_message(encode_message(FileBatch(files=[(name, 1, False)])), FileBatch)
+    return decode_message(encode_message(FileBatch(files=[(name, 1, 0o100644, 0)])), FileBatch)
 
 
 @pytest.mark.parametrize("name", ["../a", "a/../../b", "/a", "a//b", ".", "", "a\0"])

@@ -55,7 +55,10 @@ def run_trap(script, channel, stream=None, **names):
         say("FileSize", size=size)
 
     def listing(files):
-        say("FileBatch", files=files)
+        """Takes each file's path and size, and whether it is a folder."""
+        modes = {True: 0o40755, False: 0o100644}
+        entries = [[*file[:2], modes[file[2]], 0] if len(file) == 3 else file for file in files]
+        say("FileBatch", files=entries)
 
     def display(mime):
         say("CallDisplay", mime=mime)

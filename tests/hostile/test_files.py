@@ -21,7 +21,7 @@ OPERATIONS = {
     "write_file": lambda files, _: files.write("a", bytes(3 * 2**20)),
     "list_folder": lambda files, _: files.list(),
     "remove": lambda files, _: files.remove("a"),
-    "make_folder": lambda files, folder: files.upload(folder, "a"),
+    "unpack_tree": lambda files, folder: files.upload(folder, "a"),
     "download": lambda files, folder: files.download("a", folder / "a"),
 }
 
@@ -48,7 +48,7 @@ def names_in(folder):
         "an errno in words": ("remove", {"remove": "fail(errno='2', problem='')"}, "'errno'"),
         "a negative errno": ("read_file", {"read_file": "fail(-1, 'obey')"}, "error number"),
         "an errno past 64 bits": ("read_file", {"read_file": "fail(2**70, 'obey')"}, "error number"),
-        "a failure with no words": ("make_folder", {"make_folder": "say('Failure', errno=2)"}, "'problem'"),
+        "a failure with no words": ("unpack_tree", {"unpack_tree": "say('Failure', errno=2)"}, "'problem'"),
     },
 )  # fmt: skip
 def test_a_file_operation_that_is_answered_badly_loses_the_sandbox(

@@ -112,7 +112,7 @@ def test_a_process_that_misbehaves_ends_with_its_guest(hostile, script, reason):
 )
 def test_a_process_that_is_killed_ends_whatever_the_guest_says(hostile, impatient, script):
     impatient("Kill")
-    impatient("_sandbox.process.ANSWER_SECONDS")
+    impatient("_sandbox.process_relay.ANSWER_SECONDS")
     process = hostile({"spawn": "await sleep(3600)", "kill": script}).spawn("true")
     process.kill()
     assert process.wait(30) == KILLED

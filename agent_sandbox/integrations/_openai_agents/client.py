@@ -246,7 +246,7 @@ class _Session(_compat.SessionBase):
             result = result.model_copy(update={"notes": [self._notice, *result.notes]})
             self._notice = None
         return ExecResult(
-            stdout=result.stdout.encode(),
+            stdout=result.stdout_bytes,
             stderr=(result.stderr + operations.format_notices(result)).encode(),
             exit_code=1 if result.exit_code is None else result.exit_code,
         )
