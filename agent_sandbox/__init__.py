@@ -6,6 +6,7 @@ import typing as _typing
 from agent_sandbox._client.listings import FileEntry
 from agent_sandbox._errors import (
     BackendUnavailableError,
+    ConflictError,
     DeniedError,
     FileError,
     ImageError,
@@ -30,15 +31,19 @@ if _typing.TYPE_CHECKING:
     from agent_sandbox._pool.pool import Pool, PoolStats, default_pool
     from agent_sandbox._rendering.counting import count_tokens
     from agent_sandbox._rendering.cutting import truncate
+    from agent_sandbox._sandbox.changes import Changes, FileChange
 
 __all__ = [
     "Allow",
     "Ask",
     "BackendUnavailableError",
+    "Changes",
+    "ConflictError",
     "DeniedError",
     "Deny",
     "Display",
     "ErrorInfo",
+    "FileChange",
     "FileEntry",
     "FileError",
     "GateRequest",
@@ -72,6 +77,8 @@ __all__ = [
 
 # A program that only uses `Sandbox` does not pay for importing these.
 _IMPORTED_AT_FIRST_USE = {
+    "Changes": "agent_sandbox._sandbox.changes",
+    "FileChange": "agent_sandbox._sandbox.changes",
     "Pool": "agent_sandbox._pool.pool",
     "PoolStats": "agent_sandbox._pool.pool",
     "Scope": "agent_sandbox._agents.scope",

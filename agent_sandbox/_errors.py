@@ -8,6 +8,7 @@ SandboxError
 ├── SandboxLostError          ConnectionError
 ├── SandboxTimeoutError       TimeoutError
 ├── DeniedError               PermissionError
+├── ConflictError             RuntimeError
 ├── ToolError                 RuntimeError
 └── FileError                 OSError, or the subclass that fits its errno
 """
@@ -62,6 +63,24 @@ class SandboxTimeoutError(SandboxError, TimeoutError):
 
 class DeniedError(SandboxError, PermissionError):
     """The gate refused an operation that returns no Result."""
+
+
+class ConflictError(SandboxError, RuntimeError):
+    """Files that the sandbox has changed have changed on the host too, so nothing was applied.
+
+    Attributes:
+        paths: Those files, relative to the workspace.
+    """
+
+    def __init__(self, paths: list[str]) -> None:
+        super().__init__(paths)
+        self.paths = paths
+
+    def __str__(self) -> str:
+        return (
+            f"Nothing was applied, as these have changed on the host too: {some_of(self.paths)}. "
+            "Undo the change on one side, or make both equal, and call `changes()` again."
+        )
 
 
 class ToolError(SandboxError, RuntimeError):

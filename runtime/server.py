@@ -23,7 +23,7 @@ from .calls.tools import Tools
 from .calls.transcripts import Transcripts
 from .confinement import programs
 from .confinement.seccomp import forbid_user_namespaces
-from .files import archives, operations, trees
+from .files import archives, operations, trees, workspace
 from .files.inputs import Inputs
 from .files.volumes import Volumes
 from .host_link import HostLink
@@ -94,6 +94,9 @@ class Server:
         add(messages.Move, operations.move)
         add(messages.UnpackTree, trees.unpack)
         add(messages.Remove, operations.remove)
+        add(messages.UnpackWorkspace, workspace.unpack)
+        add(messages.PackChanges, workspace.pack_changes)
+        add(messages.MarkApplied, workspace.mark_applied)
         add(messages.PackFiles, archives.pack)
         add(messages.UnpackFiles, self._unpack)
         add(messages.ListVolumes, self._inputs.list_volumes)
@@ -137,8 +140,12 @@ class Server:
         stream.write_reply(request, Done())
 
     async def _configure(self, stream: Stream, request: messages.Configure) -> None:
-        changed_variables = self._apply_settings(request.settings)
         self._set_disk_size(request.disk_mb)
+        changed_variables = {}
+        if request.has_workspace:
+            home = workspace.home_outside(self._processes.environment["PATH"])
+            changed_variables = self._set_variables(home)
+        changed_variables |= self._apply_settings(request.settings)
         if request.inputs is not None:
             await self._volumes.mount(request.inputs)
         self._processes.limit(request.max_processes)

@@ -82,8 +82,9 @@ def _programs(tool: _Described, width: int) -> str:
 def _folders(tool: _Described, width: int) -> str:
     inputs = tool.sandbox.inputs
     given = f", among them {_listed(inputs, width)}" if inputs else ""
+    project = ", which holds the user's project" if tool.sandbox.workspace else ""
     return (
-        f"Work in /workspace. Any files given to you are in /inputs (read-only){given}. "
+        f"Work in /workspace{project}. Any files given to you are in /inputs (read-only){given}. "
         "Save files for the user in /outputs."
     )
 

@@ -80,6 +80,8 @@ def _check_compatible(child: Session, policy: EffectivePolicy, source: Session) 
     config = child.config
     if not all(map(policy.shows, source.inputs.versions)):
         raise _refusal("its policy hides an input that its parent has seen")
+    if config.workspace not in (None, source.config.workspace):
+        raise _refusal("it has another workspace than its parent")
     if config.image != source.config.image:
         raise _refusal("it has another image than its parent")
     if config.backend not in ("auto", source.lifecycle.template.backend.name):

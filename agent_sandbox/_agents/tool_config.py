@@ -75,7 +75,12 @@ def config_digest(config: SandboxConfig) -> str:
         "outputs": config.outputs,
     }
     # A tool's functions may be made anew for each request, so only their names count.
-    additions = {"env": config.env, "setup": config.setup, "tools": sorted(config.tools)}
+    additions: dict[str, object] = {
+        "env": config.env,
+        "setup": config.setup,
+        "tools": sorted(config.tools),
+    }
+    additions["workspace"] = config.workspace
     described |= {name: value for name, value in additions.items() if value}
     text = json.dumps(described, sort_keys=True, default=_to_json)
     return hashlib.sha256(text.encode()).hexdigest()

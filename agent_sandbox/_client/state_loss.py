@@ -69,6 +69,13 @@ class StateLoss:
         self.set_notice(None)
         return notice
 
+    def refuse_changes(self) -> None:
+        """Raise if a loss is pending, or lost work would pass for none. The notice stays."""
+        reason = self._pending
+        if reason is not None:
+            self.set_notice(self._notice)
+            raise SandboxLostError(f"{describe_loss(reason)} Its changes are gone with it.")
+
     def refuse_to_save(self) -> None:
         """Raise if a loss is pending, or an empty sandbox would replace a good save."""
         reason = self._pending

@@ -23,7 +23,9 @@ from agent_sandbox._protocol.messages import (
     FileSize,
     FileStatus,
     ListFolder,
+    MarkApplied,
     Move,
+    PackChanges,
     PackFiles,
     PublishInputs,
     ReadFile,
@@ -33,16 +35,20 @@ from agent_sandbox._protocol.messages import (
     ToHost,
     UnpackFiles,
     UnpackTree,
+    UnpackWorkspace,
     WriteFile,
 )
 from agent_sandbox._protocol.stream import Stream, StreamClosed
 
 MAX_ENTRIES = 100_000
 _MIN_BYTES_PER_SECOND = 256 * 1024
+# This is the guest's number, which not every host has.
+_ENODATA = 61
 _REMEDIES = {
     errno.ENOSPC: " Remove files there, or raise the policy's disk_mb.",
     errno.EROFS: " Only /workspace, /outputs and /tmp can be written.",
     errno.EINVAL: " It is not a regular file.",
+    _ENODATA: " Its record of the workspace is gone, or it was saved without a workspace.",
 }
 _ACTIONS: dict[type[Request[Any]], str] = {
     ReadFile: "read",
@@ -51,6 +57,9 @@ _ACTIONS: dict[type[Request[Any]], str] = {
     Stat: "look up",
     Move: "move",
     UnpackTree: "upload to",
+    UnpackWorkspace: "copy the workspace",
+    PackChanges: "collect the changes",
+    MarkApplied: "record the applied changes",
     Remove: "remove",
     PackFiles: "pack the files",
     UnpackFiles: "unpack the files",
@@ -85,7 +94,9 @@ class _Transfer(NamedTuple):
         return data
 
 
-async def pull(guest: Guest, request: ReadFile | PackFiles, into: BinaryIO, max_bytes: int) -> int:
+async def pull(
+    guest: Guest, request: ReadFile | PackFiles | PackChanges, into: BinaryIO, max_bytes: int
+) -> int:
     """Returns the number of bytes."""
     too_large = _error(request, errno.EFBIG, f"it is over the limit of {max_bytes} bytes.")
     async with _transfer(guest, request) as transfer:
@@ -126,7 +137,9 @@ async def push(
 
 
 async def push_pieces(
-    guest: Guest, request: WriteFile | UnpackTree, pieces: Iterator[bytes]
+    guest: Guest,
+    request: WriteFile | UnpackTree | UnpackWorkspace | MarkApplied,
+    pieces: Iterator[bytes],
 ) -> int:
     """For a source that may block, and so is read on a thread. Returns the number of bytes."""
     size = 0

@@ -59,6 +59,9 @@ class _FileOptions(TemplateOptions, total=False):
     outputs: Annotated[
         StrPath | None, Option(None, "A host folder that receives the files saved under /outputs.")
     ]
+    workspace: Annotated[
+        StrPath | None, Option(None, "A host folder to copy to /workspace. See `changes`.")
+    ]
 
 
 class _EnvOption(TypedDict, total=False):
@@ -104,6 +107,7 @@ class SandboxConfig:
     backend: str
     inputs: NamedInputs
     outputs: Path | None
+    workspace: Path | None
     env: dict[str, str]
     gate: Gate | None
     audit: Sink | None
@@ -121,6 +125,7 @@ class SandboxConfig:
             backend=_backend(options.get("backend", "auto")),
             inputs=named_inputs(options.get("inputs")),
             outputs=_outputs_folder(options.get("outputs")),
+            workspace=_workspace(options.get("workspace")),
             env=arguments.environment(options.get("env"), policy),
             gate=arguments.callback("gate", options.get("gate")),
             audit=_audit_sink(options.get("audit")),
@@ -180,6 +185,17 @@ def _outputs_folder(outputs: StrPath | None) -> Path | None:
     folder = arguments.host_path("outputs", outputs)
     if folder.exists() and not folder.is_dir():
         raise InvalidArgumentError(f"outputs must be a folder, and {folder} is a file.")
+    return folder
+
+
+def _workspace(workspace: StrPath | None) -> Path | None:
+    if workspace is None:
+        return None
+    if os.name != "posix":
+        raise InvalidArgumentError("workspace does not work on Windows. Use WSL, or files.upload.")
+    folder = Path(os.path.realpath(arguments.host_path("workspace", workspace)))
+    if not os.path.isdir(folder):
+        raise InvalidArgumentError(f"workspace must be a folder, and {folder} is not one.")
     return folder
 
 

@@ -5,11 +5,13 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from agent_sandbox._protocol import trees
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._protocol.trees import Entry
+
+T = TypeVar("T")
 
 # A piece is sent while the next is read, so a small one lets the guest begin early.
 _MAX_PARTS_IN_PIECE = 1500
@@ -52,9 +54,7 @@ def packed(member: Member) -> Iterator[bytes]:
     yield trees.trailer()
 
 
-def in_pieces(
-    members: Iterable[Member], pack: Callable[[Member], Iterable[bytes]] = packed
-) -> Iterator[bytes]:
+def in_pieces(members: Iterable[T], pack: Callable[[T], Iterable[bytes]]) -> Iterator[bytes]:
     """The whole stream. No piece is empty."""
     parts = []
     size = 0

@@ -155,6 +155,7 @@ class Configure(Request[Configured]):
     max_processes: int | None
     """None where the host enforces the limit."""
     transcript_bytes: int
+    has_workspace: bool = False
 
 
 class Reconfigure(Request[Configured]):
@@ -399,6 +400,25 @@ class UnpackTree(Request[Done]):
 
 class Remove(Request[Done]):
     path: str
+
+
+class UnpackWorkspace(Request[Done]):
+    """Receive a tree into /workspace, and keep the version of each file as the base."""
+
+    outer_rules: list[tuple[str, str]]
+    """What git ignores there for files outside it, as `Rules.from_outside` takes them."""
+
+
+class PackChanges(Request[Done]):
+    """Send a tree of the files that differ from the base, each with its version in the base."""
+
+    max_entries: int
+    """One more is sent if there are more, so that the host can tell."""
+    max_bytes: int
+
+
+class MarkApplied(Request[Done]):
+    """Receive a tree without content, whose versions enter the base. An empty one leaves it."""
 
 
 class PackFiles(Request[Done]):

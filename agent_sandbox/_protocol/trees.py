@@ -5,9 +5,11 @@ is its target. An entry with no path and no mode ends the stream.
 """
 
 import errno
+import hashlib
 import os
+import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from .codec import ProtocolError
@@ -24,6 +26,30 @@ class Entry(NamedTuple):
     mode: int
     mtime_ns: int = 0
     size: int = 0
+
+
+class Blob(NamedTuple):
+    """What a file or a link is, as git would say it."""
+
+    mode: int
+    digest: str
+
+
+def git_mode(mode: int) -> int:
+    if stat.S_ISLNK(mode):
+        return stat.S_IFLNK
+    return stat.S_IFREG | (0o755 if mode & stat.S_IXUSR else 0o644)
+
+
+def new_digest(size: int) -> "hashlib._Hash":
+    return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+
+
+def blob_of(mode: int, size: int, content: Iterable[bytes]) -> Blob:
+    digest = new_digest(size)
+    for data in content:
+        digest.update(data)
+    return Blob(git_mode(mode), digest.hexdigest())
 
 
 def header(entry: Entry) -> bytes:

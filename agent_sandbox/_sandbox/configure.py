@@ -32,6 +32,7 @@ async def configure(
         disk_mb=effective_disk_mb(policy),
         max_processes=guest.machine.guest_process_limit(policy.max_processes),
         transcript_bytes=min(policy.memory_mb * MIB // 16, _MAX_TRANSCRIPT_BYTES),
+        has_workspace=config.workspace is not None,
     )
     _warn_of_gaps(await guest.ask(request))
 

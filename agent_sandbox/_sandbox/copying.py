@@ -60,7 +60,8 @@ async def _copy_in(session: Session, source: Path, path: str) -> int:
         gate_request = GateRequest("write", path=destination, scope=session.scope)
         await session.gatekeeper.require(gate_request)
     guest = await session.guest()
-    await transfers.push_pieces(guest, UnpackTree(path=folder), packing.in_pieces(members))
+    pieces = packing.in_pieces(members, packing.packed)
+    await transfers.push_pieces(guest, UnpackTree(path=folder), pieces)
     if left_out:
         logger.warning(
             "The upload of %s left out what is not a file, a folder or a link within it: %s.",
@@ -126,6 +127,7 @@ def _report(target: Path, renamed: list[FileEntry], skipped: list[FileEntry]) ->
             f"{some_of(skipped)}."
         )
     if sentences:
+        sentences.append("To bring edits back into a folder, use `workspace=` and `changes()`.")
         logger.warning("The download to %s is no exact copy. %s", target, " ".join(sentences))
 
 

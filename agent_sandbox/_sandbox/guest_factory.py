@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._checkpoints.snapshots import Snapshot
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.options import SandboxConfig
@@ -25,12 +26,18 @@ GuestSource = Callable[[TemplateKey], Awaitable[tuple[Template, Guest]]]
 
 class GuestFactory:
     def __init__(
-        self, config: SandboxConfig, source: GuestSource, gateway: Gateway, inputs: StagedInputs
+        self,
+        config: SandboxConfig,
+        source: GuestSource,
+        gateway: Gateway,
+        inputs: StagedInputs,
+        audit_log: AuditLog,
     ) -> None:
         self._config = config
         self._source = source
         self._gateway = gateway
         self._inputs = inputs
+        self._audit_log = audit_log
 
     def first_key(self) -> TemplateKey:
         return TemplateKey.of(self._config.backend, self._config.image, self._config.policy)
@@ -59,6 +66,18 @@ class GuestFactory:
         except BootFailed as error:
             assert template is not None
             raise cannot_start(template.backend, error) from None
+
+    async def copy_workspace(self, guest: Guest) -> None:
+        if self._config.workspace is None:
+            return
+        # A program without a workspace does not pay for this import.
+        from agent_sandbox._workspace.sending import copy_in
+
+        try:
+            await copy_in(guest, self._config.workspace, self._config, self._audit_log)
+        except BaseException:
+            await guest.close()
+            raise
 
     async def restore(self, snapshot: Snapshot) -> Guest:
         """Its processes run from the moment that it is restored, so its set-up has no retry."""

@@ -62,6 +62,7 @@ class Lifecycle:
         self._restore_from: Snapshot | PackedSnapshot | None = None
         self._latest_snapshot = LatestSnapshot()
         self._provenance: Mapping[str, object] = {}
+        self._awaits_files = False
         self._expires_at = math.inf
         self._starting: asyncio.Task[Guest] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -112,6 +113,7 @@ class Lifecycle:
         assert self._state is State.NEW
         self._restore_from = snapshot
         self._provenance = provenance
+        self._awaits_files = bool(provenance.get("files_only"))
 
     async def wait_until_settled(self) -> None:
         """Return once no guest is starting."""
@@ -133,6 +135,7 @@ class Lifecycle:
         self.drop_snapshot()
         self._restore_from = snapshot
         self._provenance = provenance
+        self._awaits_files = bool(provenance.get("files_only"))
         self._next_started_at = started_at
         self._latest_snapshot.discard()
         guest = self._guest
@@ -281,11 +284,8 @@ class Lifecycle:
             self.state_loss.record(lost.loss_reason, lost)
         if self._restore_from is not None:
             template, guest = await self._restore()
-        elif self._template is None:
-            template, guest = await self._factory.start_fresh(self._factory.first_key())
         else:
-            key = self._factory.replacement_key(self._template, self._isolation)
-            template, guest = await self._factory.start_fresh(key)
+            template, guest = await self._start_fresh()
         await self._record_start(template, guest)
         self._isolation = template.isolation_of(guest)
         self._provenance = {}
@@ -295,6 +295,19 @@ class Lifecycle:
         age = max(time.time() - self.started_at, 0)
         self._expires_at = time.monotonic() + (self._config.policy.max_lifetime or math.inf) - age
         return self._adopt(template, guest)
+
+    async def _start_fresh(self) -> tuple[Template, Guest]:
+        # The files of a save or a checkpoint take the workspace's place, in one guest only.
+        awaits_files = self._awaits_files
+        self._awaits_files = False
+        if self._template is None:
+            key = self._factory.first_key()
+        else:
+            key = self._factory.replacement_key(self._template, self._isolation)
+        template, guest = await self._factory.start_fresh(key)
+        if not awaits_files:
+            await self._factory.copy_workspace(guest)
+        return template, guest
 
     async def _restore_suspended(self) -> Guest | None:
         """None if its state is lost, so that it needs a fresh guest."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Mapping
 from functools import partial
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._client.capture import OnOutput
@@ -18,6 +18,9 @@ from agent_sandbox._sandbox.handle import Handle, OwningHandle
 from agent_sandbox._sandbox.lifecycle import Lifecycle
 from agent_sandbox._sandbox.process import Process, aspawn, running_processes, spawn
 from agent_sandbox._sandbox.session import Session
+
+if TYPE_CHECKING:
+    from agent_sandbox._sandbox.changes import Changes
 
 
 class Sandbox:
@@ -145,6 +148,18 @@ class Sandbox:
             SandboxLostError: The guest died meanwhile.
         """
         return run(running_processes(self._handle))
+
+    def changes(self) -> "Changes":
+        """Collect what has changed in the workspace since it was copied in, or last applied.
+
+        Returns:
+            The changes, to look at and to apply. The host's folder is as it was.
+
+        Raises:
+            FileError: They are too many or too large, or a file cannot be read.
+            SandboxLostError: The guest was lost, and its changes with it.
+        """
+        return run(self._changes())
 
     def forward(self, port: int) -> int:
         """Make a server in the guest reachable from the host, until the sandbox closes.
@@ -301,6 +316,10 @@ class Sandbox:
         """The async form of `processes`."""
         return await arun(running_processes(self._handle))
 
+    async def achanges(self) -> "Changes":
+        """The async form of `changes`."""
+        return await arun(self._changes())
+
     async def aforward(self, port: int) -> int:
         """The async form of `forward`."""
         return await arun(self._forwards.open(port))
@@ -418,6 +437,12 @@ class Sandbox:
         work = partial(work, timeout=timeout, on_output=on_output)
         work = partial(work, provisions=self._handle.provisions)
         return await self._handle.change("the application's command", work)
+
+    async def _changes(self) -> "Changes":
+        # A program without a workspace does not pay for this import.
+        from agent_sandbox._sandbox.changes import collect
+
+        return await collect(self._handle)
 
     async def _fork(self) -> Self:
         child = await forking.fork(self._session)

@@ -64,7 +64,7 @@ class Session:
         """Entered for as long as the call under way waits for a person."""
         self.is_inherited = False
         """Whether it started as a copy of another agent's sandbox."""
-        factory = GuestFactory(config, source, self.gateway, self.inputs)
+        factory = GuestFactory(config, source, self.gateway, self.inputs, self.audit_log)
         self.lifecycle = Lifecycle(config, self.audit_log, factory)
         self.lifecycle.resources.push_async_callback(self.gateway.close)
         self.lifecycle.resources.push_async_callback(self.inputs.close)

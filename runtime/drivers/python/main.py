@@ -93,6 +93,8 @@ class Driver:
         self._cells.forget_warm_up()
         os.chdir(os.environ["HOME"])  # A new mount may cover the folder that we started in.
         _update_environment(request.environment)
+        if "HOME" in request.environment:
+            user_site.follow_home()
         seeds.reseed(keep_explicit_seeds=False)
         return _READY
 

@@ -20,3 +20,13 @@ def watch() -> None:
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
     )
+
+
+def follow_home() -> None:
+    """Look where pip will install now that $HOME has changed."""
+    earlier = site.getusersitepackages()
+    if earlier in sys.path:
+        sys.path.remove(earlier)
+    site.USER_BASE = None
+    site.USER_SITE = None
+    watch()

@@ -1,0 +1,196 @@
+"""`sandbox.changes()`: what the code has done to its workspace, and the way back to the host."""
+
+import errno
+import os
+import shutil
+import weakref
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from agent_sandbox._bridge import arun, in_thread, run, run_to_completion
+from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._client import transfers
+from agent_sandbox._config import arguments
+from agent_sandbox._config.arguments import StrPath
+from agent_sandbox._errors import (
+    InvalidArgumentError,
+    SandboxClosedError,
+    SandboxLostError,
+    file_error,
+    host_files,
+)
+from agent_sandbox._protocol.messages import PackChanges, Remove
+from agent_sandbox._sandbox.copying import download
+from agent_sandbox._sandbox.execution import exec_command
+from agent_sandbox._sandbox.handle import Handle
+from agent_sandbox._supervisor.client import new_private_folder
+from agent_sandbox._workspace import applier, holding, patches, sending
+from agent_sandbox._workspace.reading import Change, read_changes
+from agent_sandbox._workspace.repositories import COPIED_TIPS
+
+_BUNDLE = f"""
+[ -e {COPIED_TIPS} ] || {{ echo "the workspace came without a git repository" >&2; exit 1; }}
+git bundle create -q "$1" --branches HEAD --not $(< {COPIED_TIPS})
+"""
+
+
+class FileChange(NamedTuple):
+    """One file or link that differs.
+
+    Attributes:
+        path: Its path within the workspace, with forward slashes.
+        kind: What has happened to it.
+    """
+
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+
+
+class Changes:
+    """How a sandbox's workspace differed when `changes()` was called. It outlives the sandbox.
+
+    Attributes:
+        files: A `FileChange` for each file or link that differs, sorted by path.
+    """
+
+    def __init__(self, handle: Handle, top: Path, file: Path, changes: list[Change]) -> None:
+        self.files = [FileChange(change.path, _kind_of(change)) for change in changes]
+        self._handle = handle
+        self._top = top
+        self._file = file
+        self._changes = changes
+        self._start_count = handle.session.lifecycle.start_count
+        weakref.finalize(self, _remove, file.parent, os.getpid()).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<Changes to {len(self.files)} files of {self._top}>"
+
+    @cached_property
+    def patch(self) -> bytes:
+        """The changes as `git apply` takes them. It also has those that `apply` holds back."""
+        with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:
+            return patches.patch_of(self._top, self._changes, source)
+
+    def apply(self) -> list[str]:
+        """Make these changes in the host's folder: all of them, or none.
+
+        Returns:
+            The paths that were held back, since they could act on the host by themselves.
+
+        Raises:
+            ConflictError: Some of the files have changed on the host too.
+            FileError: The folder cannot be written.
+        """
+        return run(self._apply())
+
+    def bundle(self, path: StrPath) -> None:
+        """Write the commits that the sandbox has made since the copy, for `git fetch` or `pull`.
+
+        Args:
+            path: The file on the host to create or replace.
+
+        Raises:
+            FileError: There is no new commit, the image has no git, or the gate refused to run it.
+        """
+        run(self._bundle(path))
+
+    async def aapply(self) -> list[str]:
+        """The async form of `apply`."""
+        return await arun(self._apply())
+
+    async def abundle(self, path: StrPath) -> None:
+        """The async form of `bundle`."""
+        await arun(self._bundle(path))
+
+    async def _apply(self) -> list[str]:
+        # The guest must learn of whatever the host has got, even if the caller gives up.
+        return await run_to_completion(self._apply_and_mark())
+
+    async def _apply_and_mark(self) -> list[str]:
+        session = self._handle.session
+        audit_log = session.audit_log
+        async with audit_log.operation("transfer", kind="apply", host_path=str(self._top)) as event:
+            with host_files(f"apply the changes to {self._top}"):
+                applied, held = await in_thread(self._apply_on_the_host)
+            event["count"] = len(applied)
+        if applied and self._has_its_guest():
+            with suppress(SandboxClosedError, SandboxLostError):
+                await self._handle.change("the application's apply", partial(self._mark, applied))
+        return held
+
+    def _apply_on_the_host(self) -> tuple[list[Change], list[str]]:
+        private = sending.private_paths(self._handle.session.config)
+        with self._file.open("rb") as source:
+            held = holding.held_back(self._top, private, self._changes, source)
+        skipped = set(held)
+        applied = [change for change in self._changes if change.path not in skipped]
+        if applied:
+            applier.apply(self._top, applied, self._file)
+        return applied, held
+
+    async def _mark(self, applied: list[Change]) -> None:
+        async with self._handle.session.use() as guest:
+            if self._has_its_guest():
+                await sending.mark_applied(guest, applied)
+
+    def _has_its_guest(self) -> bool:
+        """A later guest does not have these changes, and would seem to have undone them."""
+        session = self._handle.session
+        return not session.is_closed and session.lifecycle.start_count == self._start_count
+
+    async def _bundle(self, given_path: StrPath) -> None:
+        path = arguments.host_path("path", given_path)
+        session = self._handle.session
+        in_guest = f"/tmp/.bundle-{os.urandom(8).hex()}"
+        command = ["/bin/bash", "-c", _BUNDLE, "bundle", in_guest]
+        work = partial(exec_command, session, command, provisions=self._handle.provisions)
+        result = await self._handle.change("the application's command", work)
+        if result.state_lost:
+            raise SandboxLostError("The sandbox has lost its state, and its commits with it.")
+        if not result.ok:
+            problem = result.error.message if result.error else result.stderr.strip()[-500:]
+            if "empty bundle" in problem:
+                problem = "there is no new commit"
+            raise file_error(errno.EIO, f"Cannot make a bundle: {problem!r}.")
+        async with session.use() as guest:
+            try:
+                await download(session, in_guest, path)
+            finally:
+                await transfers.perform(guest, Remove(path=in_guest))
+
+
+async def collect(handle: Handle) -> Changes:
+    session = handle.session
+    top = session.config.workspace
+    if top is None:
+        raise InvalidArgumentError("This sandbox has no workspace. Make it with `workspace=`.")
+    max_bytes = session.max_transfer_bytes
+    request = PackChanges(max_entries=transfers.MAX_ENTRIES, max_bytes=max_bytes)
+    async with (
+        session.use() as guest,
+        session.audit_log.operation("transfer", kind="changes", host_path=str(top)) as event,
+    ):
+        session.state_loss.refuse_changes()
+        file = new_private_folder() / "changes"
+        try:
+            with writing_cache(), file.open("wb") as into:
+                event["bytes"] = await transfers.pull(guest, request, into, max_bytes)
+            changes = await run_to_completion(in_thread(read_changes, file))
+        except BaseException:
+            shutil.rmtree(file.parent, ignore_errors=True)
+            raise
+        return Changes(handle, top, file, changes)
+
+
+def _kind_of(change: Change) -> Literal["added", "modified", "deleted"]:
+    if change.old is None:
+        return "added"
+    return "deleted" if change.new is None else "modified"
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A forked child has the same object, but the folder is still its parent's."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
