@@ -28,7 +28,7 @@ _GUEST_PROGRAM = f"{PRIVATE}/guest"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The code runs as the sandbox's user, so the image's values for these would be wrong.
 _IGNORED_VARIABLES = ("HOME", "USER", "LOGNAME", "HOSTNAME", "PWD")
-_ONLY_IF_MISSING = ("/etc/os-release", runtime.CERTIFICATES)
+_ONLY_IF_MISSING = ("/etc/os-release", "/etc/protocols", "/etc/services", runtime.CERTIFICATES)
 _LOCALE = Path("/usr/lib/locale/C.utf8")
 # Python runs this .pth line right after it appends site-packages to sys.path, so index -1 puts
 # our packages just ahead of the image's.

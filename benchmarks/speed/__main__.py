@@ -27,6 +27,7 @@ GROUPS = (
     "gateway",
     "stores",
     "host_tools",
+    "workspaces",
     "firecracker",
 )
 _ROOT = Path(__file__).parents[2]

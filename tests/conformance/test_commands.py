@@ -146,3 +146,8 @@ def test_output_that_is_not_text_keeps_its_bytes(shared):
     assert type(result).model_validate_json(result.model_dump_json()) == result
     text = shared.exec("printf café")
     assert (text.stdout_bytes, text.raw_stdout) == ("café".encode(), None)
+
+
+def test_protocols_and_services_have_their_names(shared):
+    code = "import socket; socket.getprotobyname('tcp'), socket.getservbyname('https')"
+    assert shared.run_code(code).value == "(6, 443)"

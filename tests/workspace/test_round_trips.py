@@ -12,7 +12,12 @@ from agent_sandbox import (
     InvalidArgumentError,
     Sandbox,
     SandboxLostError,
+    current_sandbox,
+    scope,
 )
+from agent_sandbox._client import transfers
+from agent_sandbox._workspace import reading
+from agent_sandbox.integrations.langchain import sandbox_tool
 from tests.workspace.folders import git, read, repository, write
 
 NAMES = ["a", "A", "b c", "é", 'q"\\', "new\nline", "\udcff", "-x"]
@@ -195,3 +200,25 @@ def test_commits_come_back_as_a_bundle(backend, tmp_path):
     git(top, "pull", "-q", tmp_path / "bundle", "main")
     assert git(top, "log", "--format=%an: %s") == 'A "quoted" name: second\nTest: first\n'
     assert (top / "a").read_text() == "2\n"
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("gvisor")
+def test_more_files_than_the_limit_are_refused(make_sandbox, project, monkeypatch):
+    for module in (transfers, reading):
+        monkeypatch.setattr(module, "MAX_ENTRIES", 1000)
+    sandbox = make_sandbox(workspace=project)
+    assert sandbox.run_code("for n in range(5000): open(str(n), 'w').close()").ok
+    with pytest.raises(FileError, match="too many"):
+        sandbox.changes()
+    assert sandbox.exec("echo '[0-9]*' >>.gitignore").ok
+    assert sandbox.changes().files == [(".gitignore", "modified")]
+
+
+def test_a_tools_sandbox_has_the_workspace(options, project, tmp_path):
+    tool = sandbox_tool(**options, workspace=project, store=tmp_path / "store")
+    with scope("conversation"):
+        tool.invoke({"code": "open('a.py', 'a').write('2')"})
+        assert current_sandbox(tool).changes().apply() == []
+        assert current_sandbox(tool).changes().files == []
+    assert (project / "a.py").read_text() == "1\n2"
