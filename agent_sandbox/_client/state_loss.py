@@ -32,6 +32,8 @@ class StateLoss:
         self._pending: str | None = None
         self._notice: str | None = None
         self._reported_guest: object = None
+        self._lost_changes: str | None = None
+        """Only `changes()` reports this, since the application may never see a tool's results."""
 
     @property
     def pending(self) -> str | None:
@@ -44,6 +46,7 @@ class StateLoss:
 
     def record(self, reason: str | None, guest: object = None) -> None:
         """Note a loss, unless the call during which `guest` was lost has already reported it."""
+        self._lost_changes = reason or self._lost_changes
         if reason is not None and (guest is None or guest is not self._reported_guest):
             self._pending = reason
             self._notice = (
@@ -55,6 +58,7 @@ class StateLoss:
         """Replace what is pending. This is for a state that is only in part as expected."""
         self._pending = None
         self._notice = notice
+        self._lost_changes = None
 
     def copy_from(self, other: "StateLoss") -> None:
         self._pending = other._pending
@@ -66,21 +70,28 @@ class StateLoss:
     def take_notice(self) -> str | None:
         """The words for the first Result after a loss."""
         notice = self._notice
-        self.set_notice(None)
+        self._forget_notice()
         return notice
 
     def refuse_changes(self) -> None:
-        """Raise if a loss is pending, or lost work would pass for none. The notice stays."""
-        reason = self._pending
+        """Raise once after each loss, or lost work would pass for none."""
+        reason = self._lost_changes
         if reason is not None:
-            self.set_notice(self._notice)
-            raise SandboxLostError(f"{describe_loss(reason)} Its changes are gone with it.")
+            self._lost_changes = None
+            raise SandboxLostError(
+                f"{describe_loss(reason)} Its changes are gone, and it has started again from the "
+                "host's folder. Call `changes()` again for what has changed since."
+            )
 
     def refuse_to_save(self) -> None:
         """Raise if a loss is pending, or an empty sandbox would replace a good save."""
         reason = self._pending
         if reason is not None:
-            self.set_notice(None)
+            self._forget_notice()
             raise SandboxLostError(
                 f"Nothing was saved: the sandbox was lost because {reason}. It is now a fresh one."
             )
+
+    def _forget_notice(self) -> None:
+        self._pending = None
+        self._notice = None

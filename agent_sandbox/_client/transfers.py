@@ -48,6 +48,7 @@ _REMEDIES = {
     errno.ENOSPC: " Remove files there, or raise the policy's disk_mb.",
     errno.EROFS: " Only /workspace, /outputs and /tmp can be written.",
     errno.EINVAL: " It is not a regular file.",
+    errno.E2BIG: " Its .gitignore files have too many rules.",
     _ENODATA: " Its record of the workspace is gone, or it was saved without a workspace.",
 }
 _ACTIONS: dict[type[Request[Any]], str] = {

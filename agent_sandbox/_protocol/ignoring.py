@@ -1,14 +1,17 @@
 """Git's rules for ignoring files. Both ends use them, and a guest may have no git."""
 
+import errno
 import fnmatch
 import glob
 import os
 import re
 import stat
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-_MAX_FILE_BYTES = 1024 * 1024
+MAX_FILE_BYTES = 1024 * 1024
+# Each path is tried against every rule, so a hostile file could keep the host busy for hours.
+_MAX_STEPS = 5000
 _PARTS = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:[a-z]+:\]|[^\]]){0,255})\]")
 _CLASSES = {"alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
 _Step = Callable[[str], object] | None
@@ -48,17 +51,27 @@ class Rules(NamedTuple):
     """What holds in one folder of a tree. The files are in order of precedence."""
 
     files: tuple[_File, ...] = ()
+    ignores_case: bool = False
 
     @classmethod
-    def from_outside(cls, texts: Iterable[tuple[str, str]]) -> Self:
+    def from_outside(cls, texts: Iterable[tuple[str, str]], ignores_case: bool = False) -> "Rules":
         """From files above the tree: each one's way down to the tree, and its text."""
-        files = [_File(above, "", _parse(text)) for above, text in texts]
-        return cls(tuple(reversed(files)))
+        rules = cls(ignores_case=ignores_case)
+        for above, text in texts:
+            rules = rules.with_text("", text, above)
+        return rules
 
-    def with_text(self, folder: str, text: str) -> "Rules":
-        """`folder` is relative to the tree, and is empty or ends in a slash."""
-        patterns = _parse(text)
-        return Rules((_File("", folder, patterns), *self.files)) if patterns else self
+    def with_text(self, folder: str, text: str, above: str = "") -> "Rules":
+        """`folder` is relative to the tree, and is empty or ends in a slash. Raises OSError."""
+        lines = _lines_of(text)
+        if not lines:
+            return self
+        steps = sum(len(pattern.steps) for file in self.files for pattern in file.patterns)
+        if steps + sum(line.count("/") + 2 for line in lines) > _MAX_STEPS:
+            raise OSError(errno.E2BIG, "there are too many rules", f"{folder}.gitignore")
+        flags = re.IGNORECASE if self.ignores_case else re.NOFLAG
+        file = _File(above, folder, [_pattern(line, flags) for line in lines])
+        return self._replace(files=(file, *self.files))
 
     def ignores(self, path: str, *, is_folder: bool) -> bool:
         """The caller has found that none of the folders on the way is ignored."""
@@ -78,16 +91,16 @@ def read_rules(path: str) -> str:
     except (FileNotFoundError, NotADirectoryError):
         return ""
     with open(path, "rb") as file:
-        return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", errors="surrogateescape")
+        return file.read(MAX_FILE_BYTES).decode("utf-8-sig", errors="surrogateescape")
 
 
-def _parse(text: str) -> list[_Pattern]:
+def _lines_of(text: str) -> list[str]:
     """The last line comes first, since it wins."""
     lines = (line.removesuffix("\r") for line in reversed(text.split("\n")))
-    return [_pattern(line) for line in lines if line.strip(" /!") and not line.startswith("#")]
+    return [line for line in lines if line.strip(" /!") and not line.startswith("#")]
 
 
-def _pattern(line: str) -> _Pattern:
+def _pattern(line: str, flags: re.RegexFlag) -> _Pattern:
     body = line.rstrip(" ")
     if body.endswith("\\") and body != line:
         body += " "
@@ -95,12 +108,12 @@ def _pattern(line: str) -> _Pattern:
     names = path.removeprefix("/").split("/") if "/" in path else ["**", path]
     if names[-1] == "**":
         names.append("*")
-    steps = tuple(None if name == "**" else _test_of(name) for name in names)
+    steps = tuple(None if name == "**" else _test_of(name, flags) for name in names)
     return _Pattern(steps, body.startswith("!"), body.endswith("/"))
 
 
-def _test_of(name: str) -> _Step:
-    return re.compile(fnmatch.translate(_PARTS.sub(_for_fnmatch, name))).match
+def _test_of(name: str, flags: re.RegexFlag) -> _Step:
+    return re.compile(fnmatch.translate(_PARTS.sub(_for_fnmatch, name)), flags).match
 
 
 def _for_fnmatch(part: re.Match[str]) -> str:

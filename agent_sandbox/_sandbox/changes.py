@@ -1,10 +1,10 @@
 """`sandbox.changes()`: what the code has done to its workspace, and the way back to the host."""
 
 import errno
+import logging
 import os
 import shutil
 import weakref
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,7 +16,7 @@ from agent_sandbox._config import arguments
 from agent_sandbox._config.arguments import StrPath
 from agent_sandbox._errors import (
     InvalidArgumentError,
-    SandboxClosedError,
+    SandboxError,
     SandboxLostError,
     file_error,
     host_files,
@@ -29,6 +29,8 @@ from agent_sandbox._supervisor.client import new_private_folder
 from agent_sandbox._workspace import applier, holding, patches, sending
 from agent_sandbox._workspace.reading import Change, read_changes
 from agent_sandbox._workspace.repositories import COPIED_TIPS
+
+logger = logging.getLogger("agent_sandbox")
 
 _BUNDLE = f"""
 [ -e {COPIED_TIPS} ] || {{ echo "the workspace came without a git repository" >&2; exit 1; }}
@@ -61,6 +63,7 @@ class Changes:
         self._top = top
         self._file = file
         self._changes = changes
+        self._old_texts: dict[str, bytes] | None = None
         self._start_count = handle.session.lifecycle.start_count
         weakref.finalize(self, _remove, file.parent, os.getpid()).atexit = False
 
@@ -71,7 +74,7 @@ class Changes:
     def patch(self) -> bytes:
         """The changes as `git apply` takes them. It also has those that `apply` holds back."""
         with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:
-            return patches.patch_of(self._top, self._changes, source)
+            return patches.patch_of(self._changes, self._read_old_texts(), source)
 
     def apply(self) -> list[str]:
         """Make these changes in the host's folder: all of them, or none.
@@ -104,6 +107,11 @@ class Changes:
         """The async form of `bundle`."""
         await arun(self._bundle(path))
 
+    def _read_old_texts(self) -> dict[str, bytes]:
+        if self._old_texts is None:
+            self._old_texts = patches.old_texts(self._top, self._changes)
+        return self._old_texts
+
     async def _apply(self) -> list[str]:
         # The guest must learn of whatever the host has got, even if the caller gives up.
         return await run_to_completion(self._apply_and_mark())
@@ -116,8 +124,12 @@ class Changes:
                 applied, held = await in_thread(self._apply_on_the_host)
             event["count"] = len(applied)
         if applied and self._has_its_guest():
-            with suppress(SandboxClosedError, SandboxLostError):
+            try:
                 await self._handle.change("the application's apply", partial(self._mark, applied))
+            except SandboxError as error:
+                logger.warning(
+                    "The changes are applied, but the sandbox may list them again. %s", error
+                )
         return held
 
     def _apply_on_the_host(self) -> tuple[list[Change], list[str]]:
@@ -127,6 +139,8 @@ class Changes:
         skipped = set(held)
         applied = [change for change in self._changes if change.path not in skipped]
         if applied:
+            # Without them, a patch that is read later could not show lines.
+            self._read_old_texts()
             applier.apply(self._top, applied, self._file)
         return applied, held
 

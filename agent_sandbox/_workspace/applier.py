@@ -13,18 +13,16 @@ from agent_sandbox._protocol.trees import Blob
 from agent_sandbox._workspace import journal
 from agent_sandbox._workspace.reading import Change
 
+_START = f"import sys; sys.path = sys.argv[1:]; from {__name__} import main; main()"
+
 
 def apply(top: Path, changes: list[Change], file: Path) -> None:
     """Raises ConflictError or OSError, and then the folder is as it was."""
-    # The working folder may be the workspace, whose files must not shadow a module.
-    folders = [folder for folder in sys.path if os.path.isabs(folder) and Path(folder) != top]
-    own_folder = str(Path(__file__).parents[2])
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-I", "-S", "-c", _START, *_module_folders(top)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([*folders, own_folder])},
         start_new_session=True,
     )
     output, errors = process.communicate(json.dumps([str(top), str(file), changes]).encode())
@@ -39,7 +37,18 @@ def apply(top: Path, changes: list[Change], file: Path) -> None:
         raise OSError(*report["error"])
 
 
-def _main() -> None:
+def _module_folders(top: Path) -> list[Path]:
+    """Not those in the workspace, as of an editable install: a guest may have written there."""
+    environments = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
+    folders = [
+        folder
+        for folder in (Path(entry).resolve() for entry in sys.path if os.path.isabs(entry))
+        if not folder.is_relative_to(top) or any(map(folder.is_relative_to, environments))
+    ]
+    return [*folders, Path(__file__).parents[2]]
+
+
+def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     top, file, listed = json.load(sys.stdin)
@@ -56,7 +65,3 @@ def _main() -> None:
     except OSError as error:
         report["error"] = [error.errno, error.strerror or str(error), error.filename]
     json.dump(report, sys.stdout)
-
-
-if __name__ == "__main__":
-    _main()

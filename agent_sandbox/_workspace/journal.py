@@ -76,7 +76,7 @@ def apply(top: Path, changes: list[Change], source: BinaryIO) -> None:
 
 def _still_to_do(top: Path, changes: list[Change]) -> list[Change]:
     """Deletions come first, since they may make room."""
-    deleted = {folded(change.path) for change in changes if change.new is None}
+    deleted = set()
     to_do = []
     conflicts = []
     for change in sorted(changes, key=lambda change: change.new is not None):
@@ -88,6 +88,8 @@ def _still_to_do(top: Path, changes: list[Change]) -> list[Change]:
             present = None
         if present == change.old:
             to_do.append(change)
+            if change.new is None:
+                deleted.add(folded(change.path))
         elif present != change.new:
             conflicts.append(change.path)
     if conflicts:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent_sandbox._protocol import trees
+from agent_sandbox._protocol.trees import Blob
 from agent_sandbox._workspace.folder import can_be_written, place_of
 from agent_sandbox._workspace.line_diff import hunks
 from agent_sandbox._workspace.reading import Change
@@ -23,13 +24,22 @@ _TO_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 _LENGTHS = (string.ascii_uppercase + string.ascii_lowercase).encode()
 
 
-def patch_of(top: Path, changes: list[Change], source: BinaryIO) -> bytes:
+def old_texts(top: Path, changes: list[Change]) -> dict[str, bytes]:
+    """The earlier versions that are text, as far as the host still has them."""
+    texts = {
+        change.path: _old_text(top, change.path, change.old) for change in changes if change.old
+    }
+    return {path: text for path, text in texts.items() if text is not None}
+
+
+def patch_of(changes: list[Change], old_texts: dict[str, bytes], source: BinaryIO) -> bytes:
     """Git refuses a whole patch for one name like `.git`, so such files are left out."""
     patch = io.BytesIO()
     for change in changes:
         if can_be_written(change.path):
             for step in _steps(change):
-                patch.writelines(_file_patch(top, step, source))
+                before = old_texts.get(step.path) if step.old else b""
+                patch.writelines(_file_patch(step, before, source))
     return patch.getvalue()
 
 
@@ -41,7 +51,7 @@ def _steps(change: Change) -> list[Change]:
     return [change]
 
 
-def _file_patch(top: Path, change: Change, source: BinaryIO) -> Iterator[bytes]:
+def _file_patch(change: Change, before: bytes | None, source: BinaryIO) -> Iterator[bytes]:
     old, new = change.old, change.new
     old_name = _quoted(f"a/{change.path}")
     new_name = _quoted(f"b/{change.path}")
@@ -52,7 +62,6 @@ def _file_patch(top: Path, change: Change, source: BinaryIO) -> Iterator[bytes]:
         return
     same_mode = f" {old.mode:o}" if old and new and old.mode == new.mode else ""
     yield f"index {digests[0]}..{digests[1]}{same_mode}\n".encode()
-    before = _old_text(top, change)
     after = b"".join(change.content(source))
     if before is None or not _is_text(after):
         yield from _literal(after)
@@ -72,18 +81,15 @@ def _mode_lines(change: Change) -> str:
     return f"deleted file mode {old.mode:o}\n"
 
 
-def _old_text(top: Path, change: Change) -> bytes | None:
-    """None if it is not text, or if the host no longer has that version."""
-    if change.old is None:
-        return b""
-    with place_of(top, change.path) as place:
+def _old_text(top: Path, path: str, old: Blob) -> bytes | None:
+    with place_of(top, path) as place:
         status = place and place.status()
         if not place or not status or status.st_size > _MAX_TEXT_BYTES:
             return None
-        if stat.S_IFMT(status.st_mode) != stat.S_IFMT(change.old.mode):
+        if stat.S_IFMT(status.st_mode) != stat.S_IFMT(old.mode):
             return None
         content = b"".join(place.content(status))
-    is_old = trees.blob_of(status.st_mode, len(content), [content]).digest == change.old.digest
+    is_old = trees.blob_of(status.st_mode, len(content), [content]).digest == old.digest
     return content if is_old and _is_text(content) else None
 
 

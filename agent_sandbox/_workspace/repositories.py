@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from agent_sandbox._files.packing import Member
 from agent_sandbox._protocol.ignoring import read_rules
@@ -20,10 +21,12 @@ COPIED_TIPS = ".git/copied-tips"
 _GIT_SECONDS = 300
 _SHARED = ("objects", "refs", "packed-refs", "reftable", "shallow")
 _OWN = ("HEAD", "index", "sharedindex.*")
+_NOT_COPIED = (".lock", "/objects/info/alternates", "/objects/info/http-alternates")
 _SETTINGS = re.compile(
     r"core\.(repositoryformatversion|filemode|autocrlf|eol)"
     r"|extensions\.(objectformat|refstorage)|user\.(name|email)"
 )
+_COMMANDS = re.compile(r"(filter|diff|merge|alias|credential)\.|core\.(fsmonitor|sshcommand|pager)")
 
 
 class Repository:
@@ -31,6 +34,31 @@ class Repository:
 
     def __init__(self, top: Path) -> None:
         self.top = top
+
+    @classmethod
+    def at(cls, top: Path) -> Self | None:
+        """None if there is no `.git`, or one that is empty or leads nowhere."""
+        if not os.path.lexists(top / ".git"):
+            return None
+        repository = cls(top)
+        try:
+            repository.tracked  # noqa: B018
+        except OSError as error:
+            if "not a git repository" not in str(error):
+                raise
+            logger.warning("%s is no repository, so it is passed over.", top / ".git")
+            return None
+        return repository
+
+    @property
+    def ignores_case(self) -> bool:
+        return self._settings.get("core.ignorecase", "").lower() in ("true", "yes", "on", "1")
+
+    @property
+    def private_excludes(self) -> str:
+        """No guest is shown these, since a stranger's repository could name any file for them."""
+        named = os.path.expanduser(self._settings.get("core.excludesfile", ""))
+        return read_rules(os.path.realpath(self.top / named))
 
     @cached_property
     def tracked(self) -> list[str]:
@@ -41,7 +69,6 @@ class Repository:
         """The rules of the user and of this clone, which no `.gitignore` holds."""
         own = self._folders[1] / "info/exclude"
         usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-        # A repository's own setting could name any file of the host's.
         named = self._git("config", "--global", "--includes", "--default=", "core.excludesfile")
         users = os.path.realpath(os.path.expanduser(named.strip() or usual))
         return f"{read_rules(users)}\n{read_rules(str(own))}"
@@ -55,7 +82,9 @@ class Repository:
             if name.startswith("include") and name.endswith(".path")
         ]
         hooks_folder = self.top / os.path.expanduser(hooks) if hooks else self._folders[1] / "hooks"
-        return [hooks_folder, *hooks_folder.glob("*"), *includes]
+        commands = " ".join(value for name, value in self._listed_settings if _COMMANDS.match(name))
+        words = (self.top / word for word in re.findall(r"[^\s\"'!;&|()]+", commands))
+        return [*self._folders, hooks_folder, *includes, *filter(os.path.isfile, words)]
 
     def members(self, prefix: str) -> Iterator[Member]:
         """A `.git` that stands alone, also for a linked worktree or a submodule."""
@@ -87,8 +116,8 @@ class Repository:
     def _owns_its_history(self) -> bool:
         """A folder from a stranger could point at any repository of the host's."""
         own, shared = self._folders
-        if own == self.top / ".git":
-            return shared == own
+        if self.top in own.parents:
+            return self.top in shared.parents
         if own == shared:
             worktree = self._settings.get("core.worktree")
             return worktree is not None and (own / worktree).resolve() == self.top
@@ -133,7 +162,7 @@ class Repository:
                 command,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                env=environment | {"GIT_CEILING_DIRECTORIES": str(self.top.parent)},
+                env=environment | {"LC_ALL": "C", "GIT_CEILING_DIRECTORIES": str(self.top.parent)},
                 timeout=_GIT_SECONDS,
             )
         except FileNotFoundError:
@@ -153,5 +182,5 @@ def _members_below(source: str, path: str) -> Iterator[Member]:
         yield Member(path, source, status)
         for name in os.listdir(source):
             yield from _members_below(f"{source}/{name}", f"{path}/{name}")
-    elif stat.S_ISREG(status.st_mode) and not path.endswith((".lock", "alternates")):
+    elif stat.S_ISREG(status.st_mode) and not path.endswith(_NOT_COPIED):
         yield Member(path, source, status)

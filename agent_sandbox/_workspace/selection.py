@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from agent_sandbox._files.packing import Member
 from agent_sandbox._protocol.ignoring import Rules, read_rules
 from agent_sandbox._workspace.repositories import Repository
 
+_OF_REPOSITORY = ("HEAD", "objects", "refs")
 _CREDENTIALS = re.compile(
     r"\.env(rc|\.(?!example$|sample$|template$).*)?|\.(netrc|npmrc|pypirc|pgpass|git-credentials)"
     r"|\.(ssh|aws|azure|gnupg|kube|docker)|id_(rsa|dsa|ecdsa|ed25519)",
@@ -19,13 +20,17 @@ _CREDENTIALS = re.compile(
 
 
 class _Folder(NamedTuple):
-    """`path` is empty or ends in a slash. It has no `rules` if it is left out as a whole."""
+    """`path` is empty or ends in a slash. It has no `rules` if it is left out as a whole.
+
+    `is_gits` means that it lies in a repository whose folder is not named `.git`.
+    """
 
     path: str
     rules: Rules | None
+    is_gits: bool = False
 
 
-def is_credential(name: str) -> bool:
+def _is_credential(name: str) -> bool:
     return _CREDENTIALS.fullmatch(name) is not None
 
 
@@ -34,32 +39,39 @@ class Selection:
 
     Attributes:
         outer_rules: The rules from a repository that the folder is only a part of.
-        repositories: Those that have been met so far.
+        repositories: Those that have been met so far, by the paths of their folders.
         left_out: The credentials and special files that have been met so far.
     """
 
-    def __init__(self, top: Path, private: Collection[Path]) -> None:
+    def __init__(
+        self, top: Path, private: Collection[Path], new_rules: Mapping[str, str] | None = None
+    ) -> None:
+        """`new_rules` has texts to use in place of those of some `.gitignore` files."""
         self.outer_rules: list[tuple[str, str]] = []
-        self.repositories: list[Repository] = []
+        self.repositories: dict[str, Repository] = {}
         self.left_out: list[str] = []
         self._top = top
         self._private = set(map(str, private))
+        self._new_rules = new_rules or {}
         self._tracked: set[str] = set()
         self._folders: dict[str, _Folder] = {}
-        tops = (path for path in (top, *top.parents) if os.path.lexists(path / ".git"))
-        if (outer := next(tops, top)) != top:
-            self._enter_from(Repository(outer))
+        self._top_rules = Rules()
+        if not os.path.lexists(top / ".git"):
+            outer = next(filter(None, map(Repository.at, top.parents)), None)
+            if outer is not None:
+                self._enter_from(outer)
 
-    def members(self) -> Iterator[Member]:
+    def members(self, *, with_history: bool = True) -> Iterator[Member]:
         """Each folder comes before what it holds."""
         pending = [self._folder("")]
         while pending:
             folder = pending.pop()
-            for entry in os.scandir(self._top / folder.path):
+            if with_history and folder.path in self.repositories:
+                yield from self.repositories[folder.path].members(folder.path)
+            for entry in list(os.scandir(self._top / folder.path)):
                 path = folder.path + entry.name
-                if entry.name == ".git":
-                    yield from self._repository_at(folder.path).members(folder.path)
-                elif entry.path not in self._private and self._takes(folder, path, entry):
+                is_private = entry.name == ".git" or entry.path in self._private
+                if not is_private and self._takes(folder, path, entry):
                     yield Member(path, entry.path, entry.stat(follow_symlinks=False))
                     if entry.is_dir(follow_symlinks=False):
                         pending.append(self._folder(path))
@@ -69,6 +81,9 @@ class Selection:
         folder = self._folder(path.rpartition("/")[0])
         return path not in self._tracked and not _is_wanted(folder, path, is_folder=False)
 
+    def is_gits(self, path: str) -> bool:
+        return self._folder(path.rpartition("/")[0]).is_gits
+
     def _takes(self, folder: _Folder, path: str, entry: os.DirEntry[str]) -> bool:
         mode = entry.stat(follow_symlinks=False).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)):
@@ -76,7 +91,7 @@ class Selection:
             return False
         if path in self._tracked or _is_wanted(folder, path, is_folder=stat.S_ISDIR(mode)):
             return True
-        if is_credential(entry.name):
+        if _is_credential(entry.name):
             self.left_out.append(path)
         return False
 
@@ -87,29 +102,24 @@ class Selection:
 
     def _read_folder(self, path: str) -> _Folder:
         prefix = f"{path}/" if path else ""
+        location = self._top / path
+        rules: Rules | None = self._top_rules
         if path:
             parent = self._folder(path.rpartition("/")[0])
+            if parent.is_gits or all(os.path.lexists(location / name) for name in _OF_REPOSITORY):
+                return _Folder(prefix, None, is_gits=True)
             rules = parent.rules if _is_wanted(parent, path, is_folder=True) else None
-        else:
-            rules = Rules.from_outside(self.outer_rules)
         if rules is None and path not in self._tracked:
             return _Folder(prefix, None)
-        location = self._top / path
-        if os.path.lexists(location / ".git") and location.resolve() == location:
-            repository = self._repository_at(prefix)
+        if os.path.realpath(location) == str(location) and (repository := Repository.at(location)):
+            self.repositories[prefix] = repository
             self._track([prefix + name for name in repository.tracked])
-            rules = Rules().with_text(prefix, repository.excludes)
+            excludes = f"{repository.private_excludes}\n{repository.excludes}"
+            rules = Rules(ignores_case=repository.ignores_case).with_text(prefix, excludes)
         if rules is not None:
-            rules = rules.with_text(prefix, read_rules(f"{location}/.gitignore"))
+            text = read_rules(f"{location}/.gitignore")
+            rules = rules.with_text(prefix, self._new_rules.get(f"{prefix}.gitignore", text))
         return _Folder(prefix, rules)
-
-    def _repository_at(self, prefix: str) -> Repository:
-        top = self._top / prefix
-        known = next((each for each in self.repositories if each.top == top), None)
-        if known is None:
-            known = Repository(top)
-            self.repositories.append(known)
-        return known
 
     def _enter_from(self, repository: Repository) -> None:
         """A folder that the repository ignores as a whole is none of its business."""
@@ -126,7 +136,9 @@ class Selection:
                 return
             folder += f"{name}/"
         self.outer_rules = texts
-        self.repositories.append(repository)
+        own_texts = [(way, repository.private_excludes), *texts]
+        self._top_rules = Rules.from_outside(own_texts, repository.ignores_case)
+        self.repositories["../"] = repository
         self._track([path[len(way) :] for path in repository.tracked if path.startswith(way)])
 
     def _track(self, paths: list[str]) -> None:
@@ -137,6 +149,6 @@ class Selection:
 
 
 def _is_wanted(folder: _Folder, path: str, *, is_folder: bool) -> bool:
-    if folder.rules is None or is_credential(path[len(folder.path) :]):
+    if folder.rules is None or _is_credential(path[len(folder.path) :]):
         return False
     return not folder.rules.ignores(path, is_folder=is_folder)

@@ -1,6 +1,7 @@
 """What a guest is sent of a workspace: the copy, and later which of its changes were applied."""
 
 import stat
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -27,8 +28,8 @@ from agent_sandbox._workspace.versions import Signer
 
 
 def private_paths(config: SandboxConfig) -> list[Path]:
-    """The library's own files may lie in the folder, and hold those of other sandboxes. Blocks."""
-    paths = [_settings.home(), key_path().parent, config.outputs]
+    """What no guest may read or change, though it may lie in the folder. Blocks."""
+    paths = [_settings.home(), key_path().parent, Path(sys.prefix), config.outputs]
     if isinstance(config.audit, Path):
         paths.append(config.audit)
     if config.store is not None:

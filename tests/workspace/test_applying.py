@@ -11,7 +11,7 @@ import pytest
 
 from agent_sandbox import ConflictError, FileError
 from agent_sandbox._protocol import trees
-from agent_sandbox._workspace import holding, journal, patches
+from agent_sandbox._workspace import applier, holding, journal, patches
 from agent_sandbox._workspace.folder import JOURNAL, Place
 from agent_sandbox._workspace.line_diff import hunks
 from agent_sandbox._workspace.reading import read_changes
@@ -152,7 +152,9 @@ def test_a_planted_journal_cannot_write_a_hook(top):
         {".VSCode/tasks.json": b""},
         {"a/.envrc": b""},
         {".npmrc": b""},
-        {"bare/HEAD": b""},
+        {"bare/head": b""},
+        {"src/sitecustomize.py": b""},
+        {"lefthook-local.yml": b""},
         {"a": ("/etc/passwd",)},
         {"a/b": ("../..",)},
         {"a": ("l/../x",)},
@@ -173,6 +175,56 @@ def test_so_is_what_this_folder_runs_ignores_or_keeps_private(tmp_path):
     risky = ["editor/tasks.json", "hooks/push", "settings", "store/x", "venv/lib/x.pth"]
     new = old | dict.fromkeys([*risky, "venv/kept"], b"2")
     assert held(top, new, old, private=[top / "store"]) == risky
+
+
+@pytest.mark.slow
+def test_so_is_any_way_to_what_git_runs(tmp_path):
+    old = {"hooks": ("tools/hooks",), "tools/hooks/a": b"", ".claude/s": ("../s",), "clean": b""}
+    top = repository(tmp_path / "top", old)
+    git(top, "config", "core.hooksPath", "hooks")
+    git(top, "config", "filter.c.clean", "sh './clean' %f")
+    git(top, "config", "include.path", "../later/settings")
+    git(top, "clone", "-q", "--bare", ".", ".bare")
+    (top / "out").symlink_to(tmp_path)
+    risky = {"hooks": ("new",), "s": b"", "clean": b"2", "later": ("new",), ".bare/hooks/a": b""}
+    risky["through"] = ("out/x",)
+    assert held(top, old | risky | {"new/pre-commit": b""}, old) == sorted(risky)
+
+
+@pytest.mark.parametrize(
+    ("new", "is_held"),
+    [
+        ({}, True),
+        ({".gitignore": b""}, True),
+        ({".gitignore": b"*.key", "a/.gitignore": b"!b.key"}, True),
+        ({".gitignore": b"*.key\n*.log"}, False),
+    ],
+)
+def test_no_change_uncovers_what_the_host_ignores(tmp_path, new, is_held):
+    old = {".gitignore": b"*.key"}
+    top = write(tmp_path / "top", old | {"a/b.key": b""})
+    assert bool(held(top, new, old)) == is_held
+
+
+def test_a_gitignore_with_endless_rules_is_refused(top):
+    with pytest.raises(OSError, match="too many rules"):
+        held(top, {".gitignore": b"z\n" * 500_000})
+
+
+def test_a_change_of_case_can_be_applied_again(top):
+    for _ in range(2):
+        apply(top, {"same": b"s"}, {"SAME": b"s"})
+    assert read(top)["SAME"] == b"s"
+
+
+@pytest.mark.slow
+def test_the_applying_process_imports_nothing_from_the_workspace(top, tmp_path, monkeypatch):
+    trap = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
+    write(top / "src", {"sitecustomize.py": trap, "msvcrt.py": trap, "json.py": trap})
+    monkeypatch.syspath_prepend(top / "src")
+    monkeypatch.setenv("PYTHONPATH", str(top / "src"))
+    applier.apply(top, changes_between({}, {"a": b""}, tmp_path / "changes"), tmp_path / "changes")
+    assert ((top / "a").exists(), (tmp_path / "ran").exists()) == (True, False)
 
 
 def entry(path, mode=0o100644, data=b"", version=""):
@@ -217,7 +269,7 @@ def test_git_applies_the_patch_to_the_base(top, tmp_path, host_has_changed):
     if host_has_changed:
         write(top, {"edit": b"mine", "gone/x": b"mine"})
     with (tmp_path / "changes").open("rb") as source:
-        patch = patches.patch_of(top, changes, source)
+        patch = patches.patch_of(changes, patches.old_texts(top, changes), source)
     git(base, "apply", input=patch)
     assert read(base) == NEW
     assert b"mine" not in patch

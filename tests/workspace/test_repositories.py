@@ -72,3 +72,25 @@ def test_a_strangers_folder_cannot_point_at_another_repository(
     copy = copy_of(write(tmp_path / "upload", {".git": pointer, "a": b""}))
     assert (read(copy), (copy / ".git").exists()) == ({"a": b""}, False)
     assert "history elsewhere" in caplog.text
+
+
+def test_a_git_folder_of_another_name_is_no_ordinary_folder(top, copy_of):
+    (top / ".git").rename(top / ".store")
+    write(top, {".git": b"gitdir: .store", ".store/hooks/pre-push": b""})
+    git(top, "checkout", "-qb", "fix-alternates")
+    copy = copy_of(top)
+    assert read(copy / ".store") == {}
+    assert git(copy, "status", "--short", "--branch") == "## fix-alternates\n"
+
+
+def test_the_repositorys_settings_on_ignoring_hold(top, copy_of, tmp_path):
+    write(tmp_path, {"rules": b"own"})
+    write(top, {"own": b"", "A.LOG": b""})
+    git(top, "config", "core.excludesfile", tmp_path / "rules")
+    git(top, "config", "core.ignorecase", "true")
+    assert sorted(read(copy_of(top))) == [".gitignore", "app/a", "app/b.log"]
+
+
+def test_a_git_that_leads_nowhere_is_passed_over(top, copy_of):
+    write(top, {"vendor/.git": b"gitdir: ../gone", "vendor/a": b""})
+    assert "vendor/a" in read(copy_of(top))

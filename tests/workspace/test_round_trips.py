@@ -148,10 +148,21 @@ def test_lost_work_does_not_pass_for_no_work(make_sandbox, project, eventually):
     guest = sandbox._session.running_guest
     guest.machine.process.kill()
     eventually(lambda: guest.lost)
-    with pytest.raises(SandboxLostError, match="changes are gone"):
-        sandbox.changes()
     result = sandbox.exec("ls")
     assert (result.stdout, result.state_lost) == ("a.py\n", True)
+    with pytest.raises(SandboxLostError, match="changes are gone"):
+        sandbox.changes()
+    assert sandbox.changes().files == []
+
+
+def test_an_apply_stands_if_the_guest_cannot_record_it(make_sandbox, project, caplog):
+    sandbox = make_sandbox(workspace=project)
+    sandbox.files.write("a.py", "2\n")
+    changes = sandbox.changes()
+    sandbox.files.remove("/tmp/.workspace-base")
+    assert (changes.apply(), (project / "a.py").read_text()) == ([], "2\n")
+    assert "may list them again" in caplog.text
+    assert changes.patch.endswith(b"-1\n+2\n")
 
 
 @pytest.mark.parametrize(
