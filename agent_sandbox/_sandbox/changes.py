@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import weakref
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -57,6 +57,8 @@ class Changes:
         files: A `FileChange` for each file or link that differs, sorted by path.
     """
 
+    files: list[FileChange]
+
     def __init__(self, handle: Handle, top: Path, file: Path, changes: list[Change]) -> None:
         self.files = [FileChange(change.path, _kind_of(change)) for change in changes]
         self._handle = handle
@@ -70,7 +72,7 @@ class Changes:
     def __repr__(self) -> str:
         return f"<Changes to {len(self.files)} files of {self._top}>"
 
-    @cached_property
+    @property
     def patch(self) -> bytes:
         """The changes as `git apply` takes them. It also has those that `apply` holds back."""
         with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:

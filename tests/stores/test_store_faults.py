@@ -189,6 +189,8 @@ def test_a_result_that_the_key_does_not_vouch_for_names_no_file_of_the_host(
 def test_a_sandbox_is_not_checkpointed_into_an_empty_mount_point(options, store):
     location = Path(store.location)
     options = {name: options[name] for name in ("policy", "image", "backend")}
+    # A collection in the background could have looked at the store just before it went away.
+    store._next_collection = float("inf")
     with Sandbox(**options, store=store) as sandbox:
         sandbox.checkpoint()
         location.rename(location.with_name("unmounted"))
