@@ -142,6 +142,7 @@ with Sandbox(**small, inputs={{"a": b"kept"}}) as sandbox:
 
 
 KILL_AT = """
+import contextlib, select
 import pkgutil
 from agent_sandbox._supervisor import procfs
 
@@ -154,12 +155,17 @@ def kill_at(place, victims, nth=1):
         calls.append(1)
         if len(calls) == nth:
             for pid in victims():
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    ended = os.pidfd_open(pid)
+                    os.kill(pid, signal.SIGKILL)
+                    # A death that is noticed only in a later step would give that step's error.
+                    select.select([ended], [], [], 60)
         return real(*arguments, **keywords)
     setattr(holder, name, instead)
 
 host = lambda: [os.getpid()]
-vmm = lambda: [pid for child in procfs.children(os.getpid()) for pid in procfs.children(child)]
+starters = lambda: [pid for child in procfs.children(os.getpid()) for pid in procfs.children(child)]
+vmm = lambda: [pid for starter in starters() for pid in procfs.family(starter)]
 """
 ANSWER = """
 with Sandbox(**small) as sandbox:
