@@ -72,15 +72,17 @@ class ConflictError(SandboxError, RuntimeError):
         paths: Those files, relative to the workspace.
     """
 
-    def __init__(self, paths: list[str]) -> None:
-        super().__init__(paths)
-        self.paths = paths
+    def __init__(self, message: str, paths: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.paths = list(paths)
 
-    def __str__(self) -> str:
-        return (
-            f"Nothing was applied, as these have changed on the host too: {some_of(self.paths)}. "
-            "Undo the change on one side, or make both equal, and call `changes()` again."
-        )
+
+def conflict_error(paths: Sequence[str]) -> ConflictError:
+    message = (
+        f"Nothing was applied, as these have changed on the host too: {some_of(paths)}. "
+        "Undo the change on one side, or make both equal, and call `changes()` again."
+    )
+    return ConflictError(message, paths)
 
 
 class ToolError(SandboxError, RuntimeError):

@@ -52,7 +52,7 @@ class Alignment:
         if lost := await self._restore_nearest(state, policy):
             earlier = self._session.state_loss.pending_notice
             self._session.state_loss.set_notice(_lost_calls_notice(lost, earlier))
-        # This is written with a checkpoint, so it is read only after the wait for that.
+        # A call that was still running may have delivered files, so this comes after the wait.
         await self._deliveries.load()
         self.set_state(state)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from agent_sandbox._agents.call_thread import CallThread
 from agent_sandbox._agents.deliveries import Deliveries
-from agent_sandbox._bridge import in_thread
+from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._client.guest import Guest, GuestRefused
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._protocol.messages import WarmUpInterpreter
@@ -71,6 +71,13 @@ class CheckpointWriter:
             await asyncio.wait([self._writes[0]])
         if (failed := self._failed) is not None:
             await asyncio.shield(self._session.lifecycle.before_closing(self._retry(failed)))
+
+    async def store_deliveries(self, lineage: str) -> None:
+        """Call this before the reply: a worker that goes back does not wait for its checkpoint."""
+        if (write := self._deliveries.pending_write()) is not None:
+            # The checkpoint's write tries again, and reports a fault.
+            with suppress(SandboxError):
+                await run_to_completion(in_thread(self._begin_write, lineage, write))
 
     async def _store(
         self, state: Unstored, guest: Guest, in_use: ExitStack, thread: CallThread

@@ -177,6 +177,7 @@ class StoredTimeline:
             if not isinstance(outcome, Result) or not self._has_survived(step):
                 return outcome
             result = outcome.model_copy(update={"checkpoint": step.id})
+            await self._writer.store_deliveries(placement.next_head.lineage)
             return cast(T, result)
         finally:
             self._session.while_paused = nullcontext

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from agent_sandbox._errors import ConflictError
+from agent_sandbox._errors import ConflictError, conflict_error
 from agent_sandbox._protocol.trees import Blob
 from agent_sandbox._workspace import journal
 from agent_sandbox._workspace.reading import Change
@@ -32,7 +32,7 @@ def apply(top: Path, changes: list[Change], file: Path) -> None:
         raise OSError(errno.EIO, f"its process failed ({problem or process.returncode})")
     report = json.loads(output)
     if "conflicts" in report:
-        raise ConflictError(report["conflicts"])
+        raise conflict_error(report["conflicts"])
     if "error" in report:
         raise OSError(*report["error"])
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypedDict
 
-from agent_sandbox._errors import ConflictError
+from agent_sandbox._errors import conflict_error
 from agent_sandbox._files.names import available_name
 from agent_sandbox._protocol.trees import Blob
 from agent_sandbox._workspace.folder import (
@@ -93,7 +93,7 @@ def _still_to_do(top: Path, changes: list[Change]) -> list[Change]:
         elif present != change.new:
             conflicts.append(change.path)
     if conflicts:
-        raise ConflictError(sorted(conflicts))
+        raise conflict_error(sorted(conflicts))
     return to_do
 
 
@@ -105,7 +105,7 @@ def _carry_out(top: Path, changes: list[Change], source: BinaryIO, plan: Place) 
     for index, change in enumerate(changes):
         with place_of(top, change.path, make_folders=change.new is not None) as place:
             if place is None or not _vacate(place, change, Place(plan.fd, f"{index}.old")):
-                raise ConflictError([change.path])
+                raise conflict_error([change.path])
             if change.new is not None:
                 Place(plan.fd, f"{index}.new").move_to(place)
     os.unlink(plan.name, dir_fd=plan.fd)

@@ -24,7 +24,7 @@ from agent_sandbox import Image, Policy, Sandbox, integrations
 
 PROTOCOL_METHODS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__"}
 # Applications get these from the library, so their constructors are not public.
-NOT_CONSTRUCTED = {"FileEntry", "OutputChunk", "Process", "Scope"}
+NOT_CONSTRUCTED = {"Changes", "FileEntry", "OutputChunk", "Process", "Scope"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 REQUIRED = "<required>"

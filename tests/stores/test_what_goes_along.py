@@ -143,8 +143,10 @@ def test_a_state_that_has_seen_a_hidden_input_is_not_restored(restarted, chat, k
 
 @pytest.mark.slow
 def test_a_conversation_replaces_its_own_files_and_nobody_elses(
-    restarted, chat, make_chat, key, tmp_path
+    restarted, chat, make_chat, key, tmp_path, monkeypatch
 ):
+    # The worker that goes back then starts before the last call's checkpoint is written.
+    monkeypatch.setattr("agent_sandbox._agents.checkpoint_writer._DELAY_SECONDS", 2)
     outputs = tmp_path / "outputs"
     write = "open('/outputs/report.txt', 'w').write({!r})".format
     with scope(key, outputs=outputs):
