@@ -60,8 +60,9 @@ class StoredTimeline:
         self._alignment = Alignment(lease, self._checkpoints, self._journal, self._deliveries)
         self._lock = asyncio.Lock()
         self._invocation: str | None = None
+        self._call_has_read_head = False
         self._session.state_loss.next_call = _NEXT_CALL_GOES_BACK
-        watch_for_deletion(self._session, self._journal, lambda: self._alignment.lineage, self._end)
+        watch_for_deletion(self._session, self._journal, self._watched_lineage, self._end)
         # A client that the code made on one worker must still trust the gateway of the next.
         purpose = f"authority/{self._conversation.id}/{hashed(name.holder)}"
         self._session.gateway.authority_seed = partial(keys.signature, purpose.encode())
@@ -73,7 +74,7 @@ class StoredTimeline:
         work: Callable[[], Awaitable[T]],
     ) -> T:
         """`prepare` gives the sandbox its inputs."""
-        async with self._lock:
+        async with self._turn():
             await self._writer.wait_until_ready()
             if guest := self._session.running_guest:
                 # A frozen guest can wake while the call is being recorded.
@@ -94,6 +95,19 @@ class StoredTimeline:
                 unless_run.pop_all()
             return await self._change(access, placement, thread, work)
 
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._lock:
+            try:
+                yield
+            finally:
+                self._call_has_read_head = False
+
+    def _watched_lineage(self) -> str | None:
+        """A call that has yet to read the head will see a deletion by itself, and start afresh."""
+        is_arriving = self.lease.borrowers and not self._call_has_read_head
+        return None if is_arriving else self._alignment.lineage
+
     def _new_thread(self) -> CallThread:
         return CallThread(self._session.config.policy.timeout + restoring.MAX_WRITE_SECONDS)
 
@@ -109,6 +123,7 @@ class StoredTimeline:
                 placement = await thread.run(partial(place, self._journal, access, recorded))
         if await self._alignment.follow(placement.position.head.lineage):
             self._on_deleted()
+        self._call_has_read_head = True
         return placement
 
     async def _recorded_result(self, access: Access, step: Step) -> Result | None:

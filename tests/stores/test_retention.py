@@ -1,5 +1,6 @@
 """Listing, deleting and collecting, and what a store takes on disk."""
 
+import asyncio
 import json
 import os
 import stat
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from agent_sandbox import InvalidArgumentError, Store, scope
+from agent_sandbox._agents.checkpoint_writer import CheckpointWriter
 from agent_sandbox._checkpoints.page_trees import Tree
 from agent_sandbox._store import retention
 from agent_sandbox._store import store as store_module
@@ -97,6 +99,21 @@ def test_a_live_copy_is_not_used_after_a_deletion_elsewhere(worker, make_chat, s
     result = worker(chat, "'x' in globals()")
     assert (result.value, result.state_lost) == ("False", True)
     assert "deleted" in result.render()
+
+
+@pytest.mark.slow
+def test_a_call_that_follows_a_deletion_is_not_ended_for_it(worker, make_chat, store, monkeypatch):
+    async def find_it_deleted(writer):
+        await wait_until_ready(writer)
+        retention.delete_conversation(Conversation.named(store._objects, "ann"))
+        await asyncio.sleep(1)
+
+    wait_until_ready = CheckpointWriter.wait_until_ready
+    monkeypatch.setattr(store._objects, "poll_seconds", 0.05)
+    chat = make_chat(marks=None)
+    worker(chat, "x = 1")
+    monkeypatch.setattr(CheckpointWriter, "wait_until_ready", find_it_deleted)
+    assert worker(chat, "'x' in globals()").value == "False"
 
 
 @pytest.mark.parametrize("begins_again", [False, True])
