@@ -79,8 +79,8 @@ def config_digest(config: SandboxConfig) -> str:
         "env": config.env,
         "setup": config.setup,
         "tools": sorted(config.tools),
+        "workspace": config.workspace,
     }
-    additions["workspace"] = config.workspace
     described |= {name: value for name, value in additions.items() if value}
     text = json.dumps(described, sort_keys=True, default=_to_json)
     return hashlib.sha256(text.encode()).hexdigest()

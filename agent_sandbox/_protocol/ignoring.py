@@ -7,9 +7,9 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-MAX_FILE_BYTES = 1024 * 1024
+_MAX_FILE_BYTES = 1024 * 1024
 # Each path is tried against every rule, so a hostile file could keep the host busy for hours.
 _MAX_STEPS = 5000
 _PARTS = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:[a-z]+:\]|[^\]]){0,255})\]")
@@ -91,7 +91,12 @@ def read_rules(path: str) -> str:
     except (FileNotFoundError, NotADirectoryError):
         return ""
     with open(path, "rb") as file:
-        return file.read(MAX_FILE_BYTES).decode("utf-8-sig", errors="surrogateescape")
+        return rules_in(file)
+
+
+def rules_in(file: BinaryIO, size: int = _MAX_FILE_BYTES) -> str:
+    """The text of at most `size` bytes, from the file's position on."""
+    return file.read(min(size, _MAX_FILE_BYTES)).decode("utf-8-sig", errors="surrogateescape")
 
 
 def _lines_of(text: str) -> list[str]:

@@ -8,7 +8,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import BinaryIO
 
-from agent_sandbox._protocol.ignoring import MAX_FILE_BYTES
+from agent_sandbox._protocol.ignoring import rules_in
 from agent_sandbox._workspace.folder import can_be_written, folded, folders_of
 from agent_sandbox._workspace.reading import Change
 from agent_sandbox._workspace.selection import Selection
@@ -45,7 +45,7 @@ def held_back(
             if path in above_guarded or _may_lead_out(top, change.path, target):
                 held.add(change.path)
     new_rules = {
-        change.path: _rules_in(change, source)
+        change.path: _new_rules_of(change, source)
         for change in changes
         if folded(change.path.rpartition("/")[2]) == ".gitignore" and change.path not in held
     }
@@ -58,7 +58,7 @@ def _is_out_of_bounds(change: Change, selection: Selection) -> bool:
     names = folded(change.path).split("/")
     if not can_be_written(change.path) or any(map(_SELF_RUNNING.fullmatch, names)):
         return True
-    if selection.is_gits(change.path):
+    if selection.is_in_git_folder(change.path):
         return True
     # With a HEAD, a folder could pass for a repository, whose settings name programs.
     return change.old is None and (names[-1] == "head" or selection.leaves_out(change.path))
@@ -76,6 +76,7 @@ def _guarded_paths(top: Path, private: Collection[Path], selection: Selection) -
 def _links_in(top: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(top):
         yield from filter(os.path.islink, (Path(folder, name) for name in (*folders, *files)))
+        # A repository's objects are many, and none of them runs.
         folders[:] = [name for name in folders if name != "objects"]
 
 
@@ -103,12 +104,11 @@ def _may_lead_out(top: Path, path: str, target: str) -> bool:
     return not Path(os.path.realpath(destination)).is_relative_to(top)
 
 
-def _rules_in(change: Change, source: BinaryIO) -> str:
+def _new_rules_of(change: Change, source: BinaryIO) -> str:
     if change.new is None or stat.S_ISLNK(change.new.mode):
         return ""
     source.seek(change.offset)
-    content = source.read(min(change.size, MAX_FILE_BYTES))
-    return content.decode("utf-8-sig", errors="surrogateescape")
+    return rules_in(source, change.size)
 
 
 def _by_usual_name(rules: dict[str, str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from agent_sandbox._files.packing import Member
 from agent_sandbox._protocol.ignoring import Rules, read_rules
+from agent_sandbox._workspace.folder import folders_of
 from agent_sandbox._workspace.repositories import Repository
 
 _OF_REPOSITORY = ("HEAD", "objects", "refs")
@@ -22,12 +23,12 @@ _CREDENTIALS = re.compile(
 class _Folder(NamedTuple):
     """`path` is empty or ends in a slash. It has no `rules` if it is left out as a whole.
 
-    `is_gits` means that it lies in a repository whose folder is not named `.git`.
+    `is_in_git_folder` is for git's own folders that are not named `.git`, such as a bare clone.
     """
 
     path: str
     rules: Rules | None
-    is_gits: bool = False
+    is_in_git_folder: bool = False
 
 
 def _is_credential(name: str) -> bool:
@@ -81,8 +82,8 @@ class Selection:
         folder = self._folder(path.rpartition("/")[0])
         return path not in self._tracked and not _is_wanted(folder, path, is_folder=False)
 
-    def is_gits(self, path: str) -> bool:
-        return self._folder(path.rpartition("/")[0]).is_gits
+    def is_in_git_folder(self, path: str) -> bool:
+        return self._folder(path.rpartition("/")[0]).is_in_git_folder
 
     def _takes(self, folder: _Folder, path: str, entry: os.DirEntry[str]) -> bool:
         mode = entry.stat(follow_symlinks=False).st_mode
@@ -106,8 +107,10 @@ class Selection:
         rules: Rules | None = self._top_rules
         if path:
             parent = self._folder(path.rpartition("/")[0])
-            if parent.is_gits or all(os.path.lexists(location / name) for name in _OF_REPOSITORY):
-                return _Folder(prefix, None, is_gits=True)
+            if parent.is_in_git_folder or all(
+                os.path.lexists(location / name) for name in _OF_REPOSITORY
+            ):
+                return _Folder(prefix, None, is_in_git_folder=True)
             rules = parent.rules if _is_wanted(parent, path, is_folder=True) else None
         if rules is None and path not in self._tracked:
             return _Folder(prefix, None)
@@ -143,9 +146,7 @@ class Selection:
 
     def _track(self, paths: list[str]) -> None:
         for path in paths:
-            while path and path not in self._tracked:
-                self._tracked.add(path)
-                path = path.rpartition("/")[0]
+            self._tracked.update((path, *folders_of(path)))
 
 
 def _is_wanted(folder: _Folder, path: str, *, is_folder: bool) -> bool:
