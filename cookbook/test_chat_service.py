@@ -41,6 +41,7 @@ class Service:
         worker, client = self.clients[0]
         headers = {"Authorization": f"Bearer {self.tokens.get(user, user)}"}
         response = client.request(method, path, headers=headers, **arguments)
+        assert not response.is_server_error
         assert client.get("/health").json() == {"worker": worker}
         return response
 

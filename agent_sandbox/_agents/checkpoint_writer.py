@@ -128,7 +128,7 @@ class CheckpointWriter:
     def _remove_if_deleted(self, lineage: str) -> None:
         """Its conversation may have been deleted during the write."""
         if not self._journal.has_lineage(lineage):
-            retention.delete_if_headless(self._journal.conversation)
+            retention.delete_leftovers(self._journal.conversation)
 
 
 async def _warm_up(guest: Guest) -> None:

@@ -244,6 +244,7 @@ def _store_inputs(
 
 def _store_input(conversation: Conversation, source: Path | bytes, earlier: _Input | None) -> str:
     objects = conversation.objects
+    conversation.register()
     packs: list[Pack] = []
     if earlier is not None:
         with suppress(Damaged):

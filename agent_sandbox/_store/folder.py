@@ -4,10 +4,11 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from agent_sandbox._atomic import atomic_write
 from agent_sandbox._errors import InvalidArgumentError, SandboxError
@@ -15,6 +16,9 @@ from agent_sandbox._privacy import find_own_exposure, make_private
 from agent_sandbox._store.locks import try_lock
 from agent_sandbox._store.objects import Listed, Objects, Release, Versioned
 
+T = TypeVar("T")
+
+_CREATE_RETRIES = 4
 _LOCK_SECONDS = 60
 _LOCK_POLL_SECONDS = 0.002
 
@@ -51,15 +55,17 @@ class FolderObjects(Objects):
 
     def write(self, name: str, content: bytes | Path, *, durably: bool = True) -> None:
         durably = durably and not self._is_temporary
-        with (
-            self._reporting_faults(),
-            atomic_write(self._prepare(name), 0o600, durably=durably) as file,
-        ):
-            if isinstance(content, bytes):
-                file.write(content)
-            else:
-                with content.open("rb") as source:
-                    shutil.copyfileobj(source, file)
+
+        def write_to(path: Path) -> None:
+            with atomic_write(path, 0o600, durably=durably) as file:
+                if isinstance(content, bytes):
+                    file.write(content)
+                else:
+                    with content.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+
+        with self._reporting_faults():
+            self._create(name, write_to)
 
     def swap(self, name: str, data: bytes, expected: Versioned | None) -> bool:
         with self._reporting_faults(), self._locked(name):
@@ -70,8 +76,7 @@ class FolderObjects(Objects):
 
     def claim(self, name: str, data: bytes) -> Release | None:
         with self._reporting_faults(), ExitStack() as undo:
-            path = self._lock_path(name)
-            unlock = try_lock(path)
+            unlock = self._try_lock(name)
             if unlock is None:
                 return None
             undo.callback(unlock)
@@ -79,13 +84,13 @@ class FolderObjects(Objects):
                 return None
             self.write(name, data, durably=False)
             undo.pop_all()
-            return partial(_release_for_good, unlock, path)
+            return partial(_release_for_good, unlock, self._folder / f"{name}.lock")
 
     def is_claimed(self, name: str) -> bool:
         if not self.exists(f"{name}.lock"):
             return False
         with self._reporting_faults():
-            unlock = try_lock(self._lock_path(name))
+            unlock = self._try_lock(name)
             if unlock is not None:
                 unlock()
             return unlock is None
@@ -118,6 +123,13 @@ class FolderObjects(Objects):
                 "Run `chmod 700` on it, or name a new folder inside it."
             )
 
+    def _create(self, name: str, create: Callable[[Path], T]) -> T:
+        """Another worker's deletion removes empty folders, even one that was just made for this."""
+        for _ in range(_CREATE_RETRIES):
+            with suppress(FileNotFoundError):
+                return create(self._prepare(name))
+        return create(self._prepare(name))
+
     def _prepare(self, name: str) -> Path:
         """Make an object's folders, but never the store's own, which may be a lost mount."""
         path = self._folder / name
@@ -126,16 +138,15 @@ class FolderObjects(Objects):
                 (self._folder / parent).mkdir(mode=0o700, exist_ok=True)
         return path
 
-    def _lock_path(self, name: str) -> Path:
-        return self._prepare(f"{name}.lock")
+    def _try_lock(self, name: str) -> Release | None:
+        return self._create(f"{name}.lock", try_lock)
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[None]:
-        path = self._lock_path(name)
         give_up_at = time.monotonic() + _LOCK_SECONDS
-        while (unlock := try_lock(path)) is None:
+        while (unlock := self._try_lock(name)) is None:
             if time.monotonic() > give_up_at:
-                raise self.fault(errno.EBUSY, f"another process keeps {path}")
+                raise self.fault(errno.EBUSY, f"another process keeps {self._folder / name}.lock")
             time.sleep(_LOCK_POLL_SECONDS)
         try:
             yield

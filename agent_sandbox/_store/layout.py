@@ -58,6 +58,6 @@ class Conversation:
         return match is not None and match[1] == self.id
 
     def register(self) -> None:
-        """List the conversation under its key. Blocks."""
+        """List the conversation under its key, before anything else of it is written. Blocks."""
         if not self.objects.exists(self.name(KEY)):
             self.objects.write(self.name(KEY), json.dumps(self.key).encode(), durably=False)

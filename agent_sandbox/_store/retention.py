@@ -52,12 +52,13 @@ def delete_conversation(conversation: Conversation) -> None:
     _remove(objects, list(objects.list(conversation.folder)))
 
 
-def delete_if_headless(conversation: Conversation) -> None:
-    """Remove what a write added to a conversation that was being deleted."""
-    names = map(_last_part, conversation.objects.list(conversation.name(HEADS)))
-    # A name with a dot is a lock or an unfinished write, which a late worker may have left.
-    if all("." in name for name in names):
-        delete_conversation(conversation)
+def delete_leftovers(conversation: Conversation) -> None:
+    """Remove what a late write added to a deleted conversation, unless that has begun again."""
+    objects = conversation.objects
+    # A new beginning writes the key first. So without one after the listing, all of that is old.
+    names = [each.name for each in objects.list(conversation.folder)]
+    if not objects.exists(conversation.name(KEY)):
+        objects.delete(names)
 
 
 def collect(objects: Objects, retention_seconds: float) -> None:

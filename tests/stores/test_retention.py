@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import stat
 import threading
 import time
@@ -114,6 +115,51 @@ def test_a_call_that_follows_a_deletion_is_not_ended_for_it(worker, make_chat, s
     worker(chat, "x = 1")
     monkeypatch.setattr(CheckpointWriter, "wait_until_ready", find_it_deleted)
     assert worker(chat, "'x' in globals()").value == "False"
+
+
+@pytest.mark.parametrize("begins", ["before", "during the listing", "never"])
+def test_a_late_write_removes_nothing_of_a_conversation_that_begins_again(
+    store, monkeypatch, begins
+):
+    def begin():
+        conversation.register()
+        objects.write(conversation.name("scopes", "new"), b"a narrow policy")
+
+    def begin_and_list(folder):
+        begin()
+        return list_folder(folder)
+
+    objects = store._objects
+    objects.open()
+    conversation = Conversation.named(objects, "ann")
+    objects.write(conversation.name("packs", "late"), b"old")
+    list_folder = objects.list
+    if begins == "before":
+        begin()
+    elif begins == "during the listing":
+        monkeypatch.setattr(objects, "list", begin_and_list)
+    retention.delete_leftovers(conversation)
+    if begins == "never":
+        assert not list(list_folder(conversation.folder))
+    else:
+        assert objects.read(conversation.name("scopes", "new")) == b"a narrow policy"
+
+
+def test_a_write_and_a_lock_outlast_the_removal_of_their_new_folder(store, monkeypatch):
+    def prepare_and_remove(name):
+        path = prepare(name)
+        if name not in seen:
+            seen.add(name)
+            shutil.rmtree(path.parent)
+        return path
+
+    objects = store._objects
+    objects.open()
+    prepare = objects._prepare
+    seen = set()
+    monkeypatch.setattr(objects, "_prepare", prepare_and_remove)
+    assert objects.swap("conversations/a/heads/b", b"head", None)
+    assert objects.read("conversations/a/heads/b") == b"head"
 
 
 @pytest.mark.parametrize("begins_again", [False, True])
