@@ -18,7 +18,7 @@ def gate(request):
 
 async def main():
     service = runpy.run_path(sys.argv[1])["Service"](
-        policy=Policy(memory_mb=256), image=Image.minimal(), backend="gvisor", gate=gate,
+        policy=Policy(memory_mb=256), image=Image.minimal(), backend=sys.argv[3], gate=gate,
         store="sandboxes",
     )
     for action, arguments, files in json.loads(sys.argv[2]):
@@ -37,10 +37,10 @@ def step(action, *arguments, **files):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["llamaindex", "openai_agents"])
-def test_a_conversation_goes_on_after_each_restart(framework, tmp_path):
+def test_a_conversation_goes_on_after_each_restart(framework, backend, tmp_path):
     def worker(*steps):
         service = Path(__file__).parent / framework / "service.py"
-        command = [sys.executable, "-c", WORKER, service, json.dumps(steps)]
+        command = [sys.executable, "-c", WORKER, service, json.dumps(steps), backend]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
