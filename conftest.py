@@ -180,6 +180,13 @@ def small(backend):
     return {"policy": Policy(memory_mb=MINIMAL_MB), "image": Image.minimal(), "backend": backend}
 
 
+@pytest.fixture(scope="session")
+def coding(backend):
+    """The coding image, built before any test points the host's installers elsewhere."""
+    backend_named(backend).prepare(Image.coding())
+    return Image.coding()
+
+
 @pytest.fixture
 def make_sandbox(backend):
     """Makes sandboxes that close with the test. Keywords that name a limit go to the policy."""

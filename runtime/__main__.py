@@ -1,13 +1,14 @@
-"""Entry point: `python -m agent_sandbox._guest vsock|stdio|pipes [landlock] [cpus=N]`."""
+"""Entry point: `python -m agent_sandbox._guest vsock|stdio|pipes [root] [landlock] [cpus=N]`."""
 
 import socket
 import sys
 
 from agent_sandbox._protocol.event_loop import new_event_loop
 
-from . import system
+from . import disk, system
 from .confinement import landlock
 from .host_link import HostLink, Pipes, StdioLink, VsockLink
+from .layout import PRIVILEGED
 
 
 def _link_to_host(kind: str) -> HostLink:
@@ -24,13 +25,16 @@ def main() -> None:
 
     own_kernel = sys.argv[1] == "vsock"
     system.boot(own_kernel=own_kernel)
+    has_root = "root" in sys.argv[2:]
+    if PRIVILEGED:
+        disk.mount(is_drive=own_kernel, has_root=has_root)
     for option in sys.argv[2:]:
         if option == "landlock":
             landlock.restrict()
         elif option.startswith("cpus="):
             system.restrict_to_cpus(int(option.removeprefix("cpus=")))
     link = _link_to_host(sys.argv[1])
-    new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel))
+    new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel, has_root=has_root))
 
 
 if __name__ == "__main__":

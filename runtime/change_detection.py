@@ -15,13 +15,16 @@ _buffer = ctypes.create_string_buffer(_BUFFER_BYTES)
 
 
 class EmptyFolderDetector:
-    """It works only for a folder of a tmpfs."""
+    """The folder must be empty at first."""
 
     def __init__(self, folder: str) -> None:
         self._fd = os.open(folder, os.O_RDONLY)
+        self._is_on_tmpfs = os.fstat(self._fd).st_size == _EMPTY_TMPFS_FOLDER_SIZE
 
     def is_empty(self) -> bool:
-        return os.fstat(self._fd).st_size == _EMPTY_TMPFS_FOLDER_SIZE
+        if self._is_on_tmpfs:
+            return os.fstat(self._fd).st_size == _EMPTY_TMPFS_FOLDER_SIZE
+        return not os.listdir(self._fd)
 
 
 class NewProcessDetector:

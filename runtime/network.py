@@ -17,6 +17,7 @@ from agent_sandbox._protocol.channel import GuestChannel, HostChannel
 from agent_sandbox._protocol.codec import ProtocolError
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._protocol.messages import (
+    INDEX_ADDRESSES,
     AllowedPorts,
     GatewayRequest,
     NetworkSettings,
@@ -30,17 +31,6 @@ from agent_sandbox._protocol.stream import ChannelBroken, Stream
 from . import dns, system
 from .layout import PRIVATE
 
-_INDEX_ADDRESS = "127.63.0.1"
-PIP_ENVIRONMENT = {
-    "PIP_INDEX_URL": f"http://{_INDEX_ADDRESS}/simple/",
-    "PIP_DEFAULT_TIMEOUT": "120",
-    "PIP_RETRIES": "1",
-    "PIP_PROGRESS_BAR": "off",
-    "PIP_NO_CACHE_DIR": "1",
-    "PIP_NO_INPUT": "1",
-    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-    "PIP_BREAK_SYSTEM_PACKAGES": "1",  # The root is read-only, so pip installs for the user.
-}
 _SYSTEM_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 _BUNDLE = f"{PRIVATE}/certificates.pem"
 _BUNDLE_VARIABLES = (
@@ -81,7 +71,8 @@ class Network:
         self._resolver.bind(("127.0.0.1", 53))
         self._resolver.setblocking(False)
         self._loop.add_reader(self._resolver, self._read_query)
-        self._listen((_INDEX_ADDRESS, 80), OpenPackageIndex())
+        for installer, address in INDEX_ADDRESSES.items():
+            self._listen((address, 80), OpenPackageIndex(installer=installer))
 
     def configure(self, settings: NetworkSettings) -> dict[str, str]:
         """Returns the variables that make clients trust the gateway."""

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import itertools
 import os
+import pwd
 import resource
 import signal
 import subprocess
@@ -67,7 +68,13 @@ class Processes:
         stdio: tuple[int, int, int] = (subprocess.DEVNULL,) * 3,
         is_interpreter: bool = True,
         takes_terminal: bool = False,
+        user: pwd.struct_passwd | None = None,
     ) -> Child:
+        """`user` is another one than the code's own."""
+        variables = self.environment | dict(env or {})
+        if user is not None:
+            variables |= _variables_of(user, variables["PATH"])
+
         def before_exec() -> None:
             set_mark(0, mark)
             if takes_terminal:
@@ -77,12 +84,12 @@ class Processes:
             argv,
             executable=self.hidden_interpreters.get(argv[0]) if is_interpreter else None,
             cwd=cwd,
-            env=self.environment | dict(env or {}),
+            env=variables,
             stdin=stdio[0],
             stdout=stdio[1],
             stderr=stdio[2],
-            user=USER_ID,
-            group=USER_ID,
+            user=USER_ID if user is None else user.pw_uid,
+            group=USER_ID if user is None else user.pw_gid,
             extra_groups=[] if PRIVILEGED else None,
             start_new_session=True,
             preexec_fn=before_exec,
@@ -150,6 +157,19 @@ class Processes:
                 child = self._children.pop(pid, None)
                 if child is not None:
                     child.exited.set_result(os.waitstatus_to_exitcode(status))
+
+
+def _variables_of(user: pwd.struct_passwd, path: str) -> dict[str, str]:
+    return {
+        "HOME": user.pw_dir,
+        "USER": user.pw_name,
+        "LOGNAME": user.pw_name,
+        "PATH": f"{path}:/usr/local/sbin:/usr/sbin:/sbin",
+        # The code's own user could not remove what another one left in these.
+        "XDG_CACHE_HOME": "",
+        "XDG_CONFIG_HOME": "",
+        "NPM_CONFIG_CACHE": f"{user.pw_dir}/.npm",
+    }
 
 
 def signal_session(session_id: int | None, number: int) -> None:

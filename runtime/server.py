@@ -14,7 +14,7 @@ from agent_sandbox._protocol.messages import Configured, Done, Failure, GuestSet
 from agent_sandbox._protocol.splice import splice
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
-from . import system
+from . import installers, system
 from .calls.commands import Commands
 from .calls.interpreters import Interpreters
 from .calls.languages import LANGUAGES
@@ -28,7 +28,7 @@ from .files.inputs import Inputs
 from .files.volumes import Volumes
 from .host_link import HostLink
 from .layout import PRIVILEGED
-from .network import PIP_ENVIRONMENT, Network
+from .network import Network
 from .processes import Processes, are_the_only_threads, has_other_processes
 
 RequestT = TypeVar("RequestT", bound=messages.Request[Any])
@@ -37,16 +37,19 @@ _MAX_PROBLEM_LENGTH = 4096
 
 
 class Server:
-    def __init__(self, channel: GuestChannel, *, own_kernel: bool) -> None:
+    def __init__(self, channel: GuestChannel, *, own_kernel: bool, has_root: bool) -> None:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
-        self._disk_mb = 0
         self._noexec_is_partial = False
         if PRIVILEGED and not own_kernel:
             forbid_user_namespaces()
         self._network = Network(channel)
         self._processes = Processes()
-        self._processes.environment |= PIP_ENVIRONMENT
+        self._processes.environment |= installers.ENVIRONMENT
+        if has_root:
+            from .root import Sudo
+
+            self._sudo = Sudo(self._processes)
         self._reporter = Reporter(self._processes)
         self._tools = Tools()
         self._interpreters = Interpreters(self._processes, self._reporter, self._tools)
@@ -119,7 +122,6 @@ class Server:
             await stream.drain()
 
     async def _preload(self, stream: Stream, request: messages.Preload) -> None:
-        self._set_disk_size(request.disk_mb)
         problem = await self._interpreters.preload(request.modules)
         if problem is not None:
             problem = problem[:_MAX_PROBLEM_LENGTH]
@@ -140,11 +142,12 @@ class Server:
         stream.write_reply(request, Done())
 
     async def _configure(self, stream: Stream, request: messages.Configure) -> None:
-        self._set_disk_size(request.disk_mb)
         changed_variables = {}
         if request.has_workspace:
             home = workspace.home_outside(self._processes.environment["PATH"])
             changed_variables = self._set_variables(home)
+        if request.uses_apt:
+            changed_variables |= self._set_variables(installers.configure_apt())
         changed_variables |= self._apply_settings(request.settings)
         if request.inputs is not None:
             await self._volumes.mount(request.inputs)
@@ -193,13 +196,6 @@ class Server:
         self._volumes.forbids_programs = True
         self._noexec_is_partial = programs.noexec_files_can_be_mapped()
 
-    def _set_disk_size(self, disk_mb: int) -> None:
-        """gVisor cannot resize a tmpfs, so a size other than the snapshot's needs a new mount."""
-        if disk_mb != self._disk_mb:
-            self._disk_mb = disk_mb
-            system.mount_writable(disk_mb)
-            self._reporter.watch_new_mount()
-
     async def _write(self, stream: Stream, request: messages.WriteFile) -> None:
         await operations.write(stream, request)
         if request.is_delivered:
@@ -244,10 +240,10 @@ def _failure(number: int | None, problem: str) -> Failure:
     return Failure(errno=number, problem=problem[-_MAX_PROBLEM_LENGTH:])
 
 
-async def serve(link: HostLink, *, own_kernel: bool) -> None:
+async def serve(link: HostLink, *, own_kernel: bool, has_root: bool) -> None:
     broken = asyncio.Event()
     channel = GuestChannel(link)
-    channel.on_stream = Server(channel, own_kernel=own_kernel).accept
+    channel.on_stream = Server(channel, own_kernel=own_kernel, has_root=has_root).accept
     channel.on_broken = lambda _: broken.set()
     channel.listen()
     await broken.wait()

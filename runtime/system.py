@@ -10,7 +10,7 @@ import struct
 import time
 from contextlib import suppress
 
-from .layout import PRIVATE, PRIVILEGED, USER_ID, WRITABLE
+from .layout import PRIVATE, PRIVILEGED
 
 # These are flags for `mount`.
 READ_ONLY = 1
@@ -23,7 +23,6 @@ RECURSIVE = 16384
 # This one is for `unmount`: the mount lives on, out of sight, while something holds it.
 DETACH = 2
 
-_DISK = f"{PRIVATE}/disk"
 _PR_SET_DUMPABLE = 4
 _PR_SET_NO_NEW_PRIVS = 38
 _M_TRIM_THRESHOLD = -1
@@ -67,7 +66,7 @@ def boot(*, own_kernel: bool) -> None:
         _boot_linux()
     if PRIVILEGED:
         mount_tmpfs("/run", "mode=755")
-        os.makedirs(_DISK)
+        os.makedirs(PRIVATE)
         os.makedirs("/dev/shm", exist_ok=True)
     else:
         os.makedirs(PRIVATE, exist_ok=True)
@@ -121,18 +120,6 @@ def _boot_linux() -> None:
     # Stay responsive under a fork bomb. Children start at the ordinary priority.
     os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
     os.nice(-15)
-
-
-def mount_writable(disk_mb: int) -> None:
-    """Make every writable folder a part of one tmpfs, so that one size bounds them all."""
-    if not PRIVILEGED:
-        return
-    mount_tmpfs(_DISK, f"mode=700,size={disk_mb}m")
-    for folder in WRITABLE:
-        part = f"{_DISK}/{os.path.basename(folder)}"
-        os.mkdir(part)
-        os.chown(part, USER_ID, USER_ID)
-        mount(part, folder, flags=BIND)
 
 
 def set_clock_and_reseed(now: float, entropy: bytes) -> None:

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     images = [Image.minimal(), languages, samples.TAKEN_OVER]
     with tempfile.TemporaryDirectory() as scratch, showing_progress("Building"):
         if "--all" in sys.argv:
-            images += [Image(), HOSTILE, samples.TOOLCHAIN]
+            images += [Image(), Image.coding(), HOSTILE, samples.TOOLCHAIN]
             images += [samples.busybox_image(Path(scratch)), samples.clients_image()]
         for image in images:
             backend_named("firecracker").prepare(image)

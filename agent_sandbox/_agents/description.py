@@ -14,10 +14,18 @@ from agent_sandbox._config.inputs import without
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._host_tools.signatures import listing
 from agent_sandbox._images.origins import OciFile, OciReference
-from agent_sandbox._policy import effective_disk_mb
+from agent_sandbox._policy import installs
+from agent_sandbox._policy.network import ANY_PUBLIC_HOST
+from agent_sandbox._protocol.messages import Installer
 from agent_sandbox._sandbox.provisions import allowed_tools
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._templates.selection import disk_mb_on
 
+_INSTALL_COMMANDS: dict[Installer, str] = {
+    "pip": "pip install",
+    "npm": "npm install",
+    "apt": "sudo apt-get update && sudo apt-get install -y",
+}
 # LlamaIndex refuses a description of more than 1,024 characters, so its lists shrink to fit.
 _MAX_CHARACTERS = 1024
 _LIST_WIDTHS = (400, 200, 140, 100, 70, 40, 20, 0)
@@ -97,6 +105,8 @@ def _network(tool: _Described, width: int) -> str:
     # Models reach for `requests` unless they are told of something else.
     has_client = any(map(_HTTP_CLIENT.match, tool.sandbox.image.packages))
     advice = "" if has_client else " For HTTP, use urllib."
+    if ANY_PUBLIC_HOST in policy.network:
+        return f"The network reaches public hosts, by name.{advice}"
     return f"The network reaches only: {hosts}.{advice}"
 
 
@@ -114,11 +124,18 @@ def _variables(tool: _Described, width: int) -> str:
 
 
 def _installs(tool: _Described, width: int) -> str:
-    allowed = tool.sandbox.policy.allow_install
-    if "*" in allowed:
-        return "`pip install` works."
-    names = _listed(allowed, width)
-    return f"`pip install` works only for {names}." if names else "Packages cannot be installed."
+    sentences = []
+    for installer, command in _INSTALL_COMMANDS.items():
+        allowed = installs.entries_for(installer, tool.sandbox.policy.allow_install)
+        if "*" in allowed:
+            sentences.append(f"`{command}` works.")
+        elif allowed:
+            sentences.append(f"`{command}` works only for {_listed(allowed, width)}.")
+    return " ".join(sentences) or "Packages cannot be installed."
+
+
+def _root(tool: _Described, width: int) -> str:
+    return "`sudo` works." if tool.sandbox.policy.allow_root else ""
 
 
 def _allowed_programs(tool: _Described, width: int) -> str:
@@ -134,7 +151,7 @@ def _limits(tool: _Described, width: int) -> str:
     policy = tool.sandbox.policy
     return (
         f"Limits: {policy.timeout:g} s a call, {policy.memory_mb} MiB of memory, "
-        f"{effective_disk_mb(policy)} MiB of files."
+        f"{disk_mb_on(tool.sandbox.backend, policy)} MiB of files."
     )
 
 
@@ -149,6 +166,7 @@ _SENTENCES: tuple[Callable[[_Described, int], str], ...] = (
     _secrets,
     _variables,
     _installs,
+    _root,
     _limits,
 )
 

@@ -88,6 +88,8 @@ def _check_compatible(child: Session, policy: EffectivePolicy, source: Session) 
         raise _refusal("it has another backend than its parent")
     if not is_strong_enough(source.lifecycle.isolation, config.policy.min_isolation):
         raise _refusal("its min_isolation is stronger than its parent's isolation")
+    if config.policy.allow_root != source.config.policy.allow_root:
+        raise _refusal("it has another allow_root than its parent")
     # The inputs have been compared one by one.
     same_inputs = {"visible_inputs": config.policy.visible_inputs}
     try:

@@ -12,8 +12,11 @@ from agent_sandbox._agents.timeline import Access
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._config.arguments import environment
 from agent_sandbox._config.inputs import without
+from agent_sandbox._policy import Policy, needs_real_disk
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._store.store import Store
+from agent_sandbox._templates.selection import has_real_disk
+from agent_sandbox._warnings import warn_once
 
 if TYPE_CHECKING:
     from agent_sandbox._agents.stored_scopes import Settings
@@ -41,7 +44,7 @@ def lease_request(
     # The tool asks the gate itself, because only the tool can pause for approval.
     config = replace(
         own,
-        policy=policy.policy,
+        policy=_fitted(policy.policy, own.backend),
         inputs=policy.visible_inputs(inputs),
         outputs=outputs,
         gate=None,
@@ -77,6 +80,14 @@ def lease_request(
         request.groups += entry.groups
         request.keep_alive = entry.records
     return request
+
+
+def _fitted(policy: Policy, backend: str) -> Policy:
+    """A disk that is held in memory has to shrink when another policy narrows the memory."""
+    if needs_real_disk(policy) and not has_real_disk(backend):
+        warn_once("disk_mb is cut to half of memory_mb, since this backend holds files in memory.")
+        return policy.model_copy(update={"disk_mb": policy.memory_mb // 2})
+    return policy
 
 
 def access_for(

@@ -10,12 +10,13 @@ from agent_sandbox._policy import (
     ISOLATION_STRENGTH,
     Policy,
     Secret,
-    effective_disk_mb,
+    installs,
+    limit_that_root_defeats,
     network,
-    packages,
     secrets,
     set_fields,
 )
+from agent_sandbox._warnings import warn_once
 
 
 def _lower(outer: float | None, inner: float | None) -> float | None:
@@ -50,8 +51,9 @@ RULES: dict[str, Callable[[Any, Any], Any]] = {
     "private_hosts": _in_both,
     "bandwidth_kbps": _lower,
     "secrets": secrets.intersection,
-    "allow_install": packages.intersection,
+    "allow_install": installs.intersection,
     "allow_programs": _in_both,
+    "allow_root": min,
     # No list of globs says "matches both of these", so EffectivePolicy applies every list.
     "visible_inputs": lambda outer, inner: inner,
     "allow_tools": _in_both,
@@ -102,17 +104,14 @@ def restricted(current: EffectivePolicy, stored: Mapping[str, Any]) -> Effective
         }
     fields = set_fields(current.policy)
     for name, value in limits.items():
-        in_force = getattr(current.policy, name)
-        if name == "disk_mb":
-            in_force = effective_disk_mb(current.policy)
-        fields[name] = RULES[name](in_force, value)
+        fields[name] = RULES[name](getattr(current.policy, name), value)
     return EffectivePolicy(_policy_of(fields), current.input_filters | {inner.visible_inputs})
 
 
 def _policy_of(fields: dict[str, Any]) -> Policy:
-    # The disk is held in memory, so it has to shrink when the memory is narrowed.
-    if "memory_mb" in fields and fields.get("disk_mb", 0) >= fields["memory_mb"]:
-        fields["disk_mb"] = fields["memory_mb"] // 2
+    if fields.get("allow_root") and (name := limit_that_root_defeats(fields)):
+        warn_once(f"allow_root is off where another policy sets {name}, which root could lift.")
+        fields["allow_root"] = False
     return Policy(**fields)
 
 

@@ -6,10 +6,11 @@ from functools import partial
 from agent_sandbox._agents.narrowing import LIMITS_ON_TOOLS, RULES, EffectivePolicy
 from agent_sandbox._bridge import after_fork
 from agent_sandbox._errors import InvalidArgumentError
-from agent_sandbox._policy import Policy, effective_disk_mb, is_strong_enough, set_fields
+from agent_sandbox._policy import Policy, is_strong_enough, limit_that_root_defeats, set_fields
 from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._sandbox.session import Session
+from agent_sandbox._templates.selection import disk_mb_on
 
 _APPLIED_TO_EACH_CALL = ("timeout", *LIMITS_ON_TOOLS)
 _CHECKED_APART = ("visible_inputs", "min_isolation")
@@ -31,9 +32,13 @@ def lease_of(session: Session) -> Lease:
 async def policy_for_call(session: Session, wanted: EffectivePolicy) -> Policy:
     """Raises if the scopes or the tool ask for a limit that the sandbox does not have."""
     own = session.config.policy
+    if own.allow_root and (name := limit_that_root_defeats(set_fields(wanted.policy))):
+        raise _too_wide(name)
     for_call = {}
     for name, value in set_fields(wanted.policy).items():
-        in_force = effective_disk_mb(own) if name == "disk_mb" else getattr(own, name)
+        in_force = (
+            disk_mb_on(session.config.backend, own) if name == "disk_mb" else getattr(own, name)
+        )
         narrowed = RULES[name](in_force, value)
         if name in _APPLIED_TO_EACH_CALL:
             for_call[name] = narrowed

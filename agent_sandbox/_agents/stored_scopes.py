@@ -35,7 +35,7 @@ from agent_sandbox._warnings import warn_once
 logger = logging.getLogger("agent_sandbox")
 
 _INPUT = "input"
-_GRANTS = ("network", "private_hosts", "secrets", "allow_install")
+_GRANTS = ("network", "private_hosts", "secrets", "allow_install", "allow_root")
 
 
 class Turn(Protocol):

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from agent_sandbox._gate import GateRequest
-from agent_sandbox._policy import Policy, effective_disk_mb
+from agent_sandbox._policy import Policy
 from agent_sandbox._rendering.values import recorded
 from agent_sandbox._result import Result
 
@@ -90,10 +90,7 @@ def result_fields(result: Result) -> Event:
 
 def policy_fields(policy: Policy) -> Event:
     """Describe every limit in force. A mapping may hold secrets, so only its keys are given."""
-    limits = {
-        name: sorted(value) if isinstance(value, Mapping) else value for name, value in policy
-    }
-    return limits | {"disk_mb": effective_disk_mb(policy)}
+    return {name: sorted(value) if isinstance(value, Mapping) else value for name, value in policy}
 
 
 def _bounded(name: str, value: Any) -> object:

@@ -10,18 +10,19 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from agent_sandbox._backends.capabilities import Capabilities
 from agent_sandbox._bridge import first_of, in_background
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import Isolation
+from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._protocol.byte_stream import ByteStream
 from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._supervisor.client import Exit, new_private_folder
 
 T = TypeVar("T")
 
+MAX_PROCESSES_WITH_ROOT = 2048
 _MAX_LOG_CHARACTERS = 1500
 
 
@@ -33,13 +34,18 @@ class MachineFailed(Exception):
 class Resources:
     """What is fixed when a guest boots.
 
-    `disk_mb` and `max_processes` are 0 for a backend with snapshots, which sets them per clone.
+    `max_processes` is 0 for a backend with snapshots, which sets it per clone.
     """
 
     cpus: int
     memory_mb: int
-    disk_mb: int = 0
+    disk_mb: int
     max_processes: int = 0
+    has_root: bool = False
+
+    @classmethod
+    def of(cls, policy: Policy) -> Self:
+        return cls(policy.cpus, policy.memory_mb, policy.disk_mb, has_root=policy.allow_root)
 
     @property
     def run_mb(self) -> int:
@@ -123,8 +129,12 @@ class Snapshottable(ABC):
     """A machine of a backend that has `Capability.SNAPSHOTS`."""
 
     @abstractmethod
+    def disk_bytes(self) -> int:
+        """How much of the host's disk the guest's own disk takes now."""
+
+    @abstractmethod
     async def snapshot(self, into: Path) -> None:
-        """Write the state of a guest whose channel is quiet, and its inputs, for `start`."""
+        """Write the state of a guest whose channel is quiet, its disk and inputs, for `start`."""
 
     @abstractmethod
     async def continue_after_snapshot(self) -> ByteStream:
@@ -167,7 +177,7 @@ class Freezable(ABC):
 
 
 class SupervisedLimits(ABC):
-    """A machine whose limits no kernel enforces, so that the supervisor must."""
+    """A machine whose limits no kernel enforces in full, so that the supervisor must."""
 
     @abstractmethod
     async def enforce_limits(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from agent_sandbox._errors import BackendUnavailableError
-from agent_sandbox._policy import Isolation, Policy, is_strong_enough
+from agent_sandbox._policy import Isolation, Policy, is_strong_enough, needs_real_disk
 from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.network import parse_rule
 
@@ -19,6 +19,9 @@ class Capability(StrEnum):
     """The guest's loopback can take any address, to stand in for a host."""
     SHARED_DISK = "shared_disk"
     """The writable folders share one size, instead of each having a part of it."""
+    REAL_DISK = "real_disk"
+    """The writable folders are on the host's disk, and not in the guest's memory."""
+    ROOT = "root"
     CPU_LIMIT = "cpus"
     MEMORY_LIMIT = "memory_mb"
     DISK_LIMIT = "disk_mb"
@@ -37,6 +40,8 @@ _NEEDED_TO = {
     Capability.MOUNTS: "enforce the policy's allow_programs",
     Capability.ADDRESSES: "allow a bare IP address in the policy's network",
     Capability.SHARED_DISK: "give the writable folders one size",
+    Capability.REAL_DISK: "give a disk_mb that is not below memory_mb",
+    Capability.ROOT: "honour the policy's allow_root",
     **{limit: f"enforce the policy's {limit}" for limit in LIMITS},
 }
 
@@ -76,6 +81,9 @@ UNPRIVILEGED_REASONS: Mapping[Capability, str] = {
     Capability.PAUSE: "it cannot stop a guest and go on later. Use Firecracker or gVisor.",
     Capability.MOUNTS: "its guest has no privileges, so nothing can hide a program. Use "
     "Firecracker or gVisor, or leave allow_programs unset.",
+    Capability.REAL_DISK: "it holds the writable folders in memory. Raise memory_mb, leave "
+    "disk_mb unset, or use Firecracker or gVisor.",
+    Capability.ROOT: "its guest has no privileges. Use Firecracker or gVisor.",
     Capability.ADDRESSES: "its guest has no privileges, and can stand in only for names and for "
     "127.x addresses. Give the host by its name, or use Firecracker or gVisor.",
 }
@@ -86,6 +94,10 @@ def needed_by(policy: Policy) -> tuple[Capability, ...]:
     needed: list[Capability] = [*LIMITS]
     if policy.allow_programs is not None:
         needed.append(Capability.MOUNTS)
+    if needs_real_disk(policy):
+        needed.append(Capability.REAL_DISK)
+    if policy.allow_root:
+        needed.append(Capability.ROOT)
     addresses = (parse_ip(parse_rule(entry).host) for entry in policy.network)
     if any(address and not address.is_loopback for address in addresses):
         needed.append(Capability.ADDRESSES)

@@ -1,7 +1,6 @@
 """Decides a loaded sandbox's policy and image, and whether a stored memory may be used."""
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,14 +17,21 @@ from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
 from agent_sandbox._images.manifest import from_manifest
-from agent_sandbox._policy import Policy, effective_disk_mb, packages, set_fields
+from agent_sandbox._policy import Policy, installs, packages, set_fields
 from agent_sandbox._templates import selection
 from agent_sandbox._templates.failures import cannot_start
 from agent_sandbox._warnings import warn_once
 
 logger = logging.getLogger("agent_sandbox")
 
-_FIXED_IN_MEMORY = ("cpus", "memory_mb", "max_processes", "allow_programs", "visible_inputs")
+_FIXED_IN_MEMORY = (
+    "cpus",
+    "memory_mb",
+    "disk_mb",
+    "max_processes",
+    "allow_programs",
+    "visible_inputs",
+)
 
 
 class MemoryUnusable(Exception):
@@ -34,13 +40,7 @@ class MemoryUnusable(Exception):
 
 def config_for(save: Save, requested: SandboxConfig, image: Image | None) -> SandboxConfig:
     """What the caller leaves unset is as it was saved."""
-    requested_fields = set_fields(requested.policy)
-    fields = set_fields(_saved_policy(save)) | requested_fields
-    disk_is_too_large = fields.get("disk_mb", 0) >= fields.get("memory_mb", math.inf)
-    if disk_is_too_large and "disk_mb" not in requested_fields:
-        # The default follows the memory, so it shrinks to fit.
-        del fields["disk_mb"]
-    policy = _policy(save, fields)
+    policy = _policy(save, set_fields(_saved_policy(save)) | set_fields(requested.policy))
     saved_env = {
         name: value for name, value in save.manifest.env.items() if name not in policy.secrets
     }
@@ -67,6 +67,8 @@ def backend_for_memory(save: Save, config: SandboxConfig) -> SnapshotBackend:
 
 def backend_for(memory: Memory, config: SandboxConfig) -> SnapshotBackend:
     """Raises MemoryUnusable if this host is not like the one that the memory is from. Blocks."""
+    if memory.has_root != config.policy.allow_root:
+        raise MemoryUnusable(f"it was saved with allow_root={memory.has_root}")
     choices = selection.candidates(config.backend)
     backend = backend_named(memory.backend) if memory.backend in choices else None
     if not isinstance(backend, SnapshotBackend):
@@ -90,8 +92,6 @@ def check_limits(saved: Policy, wanted: Policy) -> None:
     for name in _FIXED_IN_MEMORY:
         if getattr(saved, name) != getattr(wanted, name):
             raise MemoryUnusable(f"it was saved with {name}={getattr(saved, name)!r}")
-    if effective_disk_mb(saved) != effective_disk_mb(wanted):
-        raise MemoryUnusable(f"it was saved with disk_mb={effective_disk_mb(saved)}")
 
 
 def stored_policy(limits: Mapping[str, object]) -> Policy:
@@ -143,7 +143,7 @@ def _saved_image(save: Save, policy: Policy) -> Image:
         )
         plain["preload"] = None
     image = from_manifest(plain | {"programs": [], "files": {}})
-    permitted = (*Image().packages, *policy.allow_install)
+    permitted = (*Image().packages, *installs.entries_for("pip", policy.allow_install))
     refused = [name for name in image.packages if not packages.allows(permitted, name)]
     if refused:
         logger.warning(

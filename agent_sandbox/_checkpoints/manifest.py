@@ -36,6 +36,7 @@ class Memory(BaseModel):
     conditions: dict[str, str]
     """What must be the same wherever the memory image is restored."""
     added_input_bytes: int
+    has_root: bool = False
 
 
 class Manifest(BaseModel):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from agent_sandbox._backends.base import MachineFailed, Snapshottable
+from agent_sandbox._backends.base import Machine, MachineFailed, Snapshottable
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._cache.cache import writing_cache
@@ -44,7 +44,7 @@ class Snapshot:
         template.backend.capabilities.require([Capability.SNAPSHOTS], template.backend.title)
         snapshot = cls(template, guest.added_input_bytes)
         try:
-            _check_free_space(snapshot.folder, template.resources.memory_mb)
+            _check_free_space(snapshot.folder, guest.machine)
             await _write(guest, snapshot.folder)
         except BaseException:
             snapshot.release()
@@ -104,12 +104,14 @@ class LatestSnapshot:
             await guest.set_paused(was_paused)
 
 
-def _check_free_space(folder: Path, memory_mb: int) -> None:
+def _check_free_space(folder: Path, machine: Machine) -> None:
     """A guest may not survive a snapshot that fails, so the likely cause is ruled out first."""
-    if shutil.disk_usage(folder).free < memory_mb * MIB + _BYTES_BESIDES_MEMORY:
+    assert isinstance(machine, Snapshottable)
+    needed_mb = machine.resources.memory_mb + machine.disk_bytes() // MIB
+    if shutil.disk_usage(folder).free < needed_mb * MIB + _BYTES_BESIDES_MEMORY:
         raise file_error(
             errno.ENOSPC,
-            f"A snapshot may need {memory_mb} MiB, and the disk of {folder.parents[2]} has too "
+            f"A snapshot may need {needed_mb} MiB, and the disk of {folder.parents[2]} has too "
             "little left. Free some space there. The sandbox is unharmed.",
         )
 

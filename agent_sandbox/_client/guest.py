@@ -115,7 +115,12 @@ class Guest:
     def loss_reason(self) -> str:
         if self.ran_out_of_memory:
             return "it ran out of memory"
-        return self.channel.broken or ""
+        return self._exit_reason or self.channel.broken or ""
+
+    @property
+    def _exit_reason(self) -> str | None:
+        exited = self.machine.process.exited
+        return exited.result().reason if exited.done() else None
 
     @property
     def can_be_stopped(self) -> bool:
@@ -146,7 +151,7 @@ class Guest:
     async def lose(self, reason: str) -> SandboxLostError:
         """End the guest, and return the error to raise. An earlier reason wins."""
         await self.close(reason)
-        return lost_error(self.channel.broken or reason)
+        return lost_error(self._exit_reason or self.channel.broken or reason)
 
     async def ask(self, request: Request[Reply], *, seconds: float = ANSWER_SECONDS) -> Reply:
         async with self.request(request) as stream, deadline(seconds):

@@ -5,7 +5,14 @@ from ipaddress import ip_address
 
 from agent_sandbox._policy import Policy
 from agent_sandbox._policy.addresses import classify_address, is_loopback, parse_ip
-from agent_sandbox._policy.network import WEB_PORTS, Rule, canonical_host, host_and_port, parse_rule
+from agent_sandbox._policy.network import (
+    ANY_PUBLIC_HOST,
+    WEB_PORTS,
+    Rule,
+    canonical_host,
+    host_and_port,
+    parse_rule,
+)
 from agent_sandbox._policy.secrets import including_withheld
 
 _MAX_RULES_SHOWN = 5
@@ -40,14 +47,14 @@ class Access:
 
     def ports_of(self, name: str) -> list[int]:
         """Return the ports on which the host may be reached."""
-        ports = {port for rule in self.rules if rule.matches_host(name) for port in rule.ports}
+        ports = {port for rule in self._rules_naming(name) for port in rule.ports}
         if not ports:
             raise Blocked("the policy does not allow that host")
         return sorted(ports)
 
     def rules_for(self, host: str, port: int) -> list[Rule]:
         """Return the rules that allow a connection."""
-        rules = [rule for rule in self.rules if rule.matches_destination(host, port)]
+        rules = [rule for rule in self._rules_naming(host) if port in rule.ports]
         if not rules:
             ports = ", ".join(map(str, self.ports_of(host)))
             raise Blocked(f"the policy allows that host only on port {ports}")
@@ -87,6 +94,16 @@ class Access:
 
     def may_be_private(self, host: str) -> bool:
         return parse_ip(host) is not None or host in self._private_hosts
+
+    def must_be_seen_public(self, host: str, port: int) -> bool:
+        """Return whether only `*` allows it, so that nobody has vouched for its name."""
+        return all(rule.host == ANY_PUBLIC_HOST for rule in self.rules_for(host, port))
+
+    def _rules_naming(self, host: str) -> list[Rule]:
+        rules = [rule for rule in self.rules if rule.matches_host(host)]
+        if host in self._private_hosts:
+            return [rule for rule in rules if rule.host != ANY_PUBLIC_HOST]
+        return rules
 
 
 def check_name(what: str, given: str, host: str) -> None:

@@ -65,7 +65,8 @@ class Dialer:
         try:
             addresses = self._access.permitted_addresses(host, await self._addresses_of(host))
         except socket.gaierror:
-            if proxy is None:
+            # The proxy might resolve it to a private address.
+            if proxy is None or self._access.must_be_seen_public(host, port):
                 raise
             addresses = []  # Behind a proxy, a host often cannot resolve outside names.
         if proxy is None or any(map(is_loopback, addresses)):

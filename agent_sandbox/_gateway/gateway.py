@@ -1,4 +1,4 @@
-"""Serves the streams that a guest opens: lookups, connections and pip's requests."""
+"""Serves the streams that a guest opens: lookups, connections and its installers' requests."""
 
 import asyncio
 import logging
@@ -21,6 +21,7 @@ from agent_sandbox._protocol.codec import ProtocolError
 from agent_sandbox._protocol.messages import (
     AllowedPorts,
     GatewayRequest,
+    Installer,
     NetworkSettings,
     OpenConnection,
     OpenPackageIndex,
@@ -31,7 +32,7 @@ from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 if TYPE_CHECKING:
     from agent_sandbox._gateway.certificate_authority import CertificateAuthority
     from agent_sandbox._gateway.connections import Connections
-    from agent_sandbox._gateway.index.service import Index
+    from agent_sandbox._gateway.index.base import Index
 
 logger = logging.getLogger("agent_sandbox")
 
@@ -66,7 +67,7 @@ class Gateway:
         self._upload_limit = RateLimiter(bytes_per_second)
         self._download_limit = RateLimiter(bytes_per_second)
         self._connections: Connections | None = None
-        self._index: Index | None = None
+        self._indexes: dict[Installer, Index] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -107,7 +108,8 @@ class Gateway:
         entries = self._policy.network[:_MAX_ENTRIES_IN_NOTE]
         if entries and not notes and _FAILED_IN_THE_GUEST.search(output[-2000:]):
             more = ", and others" if entries != self._policy.network else ""
-            notes.append(f"Outside itself, the sandbox reaches only {', '.join(entries)}{more}.")
+            reached = ", ".join("public hosts by name" if e == "*" else e for e in entries)
+            notes.append(f"Outside itself, the sandbox reaches only {reached}{more}.")
         return notes
 
     async def close(self) -> None:
@@ -117,8 +119,8 @@ class Gateway:
                 if not task.cancelling():
                     task.cancel()
             await asyncio.wait(tasks)
-        if self._index is not None:
-            await self._index.close()
+        for index in self._indexes.values():
+            await index.close()
 
     def _prepare_connections(self) -> str:
         """Returns the certificates that the guest must trust."""
@@ -140,8 +142,8 @@ class Gateway:
     async def _serve(self, stream: Stream) -> None:
         try:
             destination = _destination_of(await stream.receive_message(GatewayRequest))
-            if destination is None:
-                await self._serve_packages(self._wire_for(stream))
+            if isinstance(destination, str):
+                await self._serve_packages(self._wire_for(stream), destination)
             else:
                 await self._serve_host(stream, destination.host, destination.port)
         except (ProtocolError, StreamClosed, ChannelBroken, OSError, SandboxError):
@@ -164,20 +166,36 @@ class Gateway:
         except (Blocked, Unreachable) as error:
             await attempt.failed(error)
 
-    async def _serve_packages(self, guest_stream: GuestStream) -> None:
-        from agent_sandbox._gateway.index.service import Index
+    async def _serve_packages(self, guest_stream: GuestStream, installer: Installer) -> None:
+        if installer not in self._indexes:
+            self._indexes[installer] = _new_index(installer, self._policy)
+        attempt = Attempt(self._reports, "the package index")
+        await self._indexes[installer].serve(guest_stream, attempt)
 
-        self._index = self._index or Index(self._policy)
-        await self._index.serve(guest_stream, Attempt(self._reports, "the package index"))
+
+def _new_index(installer: Installer, policy: Policy) -> "Index":
+    match installer:
+        case "pip":
+            from agent_sandbox._gateway.index.pip.service import PipIndex
+
+            return PipIndex(policy)
+        case "npm":
+            from agent_sandbox._gateway.index.npm.service import NpmIndex
+
+            return NpmIndex(policy)
+        case "apt":
+            from agent_sandbox._gateway.index.apt.service import AptIndex
+
+            return AptIndex(policy)
 
 
-def _destination_of(request: GatewayRequest) -> _Destination | None:
-    """None stands for the package index. The request is not kept, since its name may be huge."""
+def _destination_of(request: GatewayRequest) -> _Destination | Installer:
+    """The request is not kept, since its name may be huge."""
     match request:
         case ResolveHost():
             return _Destination(canonical_host(request.host[:_MAX_HOST_LENGTH]), None)
         case OpenConnection():
             return _Destination(canonical_host(request.host[:_MAX_HOST_LENGTH]), request.port)
         case OpenPackageIndex():
-            return None
+            return request.installer
     raise ProtocolError("a message of an unexpected type")

@@ -11,6 +11,22 @@ from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.origins import Debian, Origin, oci_origin
 
 _DEFAULT_PACKAGES = ("numpy", "pandas", "matplotlib", "openpyxl")
+_CODING_APT = (
+    "build-essential",
+    "git",
+    "nodejs",
+    "npm",
+    "ripgrep",
+    "jq",
+    "tmux",
+    "curl",
+    "python3-dev",
+    "python3-venv",
+    "pkg-config",
+    "procps",
+    "unzip",
+    "ca-certificates",
+)
 # These characters allow a name, extras and versions, but no option, path, URL or marker.
 _REQUIREMENT_CHARACTERS = re.compile(r"[A-Za-z0-9][\w\s.,\[\]<>=!~*+-]*")
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
@@ -116,6 +132,29 @@ class Image:
         return cls(packages, preload=preload, programs=programs, files=files)._set_origin(origin)
 
     @classmethod
+    def coding(cls, apt: Iterable[str] = (), packages: Iterable[str] = ()) -> Self:
+        """Describe a Debian system for a coding agent.
+
+        It has C and C++ compilers, Python with its headers, venv and uv, Node and npm, git,
+        ripgrep, jq, tmux, curl and apt.
+
+        Args:
+            apt: More Debian packages, as for `Image.debian`.
+            packages: More Python packages.
+
+        Returns:
+            The image, which is built on first use.
+
+        Raises:
+            InvalidArgumentError: An argument is malformed.
+        """
+        added = cls.debian(apt, packages)
+        assert isinstance(added._origin, Debian)
+        return cls.debian(
+            _with_defaults(_CODING_APT, added._origin.apt), _with_defaults(["uv"], added.packages)
+        )
+
+    @classmethod
     def from_oci(
         cls,
         reference_or_archive: str | os.PathLike[str],
@@ -175,6 +214,12 @@ class Image:
         names = {os.path.basename(program) for program in self._named_programs}
         others = [language for name, language in _LANGUAGE_OF_PROGRAM.items() if name in names]
         return ("python", "bash", *others)
+
+
+def _with_defaults(defaults: Iterable[str], given: tuple[str, ...]) -> list[str]:
+    """A given entry, which may name a version, takes the place of the default of its name."""
+    names = {re.split(r"[\s\[<>=!~]", entry, maxsplit=1)[0].lower() for entry in given}
+    return [*(name for name in defaults if name not in names), *given]
 
 
 def _is_requirement(text: str) -> bool:

@@ -5,8 +5,10 @@ from agent_sandbox._policy.policy import (
     MIB,
     Isolation,
     Policy,
-    effective_disk_mb,
+    disk_in_memory_mb,
     is_strong_enough,
+    limit_that_root_defeats,
+    needs_real_disk,
     set_fields,
 )
 from agent_sandbox._policy.secrets import Secret
@@ -17,7 +19,9 @@ __all__ = [
     "Isolation",
     "Policy",
     "Secret",
-    "effective_disk_mb",
+    "disk_in_memory_mb",
     "is_strong_enough",
+    "limit_that_root_defeats",
+    "needs_real_disk",
     "set_fields",
 ]

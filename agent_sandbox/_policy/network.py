@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from agent_sandbox._policy.addresses import classify_address, parse_ip
 
 WEB_PORTS = (80, 443)
+ANY_PUBLIC_HOST = "*"
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "PROPFIND")
 _ENTRY = re.compile(
     r"(?:(?P<method>[A-Za-z]+) +)?(?P<host>\[[^\]]*\]|[^\s:/]+)(?::(?P<port>[0-9]{1,6}))?"
@@ -30,7 +31,7 @@ class Rule:
     """One parsed entry. A part that the entry leaves out is None."""
 
     host: str
-    """A name in lower case, `*.` and a name, or an address."""
+    """A name in lower case, `*.` and a name, an address, or `*`."""
     port: int | None = None
     method: str | None = None
     path: str | None = None
@@ -50,6 +51,10 @@ class Rule:
         return self.method is not None or self.path not in (None, "/")
 
     def matches_host(self, host: str) -> bool:
+        if self.host == ANY_PUBLIC_HOST:
+            # A name's addresses are checked when it is dialled.
+            address = parse_ip(host)
+            return address is None or classify_address(address) == "public"
         if self.host.startswith("*"):
             return host.endswith(self.host[1:])
         return host == self.host
@@ -119,10 +124,12 @@ def parse_rule(entry: str) -> Rule:
 
 
 def _parse_host(entry: str, text: str) -> str:
+    if text == ANY_PUBLIC_HOST:
+        return text
     is_wildcard = text.startswith("*.")
     name = text.removeprefix("*.")
     if "*" in name:
-        raise ValueError(f"{entry!r}: a '*' stands only for subdomains, as in '*.example.com'")
+        raise ValueError(f"{entry!r}: a '*' stands alone, or for subdomains, as in '*.example.com'")
     if not name.isascii():
         raise ValueError(f"{entry!r} is not ASCII. Write the name in its 'xn--' form")
     host = canonical_host(name)

@@ -17,16 +17,19 @@ from pydantic import (
     model_validator,
 )
 
+from agent_sandbox._policy import installs
 from agent_sandbox._policy.addresses import parse_ip
 from agent_sandbox._policy.errors import FieldConflictError
 from agent_sandbox._policy.network import canonical_host, parse_rule
-from agent_sandbox._policy.packages import parse_entry
 from agent_sandbox._policy.secrets import Secret, Secrets
 
 Isolation = Literal["shared-kernel", "userspace-kernel", "microvm"]
 ISOLATION_STRENGTH: dict[Isolation, int] = {"shared-kernel": 0, "userspace-kernel": 1, "microvm": 2}
 
 MIB = 1024 * 1024
+_MAX_DISK_MB = 8 * 1024 * 1024
+_DEFEATED_BY_ROOT = ("max_processes", "allow_programs")
+_DEFAULT_DISK_IN_MEMORY_MB = 512
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 
 
@@ -85,8 +88,8 @@ class Policy(BaseModel):
         cpus: The number of virtual processors, from 1 to 32.
         memory_mb: The guest's memory in MiB, at least 128. When it runs out, the largest process
             is killed.
-        disk_mb: The total size of the writable folders in MiB, which counts within `memory_mb`.
-            If it is left unset, it is at most half of `memory_mb`.
+        disk_mb: The total size of the writable folders in MiB. They take the host's disk as they
+            are used.
         max_processes: How many processes and threads may exist at once, at least 4.
         max_output_bytes: How much of one call's output is kept. Beyond it, the middle is dropped.
         max_outputs_mb: How many MiB of output files are copied to the host.
@@ -95,16 +98,21 @@ class Policy(BaseModel):
         min_isolation: The weakest isolation that is accepted: "shared-kernel", "userspace-kernel"
             or "microvm". A backend that gives less is refused.
         network: What the guest may connect to, in entries such as "api.example.com",
-            "*.example.com", "GET example.com/v1/" and "db.example.com:5432".
+            "*.example.com", "GET example.com/v1/" and "db.example.com:5432". "*" allows every
+            public host, and never a private one.
         private_hosts: Exact names that may resolve to a private or loopback address. Each also
             needs an entry in `network`.
         bandwidth_kbps: Kilobits a second in each direction, shared by all of the guest's
-            connections and its pip. None means no limit.
+            connections and its installs. None means no limit.
         secrets: A `Secret` for each environment variable. The guest sees only a placeholder.
-        allow_install: The packages that the guest's pip may install, with their dependencies, in
-            entries such as "requests", "httpx[http2]", "types-*" and "*".
+        allow_install: The packages that the guest may install, with their dependencies. Entries
+            for pip and uv are like "requests", "httpx[http2]", "types-*" and "*". The others are
+            like "npm:vite", "npm:@types/*" and "apt:*".
         allow_programs: The names or full paths of the only programs that the guest may run. None
             allows all. It does not restrict what code in an interpreter can do.
+        allow_root: Whether the code may become the guest's root, by `sudo` or `user="root"`, and
+            change the system's files. It cannot be combined with `max_processes` or
+            `allow_programs`, which only the guest enforces.
         visible_inputs: Glob patterns for the names of the inputs that the sandbox sees.
         allow_tools: The names of the only host tools that the code may call. None allows all that
             it is given.
@@ -127,7 +135,7 @@ class Policy(BaseModel):
     timeout: _Seconds = 60
     cpus: int = Field(default=1, ge=1, le=32, strict=True)
     memory_mb: int = Field(default=1024, ge=128, strict=True)
-    disk_mb: int = Field(default=512, ge=1, strict=True)
+    disk_mb: int = Field(default=4096, ge=1, le=_MAX_DISK_MB, strict=True)
     max_processes: int = Field(default=256, ge=4, strict=True)
     max_output_bytes: int = Field(default=16 * MIB, ge=16, strict=True)
     max_outputs_mb: int = Field(default=512, ge=0, strict=True)
@@ -141,8 +149,9 @@ class Policy(BaseModel):
         PlainValidator(_secrets, json_schema_input_type=dict[str, Any]),
         PlainSerializer(_without_values),
     ] = Field(default_factory=Secrets)
-    allow_install: tuple[Annotated[str, _checked_by(parse_entry)], ...] = ()
+    allow_install: tuple[Annotated[str, _checked_by(installs.check_entry)], ...] = ()
     allow_programs: tuple[Annotated[str, _checked_by(_check_program)], ...] | None = None
+    allow_root: bool = Field(default=False, strict=True)
     visible_inputs: tuple[str, ...] = ("*",)
     allow_tools: tuple[str, ...] | None = None
     max_tool_calls: int = Field(default=1000, ge=0, strict=True)
@@ -168,12 +177,12 @@ class Policy(BaseModel):
         return read_policy(cls, path)
 
     @model_validator(mode="after")
-    def _disk_fits_in_memory(self) -> Self:
-        if {"disk_mb", "memory_mb"} <= self.model_fields_set and self.disk_mb >= self.memory_mb:
+    def _limits_hold_against_root(self) -> Self:
+        if self.allow_root and (name := limit_that_root_defeats(set_fields(self))):
             raise FieldConflictError(
-                f"disk_mb={self.disk_mb} does not fit in memory_mb={self.memory_mb}: the writable "
-                "folders are held in memory. Raise memory_mb, or leave disk_mb unset.",
-                field="disk_mb",
+                f"{name} cannot hold beside allow_root: only the guest enforces it, and the "
+                "guest's root could lift it. Leave one of the two out.",
+                field=name,
             )
         return self
 
@@ -202,8 +211,18 @@ def is_strong_enough(isolation: Isolation, minimum: Isolation | None) -> bool:
     return minimum is None or ISOLATION_STRENGTH[isolation] >= ISOLATION_STRENGTH[minimum]
 
 
-def effective_disk_mb(policy: Policy) -> int:
-    """Return the size of the writable folders. Left unset, it is at most half of the memory."""
+def limit_that_root_defeats(fields: Mapping[str, object]) -> str | None:
+    return next((name for name in _DEFEATED_BY_ROOT if fields.get(name) is not None), None)
+
+
+def needs_real_disk(policy: Policy) -> bool:
+    """Whether the policy names a disk that cannot fit in the memory that it names."""
+    names_both = {"disk_mb", "memory_mb"} <= policy.model_fields_set
+    return names_both and policy.disk_mb >= policy.memory_mb
+
+
+def disk_in_memory_mb(policy: Policy) -> int:
+    """Return the size of the writable folders on a backend that holds them in memory."""
     if "disk_mb" in policy.model_fields_set:
         return policy.disk_mb
-    return min(policy.disk_mb, policy.memory_mb // 2)
+    return min(_DEFAULT_DISK_IN_MEMORY_MB, policy.memory_mb // 2)

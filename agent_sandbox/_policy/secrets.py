@@ -185,7 +185,8 @@ def _validate_hosts(hosts: object, value: str) -> tuple[str, ...]:
         raise InvalidSecretError(message, "hosts")
     try:
         for entry in entries:
-            network.parse_rule(entry)
+            if network.parse_rule(entry).host == network.ANY_PUBLIC_HOST:
+                raise ValueError("'*' would give the value to anyone. Name the hosts")
     except ValueError as error:
         problem = str(error)
         if len(value) >= _MIN_SEARCHED_CHARS:  # The entry is quoted, and may contain the value.

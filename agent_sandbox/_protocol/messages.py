@@ -106,7 +106,6 @@ class Preload(Request[Preloaded]):
     """Import these modules, and get ready to be the snapshot that sandboxes start from."""
 
     modules: list[str]
-    disk_mb: int
 
 
 class WarmUp(Request[Done]):
@@ -151,11 +150,11 @@ class Configure(Request[Configured]):
     settings: GuestSettings
     inputs: Volume | None
     allow_programs: list[str] | None
-    disk_mb: int
     max_processes: int | None
     """None where the host enforces the limit."""
     transcript_bytes: int
     has_workspace: bool = False
+    uses_apt: bool = False
 
 
 class Reconfigure(Request[Configured]):
@@ -256,6 +255,7 @@ class Command(Message):
     """A script for bash, or a program and its arguments."""
     cwd: str | None
     env: dict[str, str]
+    as_root: bool = False
 
 
 class Exec(Request[CallEnded]):
@@ -468,6 +468,15 @@ class PublishInputs(Request[Done]):
 # The gateway, whose streams the guest opens. It closes a stream to refuse it.
 
 
+Installer = Literal["pip", "npm", "apt"]
+INDEX_ADDRESSES: dict[Installer, str] = {
+    "pip": "127.63.0.1",
+    "npm": "127.63.0.2",
+    "apt": "127.63.0.3",
+}
+"""Each has an address and not a path, since npm drops the path when it follows a lock file."""
+
+
 class GatewayRequest(ToHost):
     """Opens a stream of the guest's."""
 
@@ -490,4 +499,6 @@ class OpenConnection(GatewayRequest):
 
 
 class OpenPackageIndex(GatewayRequest):
-    """The stream then carries pip's requests."""
+    """The stream then carries that installer's requests."""
+
+    installer: Installer = "pip"

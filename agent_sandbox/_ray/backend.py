@@ -20,6 +20,8 @@ class Ray(Backend):
         Capability.MOUNTS,
         Capability.ADDRESSES,
         Capability.SHARED_DISK,
+        Capability.REAL_DISK,
+        Capability.ROOT,
         reasons={Capability.SNAPSHOTS: _STAYS_ON_ITS_NODE, Capability.PAUSE: _STAYS_ON_ITS_NODE},
     )
 

@@ -78,7 +78,13 @@ class Node:
     async def start(
         self, image: Image, upload: str | None, size: Resources, min_isolation: Isolation | None
     ) -> Isolation | SandboxError:
-        policy = Policy(cpus=size.cpus, memory_mb=size.memory_mb, min_isolation=min_isolation)
+        policy = Policy(
+            cpus=size.cpus,
+            memory_mb=size.memory_mb,
+            disk_mb=size.disk_mb,
+            allow_root=size.has_root,
+            min_isolation=min_isolation,
+        )
         try:
             self._guest, isolation = await arun(self._start(image, upload, policy))
         except SandboxError as error:

@@ -153,6 +153,7 @@ class Checkpoints:
                 backend=backend.name,
                 conditions=conditions_of(backend),
                 added_input_bytes=capture.snapshot.added_input_bytes,
+                has_root=parts.template.resources.has_root,
             )
         self._chain.write(capture.checkpoint, parts)
         # A tool's conversation is listed by its first call, and not again once it is deleted.

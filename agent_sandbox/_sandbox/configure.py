@@ -4,11 +4,12 @@ import os
 import time
 from pathlib import Path
 
+from agent_sandbox._backends.base import MAX_PROCESSES_WITH_ROOT
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._gateway.gateway import Gateway
-from agent_sandbox._policy import MIB, effective_disk_mb
+from agent_sandbox._policy import MIB, installs
 from agent_sandbox._protocol.messages import Configure, Configured, GuestSettings, Reconfigure
 from agent_sandbox._warnings import warn_once
 
@@ -25,14 +26,15 @@ async def configure(
         with writing_cache():
             volume = await guest.machine.attach_inputs(inputs)
     programs = None if policy.allow_programs is None else list(policy.allow_programs)
+    max_processes = MAX_PROCESSES_WITH_ROOT if policy.allow_root else policy.max_processes
     request = Configure(
         settings=await _guest_settings(config, gateway),
         inputs=volume,
         allow_programs=programs,
-        disk_mb=effective_disk_mb(policy),
-        max_processes=guest.machine.guest_process_limit(policy.max_processes),
+        max_processes=guest.machine.guest_process_limit(max_processes),
         transcript_bytes=min(policy.memory_mb * MIB // 16, _MAX_TRANSCRIPT_BYTES),
         has_workspace=config.workspace is not None,
+        uses_apt=bool(installs.entries_for("apt", policy.allow_install)),
     )
     _warn_of_gaps(await guest.ask(request))
 

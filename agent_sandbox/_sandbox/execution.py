@@ -13,6 +13,7 @@ from agent_sandbox._client.capture import LiveOutput, OnOutput
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config import arguments
 from agent_sandbox._config.source import language_named, plain_code
+from agent_sandbox._errors import DeniedError, InvalidArgumentError
 from agent_sandbox._gate import GateRequest
 from agent_sandbox._protocol.messages import Command, Exec, RunCode
 from agent_sandbox._result import ErrorInfo, Result
@@ -47,13 +48,14 @@ async def exec_command(
     *,
     cwd: object = None,
     env: object = None,
+    user: object = None,
     stdin: str | bytes | None = None,
     timeout: float | None = None,
     on_output: OnOutput | None = None,
     pipes: Pipes | None = None,
     provisions: Provisions | None = None,
 ) -> Result:
-    checked = checked_command(session, command, cwd, env)
+    checked = checked_command(session, command, cwd, env, user)
     content = b"" if stdin is None else arguments.content("stdin", stdin)
     seconds = arguments.seconds(timeout, session.config.policy.timeout)
     request = Exec(command=checked, timeout=seconds)
@@ -62,11 +64,18 @@ async def exec_command(
     return await execution.call(request, gate_request, on_output)
 
 
-def checked_command(session: Session, command: object, cwd: object, env: object) -> Command:
+def checked_command(
+    session: Session, command: object, cwd: object, env: object, user: object
+) -> Command:
+    if user not in (None, "agent", "root"):
+        raise InvalidArgumentError(f'user must be "agent" or "root", not {user!r:.100}.')
+    if user == "root" and not session.config.policy.allow_root:
+        raise DeniedError('Denied: user="root" needs a policy with allow_root=True.')
     return Command(
         args=arguments.command(command),
         env=arguments.environment(env, session.config.policy),
         cwd=None if cwd is None else arguments.path_text("cwd", cwd),
+        as_root=user == "root",
     )
 
 
@@ -74,6 +83,9 @@ def gate_request_for(
     session: Session, kind: str, command: Command, stdin: str | bytes | None = None
 ) -> GateRequest:
     code = command.args if isinstance(command.args, str) else shlex.join(command.args)
+    if command.as_root:
+        # The gate and the audit log then see the same as if the code had asked for root itself.
+        code = f"sudo bash -c {shlex.quote(code)}"
     # The gate gets a copy, so that it cannot change what runs.
     env = dict(command.env) or None
     return GateRequest(kind, code, "bash", command.cwd, stdin, env, session.scope)

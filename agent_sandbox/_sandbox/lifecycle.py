@@ -385,7 +385,7 @@ class Lifecycle:
                 backend=template.backend.name,
                 isolation=template.isolation_of(guest),
                 packages=self._config.image.packages,
-                policy=policy_fields(self._config.policy),
+                policy=policy_fields(self._config.policy) | {"disk_mb": template.resources.disk_mb},
                 env=sorted(self._config.env),
                 pid=self._host_pid,
                 **self._provenance,

@@ -78,8 +78,7 @@ async def _start_with_files(session: Session, save: Save) -> None:
 async def _start_from_memory(
     session: Session, save: Save, backend: SnapshotBackend, new_inputs: inputs.NamedInputs
 ) -> None:
-    policy = session.config.policy
-    resources = Resources(policy.cpus, policy.memory_mb)
+    resources = Resources.of(session.config.policy)
     template = await run_to_completion(in_thread(_saved_template, save, backend, resources))
     snapshot = Snapshot(template, save.manifest.memory.added_input_bytes)
     session.lifecycle.start_as_copy(snapshot, {"loaded_from": save.path, "files_only": False})

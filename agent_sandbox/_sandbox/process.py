@@ -108,10 +108,12 @@ class _Known:
 _known: WeakKeyDictionary[Guest, _Known] = WeakKeyDictionary()
 
 
-async def spawn(handle: Handle, command: object, cwd: object, env: object, pty: object) -> Process:
+async def spawn(
+    handle: Handle, command: object, cwd: object, env: object, pty: object, user: object
+) -> Process:
     session = handle.session
     terminal = None if pty is None else _terminal_size(pty)
-    request = Spawn(command=checked_command(session, command, cwd, env), terminal=terminal)
+    request = Spawn(command=checked_command(session, command, cwd, env, user), terminal=terminal)
     gate_request = gate_request_for(session, "spawn", request.command)
     await session.gatekeeper.require(gate_request)
     audit_log = session.audit_log
@@ -157,13 +159,15 @@ def _terminal_size(pty: object) -> TerminalSize:
     )
 
 
-async def aspawn(handle: Handle, command: object, cwd: object, env: object, pty: object) -> Process:
+async def aspawn(
+    handle: Handle, command: object, cwd: object, env: object, pty: object, user: object
+) -> Process:
     """From the caller's loop, which may give up just as the process has started."""
     process: Process | None = None
 
     async def start() -> Process:
         nonlocal process
-        process = await spawn(handle, command, cwd, env, pty)
+        process = await spawn(handle, command, cwd, env, pty, user)
         return process
 
     async def undo() -> None:

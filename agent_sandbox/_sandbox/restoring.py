@@ -297,7 +297,7 @@ class _Restoring:
         if memory.root is None:
             raise Damaged
         objects = self._found.conversation.objects
-        resources = Resources(config.policy.cpus, config.policy.memory_mb)
+        resources = Resources.of(config.policy)
         with building() as pin:
             launcher = backend.reopen(shared.find(objects, memory.root, pin))
             base = None if memory.base is None else shared.find(objects, memory.base, pin)

@@ -96,6 +96,7 @@ class Sandbox:
         stdin: str | bytes | None = None,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        user: str | None = None,
     ) -> Result:
         """Run a command, and wait for it to end. Calls may overlap.
 
@@ -106,11 +107,15 @@ class Sandbox:
             stdin: Its standard input. By default that is empty.
             timeout: Seconds after which it is killed. By default, the policy's.
             on_output: A function that gets each `OutputChunk` while it runs.
+            user: "root", if the policy has `allow_root`. By default it is the sandbox's own user.
 
         Returns:
             What the command did. A failure, a time-out, a denial and a lost guest are all results.
+
+        Raises:
+            DeniedError: `user` is "root", and the policy does not allow that.
         """
-        return run(self._exec(command, cwd, env, stdin, timeout, on_output))
+        return run(self._exec(command, cwd, env, stdin, timeout, on_output, user))
 
     def spawn(
         self,
@@ -119,6 +124,7 @@ class Sandbox:
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         pty: tuple[int, int] | None = None,
+        user: str | None = None,
     ) -> Process:
         """Start a command in the background, with no time limit.
 
@@ -127,15 +133,16 @@ class Sandbox:
             cwd: The folder to run it in. By default, /workspace.
             env: Environment variables to add to the sandbox's.
             pty: The columns and rows of a terminal to run it in. By default it gets pipes.
+            user: "root", if the policy has `allow_root`. By default it is the sandbox's own user.
 
         Returns:
             The process, with pipes to and from it.
 
         Raises:
-            DeniedError: The gate refused.
+            DeniedError: The gate refused, or the policy does not allow that `user`.
             SandboxLostError: The guest died before the command started.
         """
-        return run(spawn(self._handle, command, cwd, env, pty))
+        return run(spawn(self._handle, command, cwd, env, pty, user))
 
     def processes(self) -> list[Process]:
         """List the spawned processes that still run, also after a fork, a restore or a load.
@@ -297,9 +304,10 @@ class Sandbox:
         stdin: str | bytes | None = None,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        user: str | None = None,
     ) -> Result:
         """The async form of `exec`. Cancelling it kills the command."""
-        return await arun(self._exec(command, cwd, env, stdin, timeout, on_output))
+        return await arun(self._exec(command, cwd, env, stdin, timeout, on_output, user))
 
     async def aspawn(
         self,
@@ -308,9 +316,10 @@ class Sandbox:
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
         pty: tuple[int, int] | None = None,
+        user: str | None = None,
     ) -> Process:
         """The async form of `spawn`."""
-        return await aspawn(self._handle, command, cwd, env, pty)
+        return await aspawn(self._handle, command, cwd, env, pty, user)
 
     async def aprocesses(self) -> list[Process]:
         """The async form of `processes`."""
@@ -432,9 +441,10 @@ class Sandbox:
         stdin: str | bytes | None,
         timeout: float | None,
         on_output: OnOutput | None,
+        user: str | None,
     ) -> Result:
         work = partial(exec_command, self._session, command, cwd=cwd, env=env, stdin=stdin)
-        work = partial(work, timeout=timeout, on_output=on_output)
+        work = partial(work, timeout=timeout, on_output=on_output, user=user)
         work = partial(work, provisions=self._handle.provisions)
         return await self._handle.change("the application's command", work)
 

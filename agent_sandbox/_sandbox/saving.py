@@ -77,6 +77,7 @@ def _manifest(session: Session, snapshot: Snapshot | None) -> Manifest:
         assert isinstance(backend, SnapshotBackend)
         memory.conditions = conditions_of(backend)
         memory.added_input_bytes = snapshot.added_input_bytes
+        memory.has_root = snapshot.template.resources.has_root
     return Manifest(
         sandbox=session.id,
         limits=limits_of(session.config.policy),

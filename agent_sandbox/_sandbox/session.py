@@ -94,7 +94,8 @@ class Session:
     @property
     def max_transfer_bytes(self) -> int:
         """More than any file that the guest can really hold."""
-        return max(self.config.policy.memory_mb * MIB, 1024 * MIB) + self.inputs.size
+        policy = self.config.policy
+        return max(policy.memory_mb, policy.disk_mb, 1024) * MIB + self.inputs.size
 
     def check_open(self) -> None:
         self.lifecycle.check_open()

@@ -12,6 +12,7 @@ from agent_sandbox._protocol.codec import decode_message, encode_message
 from agent_sandbox._supervisor.messages import (
     MAX_PACKET_BYTES,
     Acknowledged,
+    EnforceDiskLimit,
     EnforceKernelLimits,
     EnforceProcessLimits,
     Exit,
@@ -37,7 +38,9 @@ class SupervisedProcess:
         own_socket.setblocking(False)
         self._loop.add_reader(own_socket.fileno(), self._read)
 
-    async def enforce(self, limits: EnforceKernelLimits | EnforceProcessLimits) -> bool:
+    async def enforce(
+        self, limits: EnforceKernelLimits | EnforceProcessLimits | EnforceDiskLimit
+    ) -> bool:
         """Have the limits enforced from now on. Return False if the process has ended instead."""
         await self._request(limits)
         return not self.exited.done()

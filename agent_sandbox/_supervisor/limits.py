@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Literal
 
 from agent_sandbox._supervisor import procfs
+from agent_sandbox._supervisor.messages import EnforceKernelLimits
 
 SLOW_TICK_SECONDS = 0.1
 FAST_TICK_SECONDS = 0.01
@@ -21,6 +22,8 @@ _SECONDS_BETWEEN_WARNINGS = 0.3
 _MAX_EXCESS_SECONDS = 5.0
 _CPU_BURST_SECONDS = 0.25
 _CPU_SLACK = 0.25
+# One process of the guest takes up to this many processes and threads of the host.
+_TASKS_PER_PROCESS = 4
 
 MemoryAction = Literal["none", "warn", "kill"]
 
@@ -113,15 +116,14 @@ class CpuLimit:
 class KernelLimits:
     """The limits of a guest with a kernel in user space, which keeps its memory in one file."""
 
-    def __init__(
-        self, root_pid: int, memory_file: str, memory_mb: int, cpus: int, now: float
-    ) -> None:
-        self._kernel_pid, self._memory_fd = _find_kernel(root_pid, memory_file)
+    def __init__(self, root_pid: int, limits: EnforceKernelLimits, now: float) -> None:
+        self._kernel_pid, self._memory_fd = _find_kernel(root_pid, limits.memory_file)
+        self._max_processes = limits.max_processes
         self.essential_pids = [pid for pid in procfs.children(root_pid) if pid != self._kernel_pid]
         """The kernel's file server, without which the guest is broken."""
         self.is_busy = True
-        self._memory = MemoryLimit(memory_mb)
-        self._cpu = CpuLimit(root_pid, self._kernel_pid, cpus, now)
+        self._memory = MemoryLimit(limits.memory_mb)
+        self._cpu = CpuLimit(root_pid, self._kernel_pid, limits.cpus, now)
         self._kernel_cpu_seconds = 0.0
 
     def slow_tick(self, now: float) -> None:
@@ -139,6 +141,18 @@ class KernelLimits:
         used = os.fstat(self._memory_fd).st_blocks * 512
         # The kernel's own heap grows with the guest's files, pipes and sockets.
         return self._memory.check(now, used, procfs.private_bytes(self._kernel_pid))
+
+    def violation(self) -> str | None:
+        """Why the guest must end, if it must."""
+        if self._max_processes is None or not self.is_busy:
+            return None
+        family = procfs.family(self._kernel_pid)
+        if (
+            sum(len(procfs.threads(pid)) for pid in family)
+            > _TASKS_PER_PROCESS * self._max_processes
+        ):
+            return "it started too many processes"
+        return None
 
     def set_frozen(self, frozen: bool) -> None:
         self.is_busy = True

@@ -66,6 +66,15 @@ class EnforceKernelLimits(ProcessRequest):
     memory_file: str
     memory_mb: int
     cpus: int
+    max_processes: int | None
+    """None where the guest's kernel can be relied on for that."""
+
+
+class EnforceDiskLimit(ProcessRequest):
+    """The guest's disk is the sparse file at `path`."""
+
+    path: str
+    disk_mb: int
 
 
 class EnforceProcessLimits(ProcessRequest):
@@ -98,3 +107,5 @@ class Exit(ProcessEvent):
     log: str = ""
     """The end of what it printed."""
     out_of_memory: bool = False
+    reason: str | None = None
+    """Why it was killed, if that was for another limit than its memory."""

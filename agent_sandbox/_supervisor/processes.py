@@ -13,6 +13,7 @@ from functools import partial
 
 from agent_sandbox._protocol.codec import decode_message, encode_message
 from agent_sandbox._supervisor import linux, procfs
+from agent_sandbox._supervisor.disks import DiskLimit
 from agent_sandbox._supervisor.host_pipe import HostPipe
 from agent_sandbox._supervisor.limits import (
     FAST_TICK_SECONDS,
@@ -23,6 +24,7 @@ from agent_sandbox._supervisor.limits import (
 from agent_sandbox._supervisor.messages import (
     MAX_PACKET_BYTES,
     Acknowledged,
+    EnforceDiskLimit,
     EnforceKernelLimits,
     EnforceProcessLimits,
     Exit,
@@ -62,7 +64,9 @@ class _ProcessTree:
         self.log_fd = log_fd
         self.log = b""
         self.limits: KernelLimits | ProcessLimits | None = None
+        self.disk: DiskLimit | None = None
         self.exit_code: int | None = None
+        self.reason: str | None = None
         self.out_of_memory = False
         self.members = {pid}
         self.essential_pidfds: list[int] = []
@@ -71,6 +75,14 @@ class _ProcessTree:
     @property
     def is_running(self) -> bool:
         return self.exit_code is None
+
+    def slow_tick(self, now: float) -> None:
+        if self.limits is not None:
+            self.limits.slow_tick(now)
+        for limit in (self.limits, self.disk):
+            if isinstance(limit, KernelLimits | DiskLimit) and (reason := limit.violation()):
+                self.reason = reason
+                self.kill()
 
     def kill(self) -> None:
         if self.is_running:
@@ -162,7 +174,7 @@ class _Loop:
                 if tree.is_running:
                     os.kill(tree.pid, request.number)
                 _send(tree.host_socket, Acknowledged())
-            case EnforceKernelLimits() | EnforceProcessLimits():
+            case EnforceKernelLimits() | EnforceProcessLimits() | EnforceDiskLimit():
                 try:
                     self._enforce_limits(tree, request)
                 except OSError as error:
@@ -172,13 +184,18 @@ class _Loop:
                     _send(tree.host_socket, Acknowledged())
 
     def _enforce_limits(
-        self, tree: _ProcessTree, request: EnforceKernelLimits | EnforceProcessLimits
+        self,
+        tree: _ProcessTree,
+        request: EnforceKernelLimits | EnforceProcessLimits | EnforceDiskLimit,
     ) -> None:
         now = time.monotonic()
+        if isinstance(request, EnforceDiskLimit):
+            tree.disk = DiskLimit(request.path, request.disk_mb)
+            return
         if isinstance(request, EnforceProcessLimits):
             tree.limits = ProcessLimits(tree.pid, request.folders, request.memory_mb, now)
             return
-        limits = KernelLimits(tree.pid, request.memory_file, request.memory_mb, request.cpus, now)
+        limits = KernelLimits(tree.pid, request, now)
         tree.limits = limits
         for pid in limits.essential_pids:
             pidfd = linux.open_pidfd(pid)
@@ -221,10 +238,13 @@ class _Loop:
         for fd in (tree.log_fd, tree.host_socket.fileno(), *tree.essential_pidfds):
             with suppress(KeyError):
                 self._selector.unregister(fd)
-        if tree.limits is not None:
-            tree.limits.close()
+        for limit in (tree.limits, tree.disk):
+            if limit is not None:
+                limit.close()
         log = tree.log.decode(errors="replace")
-        event = Exit(exit_code=tree.exit_code, log=log, out_of_memory=tree.out_of_memory)
+        event = Exit(
+            exit_code=tree.exit_code, log=log, out_of_memory=tree.out_of_memory, reason=tree.reason
+        )
         _send(tree.host_socket, event)
         tree.host_socket.close()
         for fd in (tree.log_fd, *tree.essential_pidfds):
@@ -236,8 +256,8 @@ class _Loop:
         limited = [(tree, tree.limits) for tree in self._trees.values() if tree.limits]
         if now - self._last_slow_tick >= SLOW_TICK_SECONDS:
             self._last_slow_tick = now
-            for _, limits in limited:
-                limits.slow_tick(now)
+            for tree in self._trees.values():
+                tree.slow_tick(now)
         for tree, limits in limited:
             action = limits.fast_tick(now)
             if action == "warn":
@@ -245,7 +265,7 @@ class _Loop:
             elif action == "kill":
                 tree.out_of_memory = True
                 tree.kill()
-        if not limited:
+        if not limited and not any(tree.disk for tree in self._trees.values()):
             return None
         if any(limits.is_busy for _, limits in limited):
             return FAST_TICK_SECONDS
@@ -259,7 +279,7 @@ def _send(host_socket: socket.socket, event: ProcessEvent) -> None:
 
 
 def _raise_descriptor_limit() -> None:
-    """Each guest takes four descriptors, and the usual soft limit is 1,024."""
+    """Each guest takes six descriptors, and the usual soft limit is 1,024."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = min(hard_limit, _MAX_DESCRIPTORS)
     with suppress(ValueError):

@@ -16,7 +16,7 @@ from agent_sandbox._cache import cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
+from agent_sandbox._policy import Isolation, Policy, disk_in_memory_mb
 from agent_sandbox._supervisor.client import host_is_exiting
 from agent_sandbox._templates import probe_cache
 from agent_sandbox._templates.failures import BootFailed, cannot_start, with_retries
@@ -66,7 +66,7 @@ class TemplateKey:
     def _among(
         cls, names: tuple[str, ...], image: Image, policy: Policy, *, is_automatic: bool
     ) -> Self:
-        resources = Resources(policy.cpus, policy.memory_mb)
+        resources = Resources.of(policy)
         variables = list(probe_cache.COMMON_VARIABLES)
         warns = False
         for candidate in map(backend_named, names):
@@ -74,9 +74,9 @@ class TemplateKey:
             variables += candidate.variables
             if Capability.SNAPSHOTS not in candidate.capabilities:
                 # Every limit is then fixed at the start, so a warm guest suits fewer policies.
-                resources = replace(
-                    resources, disk_mb=effective_disk_mb(policy), max_processes=policy.max_processes
-                )
+                resources = replace(resources, max_processes=policy.max_processes)
+            if Capability.REAL_DISK not in candidate.capabilities:
+                resources = replace(resources, disk_mb=disk_in_memory_mb(policy))
         values = tuple(map(os.environ.get, variables))
         return cls(names, policy.min_isolation, needed_by(policy), image, resources, values, warns)
 
@@ -94,6 +94,15 @@ def candidates(backend: str) -> tuple[str, ...]:
             "or unset it."
         )
     return (chosen,)
+
+
+def has_real_disk(backend: str) -> bool:
+    choices = map(backend_named, candidates(backend))
+    return all(Capability.REAL_DISK in choice.capabilities for choice in choices)
+
+
+def disk_mb_on(backend: str, policy: Policy) -> int:
+    return policy.disk_mb if has_real_disk(backend) else disk_in_memory_mb(policy)
 
 
 _templates: dict[TemplateKey, asyncio.Task[Template]] = {}

@@ -4,7 +4,7 @@ A backend without snapshots has a template too, from which each guest starts afr
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from agent_sandbox._client.deadlines import (
 from agent_sandbox._client.guest import Guest, OnStream
 from agent_sandbox._errors import BackendUnavailableError, ImageError, SandboxLostError
 from agent_sandbox._images.image import Image
-from agent_sandbox._policy import Isolation, Policy, effective_disk_mb
+from agent_sandbox._policy import Isolation, Policy
 from agent_sandbox._protocol.messages import Ping, Preload, RunCode
 from agent_sandbox._templates.failures import START_FAILURES, explain_start_failure, with_retries
 
@@ -137,7 +137,7 @@ def _cached_snapshot(
         work = _boot_and_snapshot(launcher, resources, entry)
         asyncio.run_coroutine_threadsafe(work, loop).result()
 
-    contents = (launcher.preload, resources.cpus, resources.memory_mb)
+    contents = (launcher.preload, astuple(resources))
     return cached("snapshots", digest(backend.name, launcher.fingerprint, contents), boot)
 
 
@@ -168,7 +168,7 @@ async def _finish_booting(
         return
     memory_mb = guest.machine.resources.memory_mb
     policy = Policy(memory_mb=memory_mb, max_output_bytes=1000)
-    problem = await _preload(guest, modules, policy)
+    problem = await _preload(guest, modules)
     if not problem:
         problem = await run_trivial_calls(guest, policy, warm_up_calls)
     if problem:
@@ -178,9 +178,9 @@ async def _finish_booting(
         )
 
 
-async def _preload(guest: Guest, modules: tuple[str, ...], policy: Policy) -> str | None:
+async def _preload(guest: Guest, modules: tuple[str, ...]) -> str | None:
     """Returns what went wrong, if anything did."""
-    request = Preload(modules=list(modules), disk_mb=effective_disk_mb(policy))
+    request = Preload(modules=list(modules))
     try:
         reply = await guest.ask(request, seconds=PRELOAD_SECONDS)
     except SandboxLostError:

@@ -53,9 +53,6 @@ class Reporter:
         self._processes = processes
         self._outputs = ChangedOutputs()
 
-    def watch_new_mount(self) -> None:
-        self._outputs = ChangedOutputs()
-
     def ignore_existing_outputs(self) -> None:
         """Keep the next call from reporting the files that are in /outputs now."""
         self._outputs.take_changes()

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import pwd
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
@@ -95,6 +96,7 @@ def start(processes: Processes, command: Command, size: TerminalSize | None = No
                 stdio=streams.stdio,
                 is_interpreter=isinstance(command.args, str),
                 takes_terminal=size is not None,
+                user=pwd.getpwuid(0) if command.as_root else None,
             )
         except OSError:
             streams.started(None)

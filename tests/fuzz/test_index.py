@@ -10,9 +10,9 @@ import zipfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent_sandbox._gateway.index import reader
-from agent_sandbox._gateway.index.dependencies import Allowlist, requirements_in
-from agent_sandbox._gateway.index.pages import read_page, write_page
+from agent_sandbox._gateway.index.pip import reader
+from agent_sandbox._gateway.index.pip.dependencies import Allowlist, requirements_in
+from agent_sandbox._gateway.index.pip.pages import read_page, write_page
 from agent_sandbox._policy.packages import PackageSpec, parse_requirement
 from tests.fuzz.strategies import damaged, json_values, mostly, spelled
 from tests.images.samples import file, layer

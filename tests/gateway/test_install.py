@@ -12,9 +12,9 @@ import pytest
 
 from agent_sandbox import Policy, Sandbox
 from agent_sandbox._gateway.access import Unreachable
-from agent_sandbox._gateway.index.dependencies import Allowlist, requirements_in
-from agent_sandbox._gateway.index.pages import read_page
-from agent_sandbox._gateway.index.sources import Sources
+from agent_sandbox._gateway.index.pip.dependencies import Allowlist, requirements_in
+from agent_sandbox._gateway.index.pip.pages import read_page
+from agent_sandbox._gateway.index.pip.sources import Sources
 
 LOGIN = "Basic " + base64.b64encode(b"me:index-password").decode()
 PACKAGES = {
@@ -187,7 +187,7 @@ async def test_a_remote_index_cannot_name_a_file_of_the_host(index):
 
 
 async def test_a_page_past_its_bound_is_refused_in_words(index, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._gateway.index.sources._MAX_PAGE_BYTES", 10)
+    monkeypatch.setattr("agent_sandbox._gateway.index.pip.sources._MAX_PAGE_BYTES", 10)
     sources = Sources()
     with pytest.raises(Unreachable, match="page is over 10 bytes"):
         await sources.files_of("top")
@@ -257,3 +257,35 @@ async def test_two_indexes_on_one_host_each_get_their_own_login_and_no_log(pip_c
     logins = [base64.b64decode(seen.headers["Authorization"][6:]) for seen in server.requests]
     assert logins == [b"a:x", b"b:x"]
     assert "token-" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_venv_is_apart_from_the_image_and_takes_its_own_installs(make_sandbox, index):
+    script = """
+    set -e
+    python -m venv /tmp/v
+    . /tmp/v/bin/activate
+    pip install -q bottom
+    python -c 'import bottom, sys; print(bottom.__file__, [p for p in sys.path if "-packages" in p])'
+    """
+    result = make_sandbox(allow_install=["bottom"], timeout=800).exec(script)
+    file, folders = result.stdout.split(" ", 1)
+    assert file.startswith("/tmp/v/") and "/usr/" not in folders, result.text
+
+
+@pytest.mark.slow
+def test_uv_installs_with_no_false_note_of_a_block(coding, make_sandbox, index):
+    sandbox = make_sandbox(image=coding, allow_install=["top"], timeout=800)
+    result = sandbox.exec("uv venv -q && uv pip install top && .venv/bin/python -c 'import bottom'")
+    assert result.ok and result.notes == [], result.render()
+    assert "blocked the package stranger" in sandbox.exec("uv pip install stranger").render()
+
+
+def test_the_running_interpreter_imports_an_editable_install(sandbox):
+    assert sandbox.run_code("import json").ok
+    script = """
+    site=$(python -m site --user-site); mkdir -p $site src
+    echo 'NAME = 1' > src/edited.py; echo $PWD/src > $site/__editable__.edited.pth
+    """
+    assert sandbox.exec(script).ok
+    assert sandbox.run_code("import edited; edited.NAME").value == "1"

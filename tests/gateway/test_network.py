@@ -163,6 +163,21 @@ def test_an_allowed_name_with_an_inner_address_is_not_dialled(online, web, inter
     assert internet.dials == []
 
 
+def test_a_star_opens_public_hosts_and_no_private_one(make_sandbox, web, internet, monkeypatch):
+    inner = {"inner.example.com": ["10.0.0.1"], "named.example.com": ["10.0.0.2"], "no.test": []}
+    monkeypatch.setattr(internet, "names", internet.names | inner)
+    sandbox = make_sandbox(
+        network=["*", "named.example.com:5432"], private_hosts=["named.example.com"]
+    )
+    assert sandbox.run_code(CLIENT + "fetch('https://any.example.org/')").text == "200 hello"
+    assert sandbox.run_code("fetch('http://inner.example.com/')").text.startswith("403 ")
+    assert not sandbox.run_code("fetch('http://named.example.com/')").ok
+    # A proxy could resolve a name to anything.
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{web.http.port}")
+    assert sandbox.run_code("fetch('http://no.test/')").text.startswith("502 ")
+    assert internet.dials == [(PUBLIC, 443)]
+
+
 def test_an_allowed_name_does_not_lead_to_the_hosts_own_public_address(
     online, web, internet, serve
 ):

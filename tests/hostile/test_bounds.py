@@ -23,8 +23,8 @@ from agent_sandbox import (
 from agent_sandbox._checkpoints import trees
 from agent_sandbox._client import guest
 from agent_sandbox._gateway.access import Blocked
-from agent_sandbox._gateway.index.pages import Distribution
-from agent_sandbox._gateway.index.service import Index
+from agent_sandbox._gateway.index.pip.pages import Distribution
+from agent_sandbox._gateway.index.pip.service import Index
 from agent_sandbox._gateway.messages import serve
 from agent_sandbox._gateway.reports import Attempt, Reports
 from agent_sandbox._gateway.sniffing import sniff_stream

@@ -1,11 +1,14 @@
 import copy
 import pickle
+import re
 from ipaddress import ip_address
 
 import pytest
 from pydantic import SecretStr, ValidationError
 
 from agent_sandbox import InvalidArgumentError, Policy, Secret
+from agent_sandbox._gateway.access import Access, Blocked
+from agent_sandbox._policy import installs, network
 from agent_sandbox._policy.addresses import classify_address
 from agent_sandbox._policy.network import parse_rule
 
@@ -35,7 +38,7 @@ def test_an_entry_has_one_meaning_however_it_is_spelled(entry, meaning):
     ("entry", "named"),
     [
         ("https://example.com/", "Write 'example.com'"),
-        ("*", "subdomains"),
+        ("*a.com", "subdomains"),
         ("api.*.com", "subdomains"),
         ("example.com:70000", "port"),
         ("FETCH example.com", "method"),
@@ -173,3 +176,31 @@ def test_a_policy_without_secrets_survives_json_and_pickle():
     assert Policy.model_validate_json(policy.model_dump_json()) == policy
     assert pickle.loads(pickle.dumps(policy)) == policy
     assert "secrets" in Policy.model_json_schema()["properties"]
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "10.0.0.1", "::1", "169.254.169.254", "fd00::1"])
+def test_a_star_covers_no_private_address_even_if_a_guest_asks_for_it_by_itself(host):
+    access = Access(Policy(network=["*", "10.0.0.1:5432"]))
+    with pytest.raises(Blocked):
+        access.rules_for(host, 80)
+    assert access.rules_for("93.184.216.34", 443)
+
+
+def test_a_star_narrows_to_public_entries_and_takes_no_secret():
+    inner = ["a.example.com", "*.example.org", "10.0.0.1", "db.example.com:5432"]
+    assert network.intersection(["*"], inner) == ("a.example.com", "*.example.org")
+    with pytest.raises(ValueError, match="would give the value to anyone"):
+        Secret("a-long-value", hosts=["*"])
+
+
+def test_each_installers_entries_narrow_apart():
+    outer = ("*", "npm:@types/*", "npm:vite", "apt:*")
+    inner = ("requests", "npm:*", "npm:left-pad", "apt:jq")
+    assert installs.intersection(outer, inner) == ("requests", "npm:@types/*", "npm:vite", "apt:jq")
+    assert installs.intersection(("*",), ("npm:vite", "apt:*")) == ()
+
+
+@pytest.mark.parametrize("entry", ["npm:", "npm:vite@5", "apt:jq=1.6", "apt:-x", "cargo:serde"])
+def test_a_malformed_install_entry_is_named(entry):
+    with pytest.raises(ValueError, match=re.escape(repr(entry))):
+        Policy(allow_install=[entry])

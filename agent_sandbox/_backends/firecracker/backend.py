@@ -63,6 +63,8 @@ class Firecracker(SnapshotBackend):
         Capability.MOUNTS,
         Capability.ADDRESSES,
         Capability.SHARED_DISK,
+        Capability.REAL_DISK,
+        Capability.ROOT,
     )
     variables = ("AGENT_SANDBOX_FIRECRACKER", "AGENT_SANDBOX_KERNEL")
 

@@ -28,7 +28,7 @@ UPSTREAM = {
     }.items()
 }
 _VARIABLE = "AGENT_SANDBOX_KERNEL"
-_DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport")
+_DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "overlay")
 _SUFFIX_BY_MAGIC = {b"\x28\xb5": ".zst", b"\xfd\x37": ".xz", b"\x1f\x8b": ".gz"}
 
 
@@ -52,10 +52,13 @@ def find_kernel() -> Kernel:
         _VARIABLE,
         [],
         _adopt,
-        [lambda: Kernel(cached("kernels", digest("debian", init), _from_debian)), _from_upstream],
+        [
+            lambda: Kernel(cached("kernels", digest("debian", init, _DRIVERS), _from_debian)),
+            _from_upstream,
+        ],
         missing="no guest kernel can be fetched",
-        remedy=f"Set {_VARIABLE} to a `vmlinux` that has virtio block, virtio vsock and ext4 built "
-        "in.",
+        remedy=f"Set {_VARIABLE} to a `vmlinux` that has virtio block, virtio vsock, ext4 and "
+        "overlayfs built in.",
     )
 
 

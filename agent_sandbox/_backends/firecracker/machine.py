@@ -19,9 +19,10 @@ from agent_sandbox._backends.base import (
     Pausable,
     Resources,
     Snapshottable,
+    SupervisedLimits,
     SwapsVolumes,
 )
-from agent_sandbox._backends.firecracker import drives
+from agent_sandbox._backends.firecracker import disk, drives
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.binary import find_binaries
 from agent_sandbox._backends.firecracker.confinement import API_SOCKET, LISTENER, best_confinement
@@ -32,8 +33,10 @@ from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._provision.tools import ToolFailed
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
+from agent_sandbox._supervisor.messages import EnforceDiskLimit
 
 _VSOCK = "vsock"
+_DISK = "disk"
 _SNAPSHOT_FILES = ("state", "memory")
 # Each slot's name: that of its drive, and of its file in the jail and in a snapshot.
 _VOLUMES = ("inputs", "inputs_1", "inputs_2", "inputs_3")
@@ -69,7 +72,7 @@ class FirecrackerLauncher(Launcher):
         return FirecrackerMachine(self, resources)
 
 
-class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
+class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, SwapsVolumes):
     process: SupervisedProcess
     volume_slots = len(_VOLUMES)
     packs_volumes = True
@@ -79,6 +82,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         self._launcher = launcher
         # These lie outside the jail, where the VMM cannot swap them.
         self._volumes = {name: self.folder / f"volume-{name}" for name in _VOLUMES}
+        self._disk = self.folder / "private-disk"
         self._connection = self._cleanup.enter_context(ExitStack())
 
     async def start(self, snapshot: Path | None) -> ByteStream:
@@ -94,6 +98,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         self._listener.setblocking(False)
         self._jail.grant_write_access(self._root / LISTENER)
         self._link_files(snapshot)
+        await run_to_completion(in_thread(self._make_disk, snapshot))
 
         self.process = supervisor().spawn(
             self._jail.command(), self._root, without_network=self._jail.needs_empty_network
@@ -105,6 +110,14 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         else:
             await self._boot()
         return await self._accept_guest()
+
+    async def enforce_limits(self) -> None:
+        limit = EnforceDiskLimit(path=str(self._disk), disk_mb=self.resources.disk_mb)
+        if not await self.process.enforce(limit):
+            raise MachineFailed("it exited")
+
+    def disk_bytes(self) -> int:
+        return self._disk.stat().st_blocks * 512
 
     async def attach_inputs(self, folder: Path) -> Volume:
         return await self.attach_volume(folder, 0)
@@ -167,6 +180,17 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         for name, path in files.items():
             os.link(path, self._root / name)
 
+    def _make_disk(self, snapshot: Path | None) -> None:
+        if snapshot is None:
+            try:
+                disk.create(self._disk, self.resources.disk_mb)
+            except ToolFailed as error:
+                raise MachineFailed(str(error)) from None
+        else:
+            disk.restore(snapshot, self._disk, self.resources.disk_mb)
+        os.link(self._disk, self._root / _DISK)
+        self._jail.grant_write_access(self._disk)
+
     async def _accept_guest(self) -> ByteStream:
         """A snapshot resets the connection, and the guest dials again."""
         loop = asyncio.get_running_loop()
@@ -187,6 +211,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         for name, volume in self._volumes.items():
             if volume.exists():
                 os.link(volume, into / name)
+        disk.save(self._disk, self.resources.disk_mb, into)
 
     async def _wait_for_api(self, path: str) -> None:
         """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""
@@ -213,12 +238,15 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SwapsVolumes):
         call = self._api.call
         size = self.resources
         await call("PUT", "/machine-config", vcpu_count=size.cpus, mem_size_mib=size.memory_mb)
-        boot_source = {"kernel_image_path": "vmlinux", "boot_args": BOOT_ARGUMENTS}
+        arguments = f"{BOOT_ARGUMENTS} root" if size.has_root else BOOT_ARGUMENTS
+        boot_source = {"kernel_image_path": "vmlinux", "boot_args": arguments}
         if "initrd" in self._launcher.kernel.files:
             boot_source["initrd_path"] = "initrd"
         await call("PUT", "/boot-source", **boot_source)
         for drive, path in ({"root": "root"} | dict.fromkeys(_VOLUMES, "placeholder")).items():
             access = {"is_root_device": drive == "root", "is_read_only": True}
             await call("PUT", f"/drives/{drive}", drive_id=drive, path_on_host=path, **access)
+        writable = {"is_root_device": False, "is_read_only": False}
+        await call("PUT", f"/drives/{_DISK}", drive_id=_DISK, path_on_host=_DISK, **writable)
         await call("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)
         await call("PUT", "/actions", action_type="InstanceStart")

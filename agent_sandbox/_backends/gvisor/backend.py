@@ -1,5 +1,6 @@
 """Starts guests under `runsc`, with a socket pair as their standard input."""
 
+import errno
 import json
 import socket
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from agent_sandbox._backends import host, inputs_folder, namespaces
 from agent_sandbox._backends.base import (
+    MAX_PROCESSES_WITH_ROOT,
     Freezable,
     Launcher,
     Machine,
@@ -33,7 +35,7 @@ from agent_sandbox._policy import Isolation
 from agent_sandbox._protocol.byte_stream import SEND_BYTES, ByteStream, SocketStream
 from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._supervisor.client import SupervisedProcess, supervisor
-from agent_sandbox._supervisor.messages import EnforceKernelLimits
+from agent_sandbox._supervisor.messages import EnforceDiskLimit, EnforceKernelLimits
 from agent_sandbox._warnings import warn_once
 
 # The state folder is relative, because a socket's path may not be longer than 107 bytes.
@@ -53,11 +55,20 @@ _GUEST_ROOT_CAPABILITIES = [
     "CAP_SYS_PTRACE",
     "CAP_SYS_RESOURCE",
 ]
+# Installing a system's packages takes these too.
+_FULL_ROOT_CAPABILITIES = [
+    "CAP_AUDIT_WRITE",
+    "CAP_FSETID",
+    "CAP_MKNOD",
+    "CAP_SETFCAP",
+    "CAP_SETPCAP",
+]
 # With direct file access, runsc lets the guest's root truncate a file on a read-only bind mount.
 # As root we turn that access off, which also runs gVisor's kernel as `nobody`. An ordinary user has
 # only one user id to map, which rules that out, so the folder is made read-only on the host's side.
-_MOUNT_INPUTS_READ_ONLY = 'mount --bind -o ro inputs inputs && exec "$@"'
-_WITHOUT_ROOT = ("--map-root-user", "--mount", "sh", "-c", _MOUNT_INPUTS_READ_ONLY, "sh")
+_MOUNT_INPUTS_READ_ONLY = "mount --bind -o ro inputs inputs"
+# Without cgroups, runsc tells the guest that it has as much memory as this file says.
+_MOUNT_MEMORY_SIZE = "mount --bind meminfo /proc/meminfo"
 # Only the releases between these two days cannot make do with a masked /proc.
 _NEEDS_NEW_PROC = ("20240827", "20241101")
 # From this day on, it saves the guest's network as a whole.
@@ -72,11 +83,14 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
     def __init__(self, launcher: "GVisorLauncher", resources: Resources) -> None:
         super().__init__(resources)
         self._launcher = launcher
+        self._disk_folder = self.folder / "disk"
 
     async def start(self, snapshot: Path | None) -> ByteStream:
         inputs = inputs_folder.make(self.folder)
         if snapshot and (snapshot / "inputs").exists():
             await run_to_completion(in_thread(inputs_folder.mirror, snapshot / "inputs", inputs))
+        self._disk_folder.mkdir()
+        (self.folder / "meminfo").write_text(f"MemTotal: {self.resources.memory_mb * 1024} kB\n")
         (self.folder / "config.json").write_text(json.dumps(self._oci_config()))
         action = ("restore", f"--image-path={snapshot}") if snapshot else ("run",)
         ours, theirs = socket.socketpair()
@@ -86,7 +100,7 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         self._stream = SocketStream(self._cleanup.enter_context(ours))
         with theirs:
             self.process = supervisor().spawn(
-                self._launcher.command(*action, _CONTAINER),
+                self._launcher.command(*action, _CONTAINER, starts_guest=True),
                 self.folder,
                 stdin=theirs,
                 # A frozen guest would never see that its channel has closed.
@@ -97,11 +111,25 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
         return self._stream
 
     async def enforce_limits(self) -> None:
-        limits = EnforceKernelLimits(
-            memory_file="runsc-memory", memory_mb=self.resources.memory_mb, cpus=self.resources.cpus
+        size = self.resources
+        kernel = EnforceKernelLimits(
+            memory_file="runsc-memory",
+            memory_mb=size.memory_mb,
+            cpus=size.cpus,
+            max_processes=MAX_PROCESSES_WITH_ROOT if size.has_root else None,
         )
-        if not await self.process.enforce(limits):
-            raise MachineFailed("it exited")
+        disk = EnforceDiskLimit(path=str(self._disk_file()), disk_mb=size.disk_mb)
+        for limits in (kernel, disk):
+            if not await self.process.enforce(limits):
+                raise MachineFailed("it exited")
+
+    def disk_bytes(self) -> int:
+        return self._disk_file().stat().st_blocks * 512
+
+    def _disk_file(self) -> Path:
+        for file in self._disk_folder.glob(".gvisor.filestore.*"):
+            return file
+        raise FileNotFoundError(errno.ENOENT, "gVisor has no file for the guest's disk")
 
     async def attach_inputs(self, folder: Path) -> Volume:
         return await self.attach_volume(folder, 0)
@@ -158,16 +186,27 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
     def _oci_config(self) -> dict[str, object]:
         capability_sets = ("bounding", "effective", "permitted")
         kinds = ("pid", "network", "ipc", "uts", "mount")
+        has_root = self.resources.has_root
+        capabilities = _GUEST_ROOT_CAPABILITIES + (_FULL_ROOT_CAPABILITIES if has_root else [])
+        disk_options = ["rw", f"size={self.resources.disk_mb}m"]
+        # These make the bind mount a tmpfs whose pages are in a file of that folder, not in memory.
+        disk = {
+            "source": str(self._disk_folder),
+            "type": "tmpfs",
+            "share": "container",
+            "options": ",".join(disk_options),
+        }
         return {
             "ociVersion": "1.0.2",
+            "annotations": {f"dev.gvisor.spec.mount.disk.{name}": disk[name] for name in disk},
             "hostname": "sandbox",
             # Newer builds refuse to mount on a path that has a symbolic link in it.
             "root": {"path": str(self._launcher.rootfs.tree.resolve()), "readonly": True},
             "process": {
-                "args": [INIT, "stdio"],
+                "args": [INIT, "stdio", *(["root"] if has_root else [])],
                 "cwd": "/",
                 "user": {"uid": 0, "gid": 0},
-                "capabilities": dict.fromkeys(capability_sets, _GUEST_ROOT_CAPABILITIES),
+                "capabilities": dict.fromkeys(capability_sets, capabilities),
                 "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 16384, "hard": 16384}],
             },
             "mounts": [
@@ -177,6 +216,12 @@ class GVisorMachine(Machine, Snapshottable, Pausable, Freezable, SupervisedLimit
                     "type": "bind",
                     "source": str(self.folder / "inputs"),
                     "options": ["rbind", "ro", "nosuid"],
+                },
+                {
+                    "destination": "/workspace",
+                    "type": "bind",
+                    "source": str(self._disk_folder),
+                    "options": disk_options,
                 },
             ],
             "linux": {"namespaces": [{"type": kind} for kind in kinds]},
@@ -203,11 +248,30 @@ class GVisorLauncher(Launcher):
     def machine(self, resources: Resources) -> Machine:
         return GVisorMachine(self, resources)
 
-    def command(self, *arguments: str) -> list[str | Path]:
-        arguments = (*file_limit.flags(), *arguments)
+    def command(self, *arguments: str, starts_guest: bool = False) -> list[str | Path]:
+        runsc: list[str | Path] = [self.runsc.path, *_FLAGS, *file_limit.flags()]
+        unshare_options = ["--mount"]
+        mounts = []
         if self.as_root:
-            return [self.runsc.path, *_FLAGS, "--directfs=false", *arguments]
-        return [namespaces.unshare(), *_WITHOUT_ROOT, self.runsc.path, *_FLAGS, *arguments]
+            runsc.append("--directfs=false")
+        else:
+            unshare_options.append("--map-root-user")
+            mounts.append(_MOUNT_INPUTS_READ_ONLY)
+        if starts_guest and not _needs_new_proc(self.runsc):
+            mounts.append(_MOUNT_MEMORY_SIZE)
+        if not mounts:
+            return [*runsc, *arguments]
+        script = " && ".join([*mounts, 'exec "$@"'])
+        return [
+            namespaces.unshare(),
+            *unshare_options,
+            "sh",
+            "-c",
+            script,
+            "sh",
+            *runsc,
+            *arguments,
+        ]
 
 
 class GVisor(SnapshotBackend):
@@ -221,6 +285,8 @@ class GVisor(SnapshotBackend):
         Capability.MOUNTS,
         Capability.ADDRESSES,
         Capability.SHARED_DISK,
+        Capability.REAL_DISK,
+        Capability.ROOT,
     )
     variables = ("AGENT_SANDBOX_RUNSC",)
 
@@ -251,11 +317,14 @@ class GVisor(SnapshotBackend):
         return GVisorLauncher(_runsc_for_guests(), RootFS("", root, ()), host.is_real_root())
 
 
+def _needs_new_proc(runsc: Runsc) -> bool:
+    first_day, last_day = _NEEDS_NEW_PROC
+    return first_day < (runsc.date or "") < last_day
+
+
 def _runsc_for_guests() -> Runsc:
     runsc = find_runsc()
-    first_day, last_day = _NEEDS_NEW_PROC
-    needs_new_proc = first_day < (runsc.date or "") < last_day
-    if needs_new_proc and (problem := namespaces.masked_proc_problem()):
+    if _needs_new_proc(runsc) and (problem := namespaces.masked_proc_problem()):
         raise BackendUnavailableError(f"{problem} Or use gVisor {RELEASE}, which accepts that.")
     if fault := known_fault(runsc):
         warn_once(fault)

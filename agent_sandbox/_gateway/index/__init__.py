@@ -1,1 +1,1 @@
-"""A package index for the guest's pip. It mirrors the allowed packages of the host's indexes."""
+"""The package indexes that a guest sees: one for each installer, all served by the host."""

@@ -1,6 +1,10 @@
-"""Reaches the host's indexes with pip's proxy, certificates and trusted hosts."""
+"""Reaches the host's indexes with its installers' proxies, certificates and trusted hosts."""
 
+import logging
 import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
 
 import httpx
 from socksio import SOCKSError
@@ -10,9 +14,50 @@ from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._outbound.client import httpx_proxy, proxy_for_url
 from agent_sandbox._outbound.proxies import Proxy, UnusableProxy, parse_proxy
 
+RAW = {"Accept-Encoding": "identity"}
+_MAX_PAGE_BYTES = 64 * 1024 * 1024
+_TIMEOUT_SECONDS = 60
 
-def index_client(pip: dict[str, str], timeout: float) -> httpx.AsyncClient:
-    """This blocks, to read certificates."""
+# httpx logs each URL, and an index's may hold a token. This is set in the gateway's own tasks.
+_in_index_request = ContextVar("agent_sandbox.index", default=False)
+logging.getLogger("httpx").addFilter(lambda _: not _in_index_request.get())
+
+
+@asynccontextmanager
+async def get(
+    client: httpx.AsyncClient,
+    url: str,
+    headers: dict[str, str],
+    login_for: Callable[[httpx.URL], httpx.Auth | None],
+) -> AsyncIterator[httpx.Response]:
+    _in_index_request.set(True)
+    try:
+        target = httpx.URL(url)
+        login = login_for(target)
+        target = target.copy_with(userinfo=b"")
+        async with client.stream("GET", target, headers=headers, auth=login) as response:
+            yield response
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise Unreachable(f"the host's package index failed ({type(error).__name__})") from None
+
+
+def check_status(response: httpx.Response) -> None:
+    if response.status_code != 200:
+        raise Unreachable(f"the host's package index answered {response.status_code}")
+
+
+async def read_page_bytes(response: httpx.Response) -> bytes:
+    check_status(response)
+    content = bytearray()
+    async for data in response.aiter_bytes():
+        content += data
+        if len(content) > _MAX_PAGE_BYTES:
+            raise Unreachable(f"its index page is over {_MAX_PAGE_BYTES} bytes")
+    return bytes(content)
+
+
+def index_client(pip: dict[str, str]) -> httpx.AsyncClient:
+    """The settings go by pip's names for them. This blocks, to read certificates."""
     context = trust.verifying_context()
     if pip.get("cert") or pip.get("client-cert"):
         context = ssl.create_default_context(cafile=pip.get("cert") or None)
@@ -27,7 +72,7 @@ def index_client(pip: dict[str, str], timeout: float) -> httpx.AsyncClient:
         mounts={f"https://{host}": unverified for host in pip.get("trusted-host", "").split()},
         trust_env=False,
         follow_redirects=True,
-        timeout=timeout,
+        timeout=_TIMEOUT_SECONDS,
     )
 
 

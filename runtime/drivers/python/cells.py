@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..messages import Error, Result
-from . import magics, tracebacks
+from . import magics, tracebacks, user_site
 from .displays import Displays
 from .truncation import truncate
 
@@ -100,6 +100,7 @@ class Cells:
         self._main.__dict__.pop("__warningregistry__", None)  # Every cell has a line 1.
         if "import" in source:
             importlib.invalidate_caches()  # A module written a moment ago could be missed.
+            user_site.read_new_path_files()
         tree = _parse(source, name)
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr):

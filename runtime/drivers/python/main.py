@@ -91,7 +91,6 @@ class Driver:
 
     def _configure(self, request: messages.Configure) -> messages.Ready:
         self._cells.forget_warm_up()
-        os.chdir(os.environ["HOME"])  # A new mount may cover the folder that we started in.
         _update_environment(request.environment)
         if "HOME" in request.environment:
             user_site.follow_home()

@@ -1,12 +1,10 @@
 """The indexes that the host's pip uses. Their addresses and credentials stay on the host."""
 
-import logging
 import subprocess
 import sys
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import cache
 from netrc import NetrcParseError
 from os import environ
@@ -16,18 +14,18 @@ import httpx
 
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._gateway.access import Unreachable
-from agent_sandbox._gateway.index.pages import Distribution, belongs_to, read_page
-from agent_sandbox._gateway.index.transport import index_client
+from agent_sandbox._gateway.index.pip.pages import Distribution, belongs_to, read_page
+from agent_sandbox._gateway.index.transport import (
+    RAW,
+    check_status,
+    get,
+    index_client,
+    read_page_bytes,
+)
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._provision.pip_config import pip_settings
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.5"
-_MAX_PAGE_BYTES = 64 * 1024 * 1024
-_TIMEOUT_SECONDS = 60
-
-# httpx logs each URL, and an index's may hold a token. This is set in the gateway's own tasks.
-_in_index_request = ContextVar("agent_sandbox.index", default=False)
-logging.getLogger("httpx").addFilter(lambda _: not _in_index_request.get())
 
 
 class Sources:
@@ -47,7 +45,7 @@ class Sources:
         self._netrc: httpx.Auth | None = None
         with suppress(OSError, NetrcParseError):
             self._netrc = httpx.NetRCAuth(environ.get("NETRC"))
-        self._client = index_client(pip, _TIMEOUT_SECONDS)
+        self._client = index_client(pip)
 
     async def files_of(self, name: str) -> dict[str, Distribution]:
         """Return the package's files by name, from all sources. The earliest source wins.
@@ -77,8 +75,8 @@ class Sources:
             except OSError:
                 raise Unreachable("the host cannot read its file") from None
             return
-        async with self._get(file.url, {"Accept-Encoding": "identity"}) as response:
-            _check(response)
+        async with self._get(file.url, RAW) as response:
+            check_status(response)
             async for data in response.aiter_raw():
                 yield data
 
@@ -92,31 +90,19 @@ class Sources:
             async with self._get(url, {"Accept": _ACCEPT}) as response:
                 if response.status_code in (404, 410):
                     return []
-                _check(response)
-                content = bytearray()
-                async for data in response.aiter_bytes():
-                    content += data
-                    if len(content) > _MAX_PAGE_BYTES:
-                        raise Unreachable(f"its index page is over {_MAX_PAGE_BYTES} bytes")
+                content = await read_page_bytes(response)
             content_type = response.headers.get("content-type", "")
-            reading = in_thread(read_page, name, str(response.url), content_type, bytes(content))
+            reading = in_thread(read_page, name, str(response.url), content_type, content)
             files = await run_to_completion(reading)
         except (ValueError, OSError):
             raise Unreachable("the host's package index sent a page that cannot be read") from None
         # A remote page must not be able to link to the host's files.
         return [file for file in files if file.url.startswith(("http://", "https://"))]
 
-    @asynccontextmanager
-    async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[httpx.Response]:
-        _in_index_request.set(True)
-        try:
-            target = httpx.URL(url)
-            login = _login_in(target) or self._login_for(target)
-            target = target.copy_with(userinfo=b"")
-            async with self._client.stream("GET", target, headers=headers, auth=login) as response:
-                yield response
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise Unreachable(f"the host's package index failed ({type(error).__name__})") from None
+    def _get(
+        self, url: str, headers: dict[str, str]
+    ) -> AbstractAsyncContextManager[httpx.Response]:
+        return get(self._client, url, headers, lambda url: _login_in(url) or self._login_for(url))
 
     def _login_for(self, url: httpx.URL) -> httpx.Auth | None:
         """Return the login of the index with the same origin and the most similar path."""
@@ -136,11 +122,6 @@ class Sources:
             self._logins[url] = login
             return str(url.copy_with(userinfo=b""))
         return location
-
-
-def _check(response: httpx.Response) -> None:
-    if response.status_code != 200:
-        raise Unreachable(f"the host's package index answered {response.status_code}")
 
 
 def _login_in(url: httpx.URL) -> httpx.Auth | None:

@@ -1,0 +1,1 @@
+"""The index for pip and uv."""
