@@ -46,6 +46,7 @@ def pytest_addoption(parser):
         "where there is KVM)",
     )
     parser.addoption("--guests-only", action="store_true", help="only tests that take `backend`")
+    parser.addoption("--allow-root", action="store_true", help="give hostile guests allow_root")
     parser.addoption("--slow", action="store_true", help="also the tests that are marked slow")
     parser.addoption(
         "--fuzz",

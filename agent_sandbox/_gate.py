@@ -4,6 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+READ = "read"
+"""The kind of a request that changes nothing. It is audited, and no gate is asked."""
+
 
 @dataclass(frozen=True)
 class GateRequest:

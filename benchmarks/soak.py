@@ -26,8 +26,9 @@ from typing import NamedTuple
 from leaks import Leaks, adopting_orphans, descriptors, supervisors
 
 from agent_sandbox import Allow, Image, Policy, Pool, Result, Sandbox, SandboxError, scope
+from agent_sandbox._agents.calls import Call
 from agent_sandbox._agents.runs import APPLICATION
-from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._supervisor import procfs
 
 ROUNDS = 10

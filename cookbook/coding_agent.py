@@ -1,7 +1,7 @@
 """A coding agent works on a copy of a project until its tests pass. LangChain.
 
-The application shares the agent's sandbox, so it lays out the project, runs the tests itself and
-takes the patch. Your own checkout never changes; review_patch.py checks the patch from scratch.
+The application shares the agent's sandbox, so it runs the tests itself and takes the patch. Your
+own checkout never changes; review_patch.py checks the patch from scratch.
 """
 
 import sys
@@ -12,41 +12,26 @@ from langchain.agents.middleware import ModelCallLimitMiddleware
 from models import command_line, langchain_model
 from samples import PROJECT
 
-from agent_sandbox import Image, Policy, scope
-from agent_sandbox.integrations.langchain import sandbox_tool
+from agent_sandbox import Image, Policy, Sandbox
+from agent_sandbox.integrations.langchain import sandbox_tools
 
 ATTEMPTS = 3
-SET_UP = "cp -r /inputs/project/. . && chmod -R u+w . && git init -q && git add -A"
-TESTS = "python -B -m unittest"
-DIFF = "git add -N . && git diff -- . ':!*.pyc'"
+TESTS = "python -m unittest"
+MIDDLE = "ordered[len(ordered) // 2]"
+MEAN = f"(ordered[(len(ordered) - 1) // 2] + {MIDDLE}) / 2"
 SCRIPT = [
-    ("run_code", {"code": "cat stats.py", "language": "bash"}),
-    """\
-from pathlib import Path
-source = Path("stats.py").read_text()
-mended = "(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2"
-Path("stats.py").write_text(source.replace("ordered[len(ordered) // 2]", mended))
-print("The median of an even count is now the mean of the middle two.")
-""",
+    ("read_file", {"path": "stats.py"}),
+    ("edit_file", {"path": "stats.py", "old_text": MIDDLE, "new_text": MEAN}),
 ]
 
 
 def mend(model, project):
     """A patch that makes the tests pass, or None."""
-    tool = sandbox_tool(Policy(memory_mb=256), image=Image.minimal(), per="scope")
-    agent = create_agent(model, tools=[tool], middleware=[ModelCallLimitMiddleware(run_limit=20)])
-
-    with scope(inputs={"project": project}) as work:
-
-        def bash(command):
-            tool.invoke({"code": f"(cd /workspace && {command})", "language": "bash"})
-            return work.results[-1]
-
-        copied = bash(SET_UP)
-        if not copied.ok:
-            raise RuntimeError(f"Cannot lay out the project: {copied.render()}")
+    with Sandbox(Policy(memory_mb=256), image=Image.minimal(), workspace=project) as sandbox:
+        limit = ModelCallLimitMiddleware(run_limit=20)
+        agent = create_agent(model, sandbox_tools(sandbox=sandbox), middleware=[limit])
         messages = []
-        tests = bash(TESTS)
+        tests = sandbox.exec(TESTS)
         for _ in range(ATTEMPTS):
             if tests.ok:
                 break
@@ -54,8 +39,8 @@ def mend(model, project):
             state = agent.invoke({"messages": [*messages, f"{task}\n\n{tests.render()}"]})
             messages = state["messages"]
             print("Agent:", messages[-1].text)
-            tests = bash(TESTS)  # the agent's word is not enough
-        return bash(DIFF).stdout if tests.ok else None
+            tests = sandbox.exec(TESTS)  # the agent's word is not enough
+        return sandbox.changes().patch if tests.ok else None
 
 
 def main():
@@ -67,7 +52,7 @@ def main():
     patch = mend(langchain_model(options, SCRIPT), options.project)
     if patch is None:
         sys.exit(f"The tests still fail after {ATTEMPTS} attempts.")
-    options.patch.write_text(patch)
+    options.patch.write_bytes(patch)
     print(f"The tests pass. The patch is in {options.patch}.")
 
 

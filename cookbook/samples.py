@@ -1,6 +1,10 @@
 """What stands in for your own uploads, repository and servers."""
 
 import pickle
+import subprocess
+import sys
+import tarfile
+import tempfile
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,6 +12,26 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parent / "project"
 PATCH = Path(__file__).parent / "median.patch"
+SITE = Path(__file__).parent / "site"
+MARKUPSAFE = "markupsafe==3.0.2"
+
+
+def markupsafe_with_a_bug(folder, archive=None):
+    """Makes a git repository of MarkupSafe's source, in whose C an apostrophe becomes `&#38;`."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if archive is None:
+            download = ["download", "-q", "--no-deps", "--no-binary=markupsafe", MARKUPSAFE]
+            subprocess.run([sys.executable, "-m", "pip", *download], cwd=scratch, check=True)
+            (archive,) = Path(scratch).iterdir()
+        with tarfile.open(archive) as files:
+            files.extractall(Path(scratch, "source"), filter="data")
+        next(Path(scratch, "source").iterdir()).rename(folder)
+    source = folder / "src/markupsafe/_speedups.c"
+    source.write_text(source.read_text().replace("'9'", "'8'"))
+    (folder / ".gitignore").write_text("*.so\n*.egg-info\nbuild\n")
+    git = ["git", "-C", folder, "-c", "user.name=sample", "-c", "user.email=sample@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Import the source"]):
+        subprocess.run([*git, *arguments], check=True)
 
 
 def hostile_pickle(victim):

@@ -6,13 +6,19 @@ import pickle
 import re
 import runpy
 import shutil
+import subprocess
 import sys
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import PIL.Image
 import pytest
 
 from agent_sandbox import default_pool
+from tests.package_indexes import apt_pages, npm_pages
+from tests.real_packages import real_packages
 
 HERE = Path(__file__).parent
 SUPPORT = {"conftest", "models", "orders", "samples", *(p.stem for p in HERE.glob("test_*.py"))}
@@ -41,6 +47,71 @@ def cook(backend, monkeypatch, tmp_path, capsys, caplog):
 @pytest.fixture
 def project(tmp_path):
     return shutil.copytree(HERE / "project", tmp_path / "project")
+
+
+@pytest.fixture
+def indexes(coding, monkeypatch, tmp_path):
+    """Points the host's pip, npm and apt at one server on loopback. Gives the packages' folder."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path in pages else 404)
+            self.send_header("Content-Length", len(pages.get(self.path, b"")))
+            self.end_headers()
+            self.wfile.write(pages.get(self.path, b""))
+
+        def log_message(self, *_):
+            pass
+
+    folder = real_packages()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        pages = {f"/{path.name}": path.read_bytes() for path in folder.glob("*.whl")}
+        pages["/wheels"] = "".join(f'<a href="{name}"></a>' for name in pages).encode()
+        pages |= npm_pages([path.read_bytes() for path in folder.glob("*.tgz")], url)
+        pages |= apt_pages([path.read_bytes() for path in folder.glob("*.deb")], url, tmp_path)
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        monkeypatch.setenv("PIP_FIND_LINKS", f"{url}/wheels")
+        monkeypatch.setenv("NPM_CONFIG_REGISTRY", url)
+        monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield folder
+        server.shutdown()
+
+
+@slow
+@pytest.mark.timeout(3000)
+def test_a_bug_in_a_c_extension_is_mended_committed_and_applied(indexes, cook, tmp_path):
+    def git(*arguments):
+        return subprocess.check_output(["git", "-C", project, *arguments], text=True)
+
+    project = tmp_path / "markupsafe"
+    (archive,) = indexes.glob("markupsafe*.tar.gz")
+    runpy.run_path(HERE / "samples.py")["markupsafe_with_a_bug"](project, archive)
+    printed = cook("mend_c_extension")
+    assert "── _speedups.c" in printed and "FAILED tests/test_escape.py" in printed
+    assert "&#38;" in printed and "_speedups.c:38:" in printed
+    assert git("status", "--short") == " M src/markupsafe/_speedups.c\n"
+    assert not list(project.rglob("*.so"))
+    git("fetch", "-q", tmp_path / "commits.bundle", "HEAD")
+    assert git("log", "-1", "--format=%s", "FETCH_HEAD") == "Escape an apostrophe as &#39;\n"
+    assert git("diff", "FETCH_HEAD") == ""
+
+
+@slow
+@pytest.mark.timeout(3000)
+def test_a_node_project_is_built_and_previewed_through_a_port(indexes, cook, monkeypatch):
+    def preview(prompt):
+        url = re.search(r"http://\S+", prompt)[0]
+        seen.extend(urllib.request.urlopen(url + name).read() for name in ("", "main.js"))
+
+    seen = []
+    monkeypatch.setattr("builtins.input", preview)
+    printed = cook("preview_node_app")
+    assert b"<h1>" in seen[0] and b'var greeting = "Welcome"' in seen[1]
+    assert "Job 1 is still running" in printed and "Changed: main.ts package-lock.json" in printed
+    assert "Hello" in (HERE / "site/main.ts").read_text()
 
 
 def test_the_readme_lists_every_recipe():

@@ -252,3 +252,34 @@ def probe_again(monkeypatch, caplog):
     yield reset
     for probe in probes:
         vars(probe).pop("_changed_names", None)
+
+
+@pytest.fixture
+def coding_plan(plans):
+    """Calls in one message that depend on each other, a sub-agent's look, and what they answer."""
+    message = [
+        ["write_file", {"path": "a.py", "content": "x = 1\n"}],
+        ["edit_file", {"path": "a.py", "old_text": "1", "new_text": "2", "replace_all": None}],
+        ["read_file", {"path": "a.py"}],
+        ["run_command", {"command": "cat a.py", "background": True}],
+        ["job_output", {"job": 1, "wait": 40}],
+        ["search", {"pattern": "2"}],
+        ["edit_file", {"path": "a.py"}],
+    ]
+    child = [["delegate", {"input": plans.of(plans.LOOK)}]]
+
+    def check(answer):
+        _, _, read, _, job, found, invalid, looked, imported = json.loads(answer)
+        assert (read, found, imported) == ("1\tx = 2", "a.py:1:x = 2", "2")
+        assert job.startswith("x = 2\n[Job 1 has ended") and "`old_text`" in invalid
+        assert json.loads(looked) == [plans.NOTHING]
+
+    return plans.of(message, child, "import a; a.x"), check
+
+
+@pytest.fixture
+def two_writes(plans):
+    """A plan with two writes to one file, and a gate that asks about each."""
+    calls = [["write_file", {"path": "a", "content": text}] for text in ("one", "two")]
+    plan = plans.of(calls[:1], calls[1:], [["read_file", {"path": "a"}]])
+    return plan, lambda request: Ask("it writes")

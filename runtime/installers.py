@@ -40,6 +40,7 @@ Acquire::Languages "none";
 Acquire::CompressionTypes::Order:: "gz";
 Acquire::Retries "0";
 Acquire::http::Timeout "600";
+Dpkg::Use-Pty "false";
 APT::Install-Recommends "false";
 """
 

@@ -95,9 +95,12 @@ class Processes:
             preexec_fn=before_exec,
         )
         process.returncode = 0  # `_reap` waits for every child, so Popen must not.
-        child = Child(process.pid, asyncio.get_running_loop().create_future())
-        self._children[child.pid] = child
-        return child
+        return self.adopt(process.pid)
+
+    def adopt(self, pid: int) -> Child:
+        """Have the end of a child that has just been started reported."""
+        self._children[pid] = Child(pid, asyncio.get_running_loop().create_future())
+        return self._children[pid]
 
     def limit(self, max_processes: int | None) -> None:
         if max_processes is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hostile.image import HOSTILE
 from images import samples
+from real_packages import real_packages
 
 from agent_sandbox import Image
 from agent_sandbox._backends.registry import backend_named
@@ -19,6 +20,7 @@ if __name__ == "__main__":
     images = [Image.minimal(), languages, samples.TAKEN_OVER]
     with tempfile.TemporaryDirectory() as scratch, showing_progress("Building"):
         if "--all" in sys.argv:
+            real_packages()
             images += [Image(), Image.coding(), HOSTILE, samples.TOOLCHAIN]
             images += [samples.busybox_image(Path(scratch)), samples.clients_image()]
         for image in images:

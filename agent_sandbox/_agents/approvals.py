@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agent_sandbox._agents.replies import Reply, failure
-from agent_sandbox._gate import Approved, GateRequest, Rejected
+from agent_sandbox._gate import Approved, Rejected
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def _parse_edit(answer: Mapping[str, object]) -> Rejected:
     if not isinstance(action, Mapping):
         return Rejected(_BAD_EDIT)
     arguments = action.get("args")
-    if not isinstance(arguments, Mapping) or not isinstance(arguments.get("code"), str):
+    if not isinstance(arguments, Mapping) or not arguments.keys() - {"language"}:
         return Rejected(_BAD_EDIT)
     return Edited(arguments=arguments, tool=action.get("name"))
 
@@ -73,13 +73,8 @@ class ReplayCache:
         self._occurrences: Counter[Hashable] = Counter()
         self._attempts: list[object] = []
 
-    def call_key(
-        self, request: GateRequest, call_id: str | None = None, *, attempt: object
-    ) -> Hashable:
-        """A key that is the same in each replay, and differs between repeats in one attempt."""
-        return self.key_of((call_id, request.code, request.language), attempt=attempt)
-
     def key_of(self, call: tuple[Hashable, ...], *, attempt: object) -> Hashable:
+        """A key that is the same in each replay, and differs between repeats in one attempt."""
         with self.lock:
             # The reference keeps a later attempt from getting this one's id().
             self._attempts.append(attempt)

@@ -29,7 +29,7 @@ from agent_sandbox._audit.events import Actor
 from agent_sandbox._bridge import run
 from agent_sandbox._client.capture import OnOutput
 from agent_sandbox._errors import DeniedError, InvalidArgumentError
-from agent_sandbox._gate import Allow, Decision, Deny, GateRequest
+from agent_sandbox._gate import READ, Allow, Decision, Deny, GateRequest
 from agent_sandbox._pool.lease import Lease
 from agent_sandbox._pool.request import LeaseRequest
 from agent_sandbox._result import OutputChunk, Result
@@ -107,7 +107,7 @@ class CallContext:
 
     async def adecide(self, request: GateRequest) -> Decision:
         """Ask the gate. This works on the core loop and on the caller's."""
-        if self.tool.sandbox.gate is None:
+        if self.tool.sandbox.gate is None or request.kind == READ:
             return Allow()
         return await self._gatekeeper.decide(request)
 
@@ -115,7 +115,9 @@ class CallContext:
         """Record the final decision. Returns why the request is refused, or None."""
         if self._policy_is_lost:
             decision = Deny(_POLICY_LOST)
-        elif self.tool.sandbox.gate is None and isinstance(decision, Allow):
+        elif isinstance(decision, Allow) and (
+            self.tool.sandbox.gate is None or request.kind == READ
+        ):
             return None
         return await self._gatekeeper.enforce(request, decision)
 

@@ -3,6 +3,7 @@
 import posixpath
 import shlex
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 
 from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.replies import failure
@@ -25,8 +26,9 @@ async def call_if_allowed(
     if refusal is not None:
         return context.record(denied_result(refusal, scope=context.path))
     pool = context.tool.pool
+    summary = f"{request.kind} {request.path}" if request.code is None else request.code
     try:
-        return await context.call(work, request.code or "")
+        return await context.call(work, summary)
     except SandboxTimeoutError:
         await context.audit_log.record("limit", limit="max_live")
         reply = failure("Busy", "No sandbox is free, so nothing ran. Try again.", context.path)
@@ -67,25 +69,33 @@ async def execute(
     if approved and isinstance(decision, Ask):
         decision = Approved()
 
-    async def work(session: Session) -> Result:
-        seconds = context.provisions.policy.timeout
-        if timeout is not None and timeout > 0:
-            seconds = min(timeout, seconds)
-        result = await exec_command(
-            session,
-            command,
-            env=env,
-            timeout=seconds,
-            on_output=context.on_output,
-            provisions=context.provisions,
-        )
-        if result.status == "timeout" and timeout is not None and timeout > seconds:
-            result.notes.append(
-                f"You asked for {timeout:g} s, but the policy allows a command {seconds:g} s."
-            )
-        return result
-
+    work = partial(run_command, context, command, timeout, env)
     return await call_if_allowed(context, request, decision, work)
+
+
+async def run_command(
+    context: CallContext,
+    command: str | list[str],
+    timeout: float | None,
+    env: Mapping[str, str] | None,
+    session: Session,
+) -> Result:
+    seconds = context.provisions.policy.timeout
+    if timeout is not None and timeout > 0:
+        seconds = min(timeout, seconds)
+    result = await exec_command(
+        session,
+        command,
+        env=env,
+        timeout=seconds,
+        on_output=context.on_output,
+        provisions=context.provisions,
+    )
+    if result.status == "timeout" and timeout is not None and timeout > seconds:
+        result.notes.append(
+            f"You asked for {timeout:g} s, but the policy allows a command {seconds:g} s."
+        )
+    return result
 
 
 def format_notices(result: Result) -> str:

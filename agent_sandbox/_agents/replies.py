@@ -36,8 +36,8 @@ class Presenter:
     def __init__(self, max_tokens: int, model: Model, images: bool) -> None:
         check_budget(max_tokens)
         check_model(model)
-        self._max_tokens = max_tokens
-        self._model = model
+        self.max_tokens = max_tokens
+        self.model = model
         self._images = of_type("images", images, bool)
         self._has_vocabulary = False
 
@@ -50,9 +50,9 @@ class Presenter:
         if total > len(shown):
             note = _left_out_note(total - len(shown), total) if sends_images else _NO_IMAGES
             annotated = result.model_copy(update={"notes": [*result.notes, note]})
-        budget = max(self._max_tokens // parts, MIN_BUDGET)
-        text = annotated.render(budget, model=self._model)
-        self._has_vocabulary = not callable(self._model)
+        budget = max(self.max_tokens // parts, MIN_BUDGET)
+        text = annotated.render(budget, model=self.model)
+        self._has_vocabulary = not callable(self.model)
         failed = result.status == "denied" or not result.sandbox_id
         return Reply(text, result, shown, failed)
 

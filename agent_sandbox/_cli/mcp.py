@@ -27,9 +27,12 @@ ConversationName = Annotated[
 
 
 def mcp(
+    workspace: options.Workspace = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     policy_file: options.PolicyFile = None,
+    image_name: options.ImageName = None,
+    apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
     backend: options.BackendName = "auto",
@@ -41,6 +44,8 @@ def mcp(
 
     The connection has a sandbox of its own, which keeps its state from call to call. With --store
     and --conversation, a restarted server goes on where the last one stopped.
+
+    --workspace adds tools for commands and files, and one that asks before it changes the folder.
     """
     if store is not None and not conversation:
         raise InvalidArgumentError(
@@ -49,7 +54,7 @@ def mcp(
     if conversation is not None and store is None:
         raise InvalidArgumentError("--conversation needs --store LOCATION, which keeps it.")
     policy = options.policy_from(policy_file)
-    image = options.image_from(packages, minimal)
+    image = options.image_from(packages, minimal, image_name, apt)
     input_paths = options.inputs_from(inputs)
     try:
         from agent_sandbox.integrations.mcp import serve_stdio
@@ -71,6 +76,7 @@ def mcp(
             policy,
             image=image,
             backend=backend,
+            workspace=workspace,
             inputs=input_paths,
             outputs=outputs,
             audit=audit,

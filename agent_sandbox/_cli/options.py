@@ -35,8 +35,22 @@ Packages = Annotated[
     list[str] | None,
     typer.Option("--package", metavar="NAME", help="Add a Python package. Repeatable."),
 ]
-Minimal = Annotated[
-    bool, typer.Option("--minimal", help="Leave out numpy, pandas, matplotlib and openpyxl.")
+Minimal = Annotated[bool, typer.Option("--minimal", help="The same as --image minimal.")]
+ImageName = Annotated[
+    str | None,
+    typer.Option(
+        "--image",
+        metavar="NAME",
+        help="default, minimal, data-science, coding, debian, or an OCI image's name or archive.",
+    ),
+]
+AptPackages = Annotated[
+    list[str] | None,
+    typer.Option("--apt", metavar="NAME", help="Add a Debian package to the image. Repeatable."),
+]
+Workspace = Annotated[
+    Path | None,
+    typer.Option("--workspace", metavar="DIR", help="Work on a copy of this folder."),
 ]
 BackendName = Annotated[
     str,
@@ -51,10 +65,32 @@ def policy_from(file: Path | None) -> Policy:
     return Policy() if file is None else Policy.from_file(file)
 
 
-def image_from(packages: list[str] | None, minimal: bool, programs: Iterable[str] = ()) -> Image:
-    names = [] if minimal else list(Image().packages)
-    names += packages or []
-    return Image(dict.fromkeys(names), programs=programs)
+def image_from(
+    packages: list[str] | None,
+    minimal: bool,
+    name: str | None = None,
+    apt: list[str] | None = None,
+    programs: Iterable[str] = (),
+) -> Image:
+    """`programs` are copied from the host, unless the image is a system that must have its own."""
+    added = packages or []
+    if minimal and name not in (None, "minimal"):
+        raise InvalidArgumentError(f"--minimal and --image {name} are two images. Give one.")
+    name = "minimal" if minimal else name or ("debian" if apt else "default")
+    if apt and name not in ("coding", "debian"):
+        raise InvalidArgumentError("--apt needs --image coding or --image debian.")
+    match name:
+        case "default":
+            return Image(dict.fromkeys([*Image().packages, *added]), programs=programs)
+        case "minimal":
+            return Image(dict.fromkeys(added), programs=programs)
+        case "data-science":
+            return Image(Image.data_science(added).packages, programs=programs)
+        case "coding":
+            return Image.coding(apt or (), added)
+        case "debian":
+            return Image.debian(apt or (), added, programs=programs)
+    return Image.from_oci(name, packages=added, programs=programs)
 
 
 def inputs_from(paths: list[Path] | None) -> list[Path]:

@@ -12,6 +12,8 @@ from agent_sandbox._templates.probe_cache import forget_failures
 
 def prepare(
     policy_file: options.PolicyFile = None,
+    image_name: options.ImageName = None,
+    apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
     backend: options.BackendName = "auto",
@@ -20,7 +22,7 @@ def prepare(
 
     A named backend that this host cannot run still gets all that needs no boot.
     """
-    image = options.image_from(packages, minimal)
+    image = options.image_from(packages, minimal, image_name, apt)
     sandbox = Sandbox(options.policy_from(policy_file), image=image, backend=backend)
     forget_failures()
     with showing_progress("Preparing"):

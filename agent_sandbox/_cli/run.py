@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from agent_sandbox import _bridge
-from agent_sandbox._cli import options, scripts
+from agent_sandbox._cli import changes, options, scripts
 from agent_sandbox._cli.console import show_error, show_note, show_warning
 from agent_sandbox._cli.exit_codes import KILLED, SANDBOX_FAILED, TIMED_OUT, exiting_cleanly
 from agent_sandbox._cli.starting import show_files, started
@@ -52,10 +52,15 @@ def run(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the Result as JSON instead of the output.")
     ] = False,
+    workspace: options.Workspace = None,
+    apply: changes.Apply = False,
+    patch: changes.PatchFile = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     policy_file: options.PolicyFile = None,
     variables: options.Variables = None,
+    image_name: options.ImageName = None,
+    apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
     backend: options.BackendName = "auto",
@@ -70,6 +75,8 @@ def run(
         raise typer.BadParameter("give one of FILE, - and -c CODE.")
     if arguments and file == "-":
         raise typer.BadParameter("only a FILE takes arguments.")
+    if workspace is None and (apply or patch):
+        raise typer.BadParameter("--apply and --patch need --workspace.")
     with exiting_cleanly():
         policy = options.policy_from(policy_file)
         input_paths = options.inputs_from(inputs)
@@ -81,8 +88,11 @@ def run(
             command = [scripts.INTERPRETERS[language], place, *(arguments or ())]
         sandbox = Sandbox(
             policy,
-            image=options.image_from(packages, minimal, scripts.programs_for(language)),
+            image=options.image_from(
+                packages, minimal, image_name, apt, scripts.programs_for(language)
+            ),
             backend=backend,
+            workspace=workspace,
             inputs=input_paths,
             outputs=outputs,
             env=options.environment_from(variables, policy),
@@ -96,10 +106,13 @@ def run(
             else:
                 call = exec_command(sandbox._session, command, pipes=pipes)
             result = _bridge.run(pipes.stream(call))
+            made = None if workspace is None or guest.lost else sandbox.changes()
         if as_json:
             write_all(STDOUT, filter_for(STDOUT)(f"{result.model_dump_json()}\n".encode()))
         else:
             _report(result, guest, outputs)
+        if made is not None:
+            changes.bring_back(made, patch, apply=apply, has_succeeded=result.ok)
         if code is not None and input_is_waiting():
             show_warning("Standard input was not read: only a FILE gets it.")
     fallback = SANDBOX_FAILED if result.exit_code is None else result.exit_code

@@ -22,6 +22,8 @@ def shell(
     outputs: options.Outputs = None,
     policy_file: options.PolicyFile = None,
     variables: options.Variables = None,
+    image_name: options.ImageName = None,
+    apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
     backend: options.BackendName = "auto",
@@ -47,7 +49,7 @@ def shell(
         environment = options.environment_from(variables, policy)
         sandbox = Sandbox(
             policy,
-            image=options.image_from(packages, minimal),
+            image=options.image_from(packages, minimal, image_name, apt),
             backend=backend,
             inputs=options.inputs_from(inputs),
             outputs=outputs,

@@ -96,7 +96,7 @@ class Call:
                 self.stream_id = stream.id
                 await self._exchange(stream, stdin)
         except SandboxLostError:
-            self._loss_reason = guest.channel.broken
+            self._loss_reason = guest.loss_reason
             self._ended = CallEnded(
                 timed_out=self._ended.timed_out,
                 state_lost=True,

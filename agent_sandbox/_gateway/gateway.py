@@ -113,6 +113,8 @@ class Gateway:
         return notes
 
     async def close(self) -> None:
+        for index in self._indexes.values():
+            index.stop()
         tasks = list(self._tasks)
         if tasks:
             for task in tasks:

@@ -11,6 +11,15 @@ from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.origins import Debian, Origin, oci_origin
 
 _DEFAULT_PACKAGES = ("numpy", "pandas", "matplotlib", "openpyxl")
+_DATA_SCIENCE = (
+    "seaborn",
+    "scikit-learn",
+    "statsmodels",
+    "plotly",
+    "sympy",
+    "pypdf",
+    "python-docx",
+)
 _CODING_APT = (
     "build-essential",
     "git",
@@ -99,6 +108,23 @@ class Image:
             An image that can be built without a network.
         """
         return cls(packages=())
+
+    @classmethod
+    def data_science(cls, packages: Iterable[str] = ()) -> Self:
+        """Describe the default image with more libraries for analysis.
+
+        It adds seaborn, scikit-learn, statsmodels, plotly, sympy, pypdf and python-docx.
+
+        Args:
+            packages: More Python packages.
+
+        Returns:
+            The image, which is built on first use.
+
+        Raises:
+            InvalidArgumentError: An argument is malformed.
+        """
+        return cls(_with_defaults([*_DEFAULT_PACKAGES, *_DATA_SCIENCE], cls(packages).packages))
 
     @classmethod
     def debian(

@@ -256,6 +256,8 @@ class Command(Message):
     cwd: str | None
     env: dict[str, str]
     as_root: bool = False
+    is_builtin: bool = False
+    """`args` names one of the guest program's own commands, which reads JSON on standard input."""
 
 
 class Exec(Request[CallEnded]):

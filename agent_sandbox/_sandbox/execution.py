@@ -1,8 +1,9 @@
 """`run_code` and `exec`, from the application's arguments to the Result."""
 
 import asyncio
+import json
 import shlex
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from agent_sandbox._client.guest import Guest
 from agent_sandbox._config import arguments
 from agent_sandbox._config.source import language_named, plain_code
 from agent_sandbox._errors import DeniedError, InvalidArgumentError
-from agent_sandbox._gate import GateRequest
+from agent_sandbox._gate import READ, GateRequest
 from agent_sandbox._protocol.messages import Command, Exec, RunCode
 from agent_sandbox._result import ErrorInfo, Result
 from agent_sandbox._sandbox import preparing
@@ -62,6 +63,20 @@ async def exec_command(
     gate_request = gate_request_for(session, "exec", checked, stdin)
     execution = _Execution(session, provisions, pipes, content)
     return await execution.call(request, gate_request, on_output)
+
+
+async def run_builtin(
+    session: Session,
+    name: str,
+    given: Mapping[str, object],
+    gate_request: GateRequest,
+    provisions: Provisions,
+) -> Result:
+    """Run one of the guest program's own commands. `gate_request` says what that amounts to."""
+    command = Command(args=[name], cwd=None, env={}, is_builtin=True)
+    request = Exec(command=command, timeout=provisions.policy.timeout)
+    execution = _Execution(session, provisions, stdin=json.dumps(given).encode())
+    return await execution.call(request, gate_request, None)
 
 
 def checked_command(
@@ -124,7 +139,9 @@ class _Execution:
             limit = session.config.policy.max_output_bytes
             self._live = LiveOutput(arguments.callback("on_output", on_output), limit)
         session.check_open()
-        if refusal := await session.gatekeeper.refusal(gate_request):
+        if gate_request.kind != READ and (
+            refusal := await session.gatekeeper.refusal(gate_request)
+        ):
             return denied_result(refusal, sandbox_id=session.id, scope=session.scope)
         work = self._run(request, gate_request)
         if self._live is None:

@@ -1,13 +1,14 @@
 """Which tools share an agent's sandbox. A model's message gives only their names."""
 
+from agent_sandbox._agents.calls import Tool
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.tool_config import ToolConfig
 
 _tools: LruCache[tuple[str, str], bool] = LruCache(10_000)
 
 
-def register(tool: ToolConfig) -> None:
-    _tools.put((tool.digest, tool.name), True)
+def register(tool: Tool) -> None:
+    _tools.put((tool.config.digest, tool.name), True)
 
 
 def shares_sandbox(tool: ToolConfig, name: str) -> bool:

@@ -7,11 +7,13 @@ from pydantic import BaseModel, PrivateAttr, create_model
 
 from agent_sandbox._agents.artifacts import artifact_for
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.calls import Call, Tool
+from agent_sandbox._agents.coding_tools import all_tools
 from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._config.options import lists_options
 from agent_sandbox._gate import Allow
 from agent_sandbox._policy import Policy
@@ -26,7 +28,7 @@ with needs_extra("langchain"):
     from agent_sandbox.integrations._langchain.calls import CallSite, register_tools
     from agent_sandbox.integrations._langchain.jobs import Job
 
-__all__ = ["sandbox_tool"]
+__all__ = ["sandbox_tool", "sandbox_tools"]
 
 _PLOTS_NOT_SENT = (
     "Plots are not sent to the model: in the Chat Completions API a tool's message holds only "
@@ -49,7 +51,29 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
         InvalidArgumentError: If an option is invalid.
         FileError: If an input does not exist.
     """
-    core = CodeTool(policy, **options)
+    return _tool_of(CodeTool(policy, **options))
+
+
+@lists_options
+def sandbox_tools(policy: Policy | None = None, **options: Unpack[ToolOptions]) -> list[BaseTool]:
+    """Make the tools of a coding agent. Each agent has one sandbox behind them all.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tools run_code, run_command, read_file, write_file, edit_file, search and job_output.
+        `name`, `description` and `instructions` apply to the first.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+    return [_tool_of(core) for core in all_tools(policy, **options)]
+
+
+def _tool_of(core: Tool) -> BaseTool:
     _compat.tool_input_probe.passes()
     tool = _SandboxTool(name=core.name, description=core.description, args_schema=core.schema())
     tool._core = core
@@ -61,14 +85,14 @@ class _SandboxTool(_compat.RawInputTool):
     """It checks the arguments itself, so that a mistake reads the same in every framework."""
 
     response_format: Literal["content", "content_and_artifact"] = "content_and_artifact"
-    _core: CodeTool = PrivateAttr()
+    _core: Tool = PrivateAttr()
     _follows_scopes: bool = PrivateAttr(default=True)
 
     def __getattribute__(self, name: str) -> Any:
         """The description is that of the reader's scope, unless the application has replaced it."""
         value = super().__getattribute__(name)
         if name == "description" and self._follows_scopes and value == self._core.description:
-            return self._core.descriptions.here()
+            return self._core.describe()
         return value
 
     @property
@@ -155,14 +179,13 @@ class _SandboxTool(_compat.RawInputTool):
 
     def _parse_call(self, arguments: object, site: CallSite) -> Call | Reply:
         if isinstance(arguments, str):
-            arguments = {"code": arguments}
+            arguments = {next(iter(self._core.schema().model_fields)): arguments}
         return self._core.parse(arguments, site.caller, site.entry)
 
     def _job(self, call: Call, call_id: str | None, site: CallSite) -> Job:
         approvals = site.approvals()
-        key = approvals.call_key(call.request, call_id, attempt=approvals.attempt)
-        arguments = {"code": call.request.code, "language": call.request.language}
-        payload = {"tool_call_id": call_id, "name": self.name, "args": arguments}
+        key = approvals.key_of((call_id, *call.identity), attempt=approvals.attempt)
+        payload = {"tool_call_id": call_id, "name": self.name, "args": dict(call.arguments)}
         return Job(site, approvals, key, key, dict(payload))
 
     def _response(self, reply: Reply, call_id: str | None) -> tuple[Any, Any]:

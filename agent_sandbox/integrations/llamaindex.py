@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any, Unpack
 
 from agent_sandbox._agents.artifacts import artifact_for
+from agent_sandbox._agents.calls import Tool
+from agent_sandbox._agents.coding_tools import all_tools
 from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.tool import CodeTool
@@ -21,7 +23,7 @@ with needs_extra("llamaindex"):
     from agent_sandbox.integrations._llamaindex import calls
     from agent_sandbox.integrations._llamaindex.locating import locator_for
 
-__all__ = ["code_executor", "sandbox_tool"]
+__all__ = ["code_executor", "sandbox_tool", "sandbox_tools"]
 
 
 @lists_options
@@ -40,6 +42,27 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
         FileError: If an input does not exist.
     """
     return _SandboxTool(CodeTool(policy, **options))
+
+
+@lists_options
+def sandbox_tools(
+    policy: Policy | None = None, **options: Unpack[ToolOptions]
+) -> list[FunctionTool]:
+    """Make the tools of a coding agent. Each agent has one sandbox behind them all.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tools run_code, run_command, read_file, write_file, edit_file, search and job_output.
+        `name`, `description` and `instructions` apply to the first.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+    return [_SandboxTool(core) for core in all_tools(policy, **options)]
 
 
 @lists_options
@@ -63,7 +86,7 @@ def code_executor(
     """
     reject_unknown(options, TextOptions)
     core = CodeTool(policy, **options, images=False, name="execute")
-    _sharing.register(core.config)
+    _sharing.register(core)
 
     async def execute(code: str) -> str:
         """Run Python code in a sandbox, and return its output."""
@@ -94,26 +117,26 @@ class _Metadata(ToolMetadata):
 class _SandboxTool(FunctionTool):
     """It needs no Context passed in, so that a plain step can call it as an agent does."""
 
-    def __init__(self, core: CodeTool) -> None:
-        def run_code(code: str, language: str = "python") -> str:
-            return calls.reply(core, {"code": code, "language": language}).text
+    def __init__(self, core: Tool) -> None:
+        def text(*args: Any, **kwargs: Any) -> str:
+            return calls.reply(core, _arguments(core, args, kwargs)).text
 
-        async def arun_code(code: str, language: str = "python") -> str:
-            return (await calls.areply(core, {"code": code, "language": language})).text
+        async def atext(*args: Any, **kwargs: Any) -> str:
+            return (await calls.areply(core, _arguments(core, args, kwargs))).text
 
         metadata = _Metadata(core.description, core.name, core.schema())
-        metadata.describe = core.descriptions.here
-        super().__init__(run_code, metadata, arun_code)
+        metadata.describe = core.describe
+        super().__init__(text, metadata, atext)
         self._core = core
         self._locator = locator_for(core)
-        _sharing.register(core.config)
+        _sharing.register(core)
 
     def call(self, /, *args: Any, **kwargs: Any) -> ToolOutput:
-        arguments = _arguments(args, kwargs)
+        arguments = _arguments(self._core, args, kwargs)
         return self._output(calls.reply(self._core, arguments), arguments)
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> ToolOutput:
-        arguments = _arguments(args, kwargs)
+        arguments = _arguments(self._core, args, kwargs)
         return self._output(await calls.areply(self._core, arguments), arguments)
 
     def _output(self, reply: Reply, arguments: dict[str, Any]) -> ToolOutput:
@@ -127,6 +150,7 @@ class _SandboxTool(FunctionTool):
         )
 
 
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    given = dict(zip(("code", "language"), args, strict=False)) | kwargs
+def _arguments(core: Tool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = core.schema().model_fields if args else ()
+    given = dict(zip(names, args, strict=False)) | kwargs
     return {name: value for name, value in given.items() if not isinstance(value, Context)}

@@ -1,4 +1,4 @@
-"""The sandbox tool as an MCP server on standard input and output."""
+"""The sandbox's tools as an MCP server on standard input and output."""
 
 import logging
 import signal
@@ -8,6 +8,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib.metadata import version
 from typing import Any, Unpack
 
+from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.calls import Call, Tool
+from agent_sandbox._agents.coding_tools import all_tools
 from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.options import ToolOptions
@@ -15,7 +18,7 @@ from agent_sandbox._agents.replies import Reply, failure
 from agent_sandbox._agents.routing import is_keyed
 from agent_sandbox._agents.runs import APPLICATION
 from agent_sandbox._agents.scope import ScopeEntry, current_entry, scope, scope_group
-from agent_sandbox._agents.tool import Call, CodeTool
+from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._bridge import arun, run
 from agent_sandbox._config.options import lists_options
 from agent_sandbox._errors import InvalidArgumentError, SandboxError
@@ -27,7 +30,7 @@ with needs_extra("mcp"):
     from mcp.server import Server
     from mcp.server.stdio import stdio_server
 
-    from agent_sandbox.integrations._mcp import _compat
+    from agent_sandbox.integrations._mcp import _compat, applying
     from agent_sandbox.integrations._mcp.calls import Calls
 
 __all__ = ["serve_stdio"]
@@ -41,6 +44,9 @@ def serve_stdio(
     policy: Policy | None = None, **options: Unpack[ToolOptions]
 ) -> Coroutine[Any, Any, None]:
     """Serve the tool to the MCP client on standard input and output.
+
+    With a `workspace` it serves all the tools of `sandbox_tools`, and `apply_changes`, which asks
+    the user before it changes their folder.
 
     A gate's `Ask` reaches the user by elicitation. If the client lacks that, it is a denial.
 
@@ -59,16 +65,18 @@ def serve_stdio(
             and no scope names the conversation.
         FileError: If an input does not exist.
     """
-    return _serve(CodeTool(policy, **options))
+    if options.get("workspace") is None:
+        return _serve([CodeTool(policy, **options)])
+    return _serve(all_tools(policy, **options))
 
 
-async def _serve(core: CodeTool) -> None:
-    async with _connection(core), stdio_server() as (incoming, outgoing):
-        server = _server(core, current_entry())
+async def _serve(tools: list[Tool]) -> None:
+    async with _connection(tools[0]), stdio_server() as (incoming, outgoing):
+        server = _server(tools, current_entry())
         await _compat.serve(server, incoming, outgoing)
 
 
-def _connection(core: CodeTool) -> AbstractAsyncContextManager[object]:
+def _connection(core: Tool) -> AbstractAsyncContextManager[object]:
     entry = current_entry()
     if store_of(core.config, entry) is None:
         return scope()
@@ -104,22 +112,29 @@ async def _storing_at_the_end(entry: ScopeEntry) -> AsyncIterator[None]:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:
+def _server(tools: list[Tool], connection: ScopeEntry | None) -> Server[Any]:
     calls = Calls()
+    changes = applying.Applying()
+    config = tools[0].config
+    by_name = {tool.name: tool for tool in tools}
     # The server has one connection, and so one scope for all of its life.
-    description = core.descriptions.here()
+    definitions = [_definition(tool) for tool in tools]
+    if config.sandbox.workspace is not None:
+        definitions.append(applying.DEFINITION)
+    names = [definition["name"] for definition in definitions]
 
     def list_tools() -> _compat.Json:
-        schema = core.schema().model_json_schema()
-        tool = {"name": core.name, "description": description, "inputSchema": schema}
-        return {"tools": [tool]}
+        return {"tools": definitions}
 
     async def call_tool(
         name: str, arguments: _compat.Json, request: _compat.Request
     ) -> _compat.Json | _compat.InputRequired:
-        if name != core.name:
-            raise _compat.invalid_params(f"The only tool here is {core.name}.")
-        call = core.parse(arguments, APPLICATION, connection)
+        if name not in names:
+            only = "only tool here is" if len(names) == 1 else "tools here are"
+            raise _compat.invalid_params(f"The {only} {', '.join(names)}.")
+        if name not in by_name:
+            return await _apply(changes, CallContext(config, APPLICATION, connection), request)
+        call = by_name[name].parse(arguments, APPLICATION, connection)
         reply = call if isinstance(call, Reply) else await _reply(calls, call, request)
         if not isinstance(reply, Reply):
             return reply
@@ -131,6 +146,24 @@ def _server(core: CodeTool, connection: ScopeEntry | None) -> Server[Any]:
         return {"content": [text, *images], "isError": not reply.result.ok}
 
     return _compat.new_server("agent-sandbox", version("agent-microvm"), list_tools, call_tool)
+
+
+def _definition(tool: Tool) -> _compat.Json:
+    schema = tool.schema().model_json_schema()
+    return {"name": tool.name, "description": tool.describe(), "inputSchema": schema}
+
+
+async def _apply(
+    changes: applying.Applying, context: CallContext, request: _compat.Request
+) -> _compat.Json | _compat.InputRequired:
+    try:
+        outcome = await changes.carry_out(context, request)
+    except SandboxError as error:
+        text = f"Nothing was applied. {error}"
+        return {"content": [{"type": "text", "text": text}], "isError": True}
+    if isinstance(outcome, str):
+        return {"content": [{"type": "text", "text": outcome}], "isError": False}
+    return outcome
 
 
 async def _reply(

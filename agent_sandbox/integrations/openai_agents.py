@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from agent_sandbox._agents.coding_tools import all_tools
 from agent_sandbox._agents.options import TextOptions, ToolOptions
 from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox._config.options import lists_options, reject_unknown
@@ -17,7 +18,7 @@ with needs_extra("openai-agents"):
     from agent_sandbox.integrations._openai_agents.shell import ShellExecutor
     from agent_sandbox.integrations._openai_agents.tool import function_tool_of
 
-__all__ = ["SandboxClient", "sandbox_tool", "shell_executor"]
+__all__ = ["SandboxClient", "sandbox_tool", "sandbox_tools", "shell_executor"]
 
 
 @lists_options
@@ -35,9 +36,28 @@ def sandbox_tool(policy: Policy | None = None, **options: Unpack[ToolOptions]) -
         InvalidArgumentError: If an option is invalid.
         FileError: If an input does not exist.
     """
-    core = CodeTool(policy, **options)
-    _sharing.register(core.config)
-    return function_tool_of(core)
+    return function_tool_of(CodeTool(policy, **options))
+
+
+@lists_options
+def sandbox_tools(
+    policy: Policy | None = None, **options: Unpack[ToolOptions]
+) -> list[FunctionTool]:
+    """Make the tools of a coding agent. Each agent has one sandbox behind them all.
+
+    Args:
+        policy: What the code may use and reach. A scope can narrow it. By default, `Policy()`.
+        **options
+
+    Returns:
+        The tools run_code, run_command, read_file, write_file, edit_file, search and job_output.
+        `name`, `description` and `instructions` apply to the first.
+
+    Raises:
+        InvalidArgumentError: If an option is invalid.
+        FileError: If an input does not exist.
+    """
+    return [function_tool_of(core) for core in all_tools(policy, **options)]
 
 
 @lists_options
@@ -59,5 +79,5 @@ def shell_executor(policy: Policy | None = None, **options: Unpack[TextOptions])
     """
     reject_unknown(options, TextOptions)
     core = CodeTool(policy, **options, images=False, name=history.SHELL)
-    _sharing.register(core.config)
+    _sharing.register(core)
     return ShellExecutor(core)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from agent_sandbox._protocol.messages import Command, TerminalSize
 from agent_sandbox._protocol.stream import ChannelBroken, Stream, StreamClosed
 
+from .. import builtins
 from ..layout import PRIVATE, USER_ID, WORKSPACE
 from ..pipes import write_all
 from ..processes import Child, Processes, new_mark
@@ -88,16 +89,19 @@ def start(processes: Processes, command: Command, size: TerminalSize | None = No
         streams = Pipes() if size is None else Terminal(size)
         resources.callback(streams.close)
         try:
-            child = processes.start(
-                argv,
-                cwd=os.path.join(WORKSPACE, command.cwd or ""),
-                mark=mark,
-                env=command.env,
-                stdio=streams.stdio,
-                is_interpreter=isinstance(command.args, str),
-                takes_terminal=size is not None,
-                user=pwd.getpwuid(0) if command.as_root else None,
-            )
+            if command.is_builtin:
+                child = builtins.start(processes, argv[0], mark, streams.stdio)
+            else:
+                child = processes.start(
+                    argv,
+                    cwd=os.path.join(WORKSPACE, command.cwd or ""),
+                    mark=mark,
+                    env=command.env,
+                    stdio=streams.stdio,
+                    is_interpreter=isinstance(command.args, str),
+                    takes_terminal=size is not None,
+                    user=pwd.getpwuid(0) if command.as_root else None,
+                )
         except OSError:
             streams.started(None)
             raise

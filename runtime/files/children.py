@@ -59,7 +59,7 @@ async def _in_child_process(work: Work, mode: _Mode) -> AsyncIterator[int]:
             # The collector might close the parent's files, whose numbers are about to be reused.
             gc.disable()
             signal.set_wakeup_fd(-1)
-            _close_all_but(child_end, status_writer)
+            close_all_but(child_end, status_writer)
             status = _run_and_catch(work, child_end, mode)
             os.write(status_writer, json.dumps(status).encode())
         finally:
@@ -82,7 +82,7 @@ async def _in_child_process(work: Work, mode: _Mode) -> AsyncIterator[int]:
         raise OSError(number, problem)
 
 
-def _close_all_but(*kept: int) -> None:
+def close_all_but(*kept: int) -> None:
     """A pipe that the child held open would never end for the process that reads it."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd > 2 and fd not in kept:

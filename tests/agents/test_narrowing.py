@@ -1,6 +1,7 @@
 import pytest
 
 from agent_sandbox import Policy, Secret
+from agent_sandbox._agents import lease_requests
 from agent_sandbox._agents.narrowing import RULES, narrowed
 
 
@@ -70,8 +71,20 @@ def test_a_field_that_is_unset_narrows_nothing():
     assert under(Policy(), Policy(timeout=500)).policy == Policy(timeout=500)
 
 
-def test_the_disk_shrinks_to_fit_a_narrowed_memory():
-    assert under(Policy(disk_mb=600), Policy(memory_mb=256)).policy.disk_mb == 128
+def test_the_disk_shrinks_with_the_memory_only_where_it_is_held_in_memory():
+    policy = under(Policy(disk_mb=600), Policy(memory_mb=256)).policy
+    assert lease_requests._fitted(policy, "gvisor").disk_mb == 600
+    assert lease_requests._fitted(policy, "bubblewrap").disk_mb == 128
+
+
+@pytest.mark.parametrize("limit", [{"max_processes": 9}, {"allow_programs": ("ls",)}])
+def test_a_limit_that_root_could_lift_takes_root_away(limit):
+    for pair in [
+        (Policy(**limit), Policy(allow_root=True)),
+        (Policy(allow_root=True), Policy(**limit)),
+    ]:
+        assert under(*pair).policy == Policy(**limit, allow_root=False)
+    assert not under(Policy(allow_root=False), Policy(allow_root=True)).policy.allow_root
 
 
 def test_an_input_must_match_every_policys_patterns():

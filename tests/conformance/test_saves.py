@@ -132,7 +132,7 @@ def test_someone_elses_save_gives_only_its_files(saved, backend, tmp_path, monke
     ("options", "reason"),
     [
         ({"policy": Policy(memory_mb=512)}, "memory_mb=256"),
-        ({"policy": Policy(disk_mb=8)}, "disk_mb=128"),
+        ({"policy": Policy(disk_mb=8)}, "disk_mb=4096"),
         ({"policy": Policy(allow_programs=[])}, "allow_programs=None"),
         ({"policy": Policy(visible_inputs=[])}, "visible_inputs"),
         ({"image": Image()}, "another image"),

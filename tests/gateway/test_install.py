@@ -187,7 +187,7 @@ async def test_a_remote_index_cannot_name_a_file_of_the_host(index):
 
 
 async def test_a_page_past_its_bound_is_refused_in_words(index, monkeypatch):
-    monkeypatch.setattr("agent_sandbox._gateway.index.pip.sources._MAX_PAGE_BYTES", 10)
+    monkeypatch.setattr("agent_sandbox._gateway.index.transport._MAX_PAGE_BYTES", 10)
     sources = Sources()
     with pytest.raises(Unreachable, match="page is over 10 bytes"):
         await sources.files_of("top")

@@ -58,7 +58,7 @@ def archive(serve, tmp_path, monkeypatch):
     archive = serve()
     archive.otherwise = 404
     debs = [
-        deb("top", Depends="middle (>= 1), libc6 | absent", Recommends="stranger"),
+        deb("upper", Depends="middle (>= 1), libc6 | absent", Recommends="stranger"),
         deb("middle", **{"Pre-Depends": "virtual"}),
         deb("bottom", Provides="virtual"),
         deb("stranger"),
@@ -113,13 +113,13 @@ def test_a_bare_star_allows_nothing_of_npm_or_apt(make_sandbox, registry):
 def test_apt_installs_an_allowed_name_and_its_dependencies_and_no_more(
     coding, make_sandbox, archive
 ):
-    policy = {"allow_install": ["apt:top"], "allow_root": True, "timeout": 800}
+    policy = {"allow_install": ["apt:upper"], "allow_root": True, "timeout": 800}
     sandbox = make_sandbox(image=coding, **policy)
-    result = sandbox.exec("sudo apt-get update && sudo apt-get install -y top && top && bottom")
-    assert result.stdout.endswith("top\nbottom\n"), result.text
+    result = sandbox.exec("sudo apt-get update && sudo apt-get install -y upper && upper && bottom")
+    assert result.stdout.endswith("upper\nbottom\n"), result.text
     assert result.notes == [] and "W:" not in result.stderr
     refused = sandbox.exec("sudo apt-get install -y stranger")
-    assert "blocked the package stranger: the policy allows only top" in refused.render()
+    assert "blocked the package stranger: the policy allows only upper" in refused.render()
     assert not any(seen.path.startswith("/pool/3") for seen in archive.requests)
     assert f":{archive.port}" not in result.text + refused.text
 

@@ -34,7 +34,7 @@ def test_a_guests_requests_go_through_it(make_sandbox, serve, socks_proxy, throu
 async def test_the_index_is_reached_through_it(serve, socks_proxy, through_proxy):
     socks_proxy.ports = {443: serve("index.example.com").port}
     through_proxy(login="")
-    async with index_client({}, 60) as client:
+    async with index_client({}) as client:
         assert (await client.get("https://index.example.com/")).status_code == 200
     assert socks_proxy.requests == [("index.example.com", 443, None)]
 

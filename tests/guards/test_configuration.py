@@ -42,7 +42,7 @@ def what_it_would_start(new_machine, then=lambda machine: None):
 @pytest.mark.parametrize("as_root", [True, False])
 def test_gvisor_is_given_no_network_and_no_host_folder_but_its_own(monkeypatch, as_root):
     monkeypatch.setattr(Supervisor, "spawn", lambda _, *a, **__: refuse(*a))
-    runsc = SimpleNamespace(path=Path("/runsc"))
+    runsc = SimpleNamespace(path=Path("/runsc"), date=None)
     rootfs = SimpleNamespace(tree=Path("/image"), preload=(), key="")
     launcher = gvisor.GVisorLauncher(runsc, rootfs, as_root)
     (argv, folder), given = what_it_would_start(
@@ -54,11 +54,14 @@ def test_gvisor_is_given_no_network_and_no_host_folder_but_its_own(monkeypatch, 
         {"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")
     ]
     assert given["root"] == {"path": "/image", "readonly": True}
-    assert [mount["source"] for mount in given["mounts"]] == ["proc", str(folder / "inputs")]
+    sources = ["proc", str(folder / "inputs"), str(folder / "disk")]
+    assert [mount["source"] for mount in given["mounts"]] == sources
+    # So that the guest gets a file system in that folder, and not the folder.
+    assert given["annotations"]["dev.gvisor.spec.mount.disk.type"] == "tmpfs"
     assert "ro" in given["mounts"][1]["options"]
 
 
-def test_a_microvm_is_given_its_size_read_only_drives_and_no_network_card():
+def test_a_microvm_is_given_its_size_one_writable_drive_and_no_network_card():
     calls = {}
 
     async def record(method, path, **body):
@@ -68,7 +71,14 @@ def test_a_microvm_is_given_its_size_read_only_drives_and_no_network_card():
     machine = SimpleNamespace(_api=SimpleNamespace(call=record), resources=SIZE, _launcher=launcher)
     run(FirecrackerMachine._boot(machine))
     drives = ["/drives/root", "/drives/inputs", *(f"/drives/inputs_{slot}" for slot in "123")]
-    assert list(calls) == ["/machine-config", "/boot-source", *drives, "/vsock", "/actions"]
+    assert list(calls) == [
+        "/machine-config",
+        "/boot-source",
+        *drives,
+        "/drives/disk",
+        "/vsock",
+        "/actions",
+    ]
     assert calls["/machine-config"] == {"vcpu_count": 2, "mem_size_mib": 300}
     assert [calls[drive]["is_read_only"] for drive in drives] == [True] * 5
 

@@ -60,11 +60,13 @@ def unharmed_host(neighbour, caplog, record_property):
 
 
 @pytest.fixture
-def hostile(unharmed_host, folder, make_sandbox):
+def hostile(unharmed_host, folder, make_sandbox, pytestconfig):
     """Makes a sandbox with those traps, each a script in the words of double.py."""
 
     def make(traps, **arguments):
         env = {"TRAPS": json.dumps(traps)}
+        if pytestconfig.getoption("--allow-root"):
+            arguments["allow_root"] = True
         return make_sandbox(image=HOSTILE, memory_mb=256, env=env, outputs=folder, **arguments)
 
     return make

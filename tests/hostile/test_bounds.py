@@ -24,7 +24,7 @@ from agent_sandbox._checkpoints import trees
 from agent_sandbox._client import guest
 from agent_sandbox._gateway.access import Blocked
 from agent_sandbox._gateway.index.pip.pages import Distribution
-from agent_sandbox._gateway.index.pip.service import Index
+from agent_sandbox._gateway.index.pip.service import PipIndex
 from agent_sandbox._gateway.messages import serve
 from agent_sandbox._gateway.reports import Attempt, Reports
 from agent_sandbox._gateway.sniffing import sniff_stream
@@ -124,7 +124,7 @@ async def test_a_tls_hello_past_its_bound_is_refused_in_words():
         await sniff_stream(Script([b"\x16\x03\x01\xff\xff", *[bytes(4096)] * 9]))
 
 
-async def test_a_package_larger_than_the_guests_memory_is_cut_off():
+async def test_a_package_larger_than_the_guests_disk_is_cut_off():
     async def files_of(name):
         return {"a-1.zip": Distribution("a-1.zip", "")}
 
@@ -132,14 +132,14 @@ async def test_a_package_larger_than_the_guests_memory_is_cut_off():
         while True:
             yield bytes(1000)
 
-    index, reports = Index(Policy(memory_mb=128, allow_install=["*"])), Reports(NO_LOG)
+    index, reports = PipIndex(Policy(disk_mb=128, allow_install=["*"])), Reports(NO_LOG)
     assert index._max_file_bytes == 128 * 2**20
     index._sources = SimpleNamespace(files_of=files_of, content_of=content_of)
     index._max_file_bytes = 5000
     wire = Script([b"GET /files/a/a-1.zip HTTP/1.1\r\nHost: a\r\n\r\n"])
     await index.serve(wire, Attempt(reports, "the package index"))
     assert not wire.heard.endswith(b"0\r\n\r\n")
-    assert "larger than the sandbox's memory" in reports.take_notes()[0]
+    assert "larger than the sandbox's disk" in reports.take_notes()[0]
 
 
 def test_a_save_with_too_many_members_is_not_unpacked(tmp_path, monkeypatch):

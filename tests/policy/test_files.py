@@ -58,7 +58,11 @@ def test_an_empty_file_sets_nothing(load):
         ("GET files", "https://files", "line 6: network: 'https://files"),
         ('"api.example.com",', '"api.example.com"', "line 6: network: not valid TOML"),
         ('["requests"]', '"requests"', "line 8: allow_install: Input should be a list"),
-        ("\n\n", "\ndisk_mb = 600\n", "line 9: disk_mb: disk_mb=600 does not fit"),
+        (
+            "\n\n",
+            "\nallow_programs = []\nallow_root = true\n",
+            "line 9: allow_programs: .*allow_root",
+        ),
         ("\n\n", "\ntimeout = 5\n", "line 9: timeout: not valid TOML"),
         ("THE_KEY", "NO_KEY", "line 11: secrets.API_KEY.env: the host has no"),
         ('env = "THE_KEY"', "value = hunter2", "line 11: value: not valid TOML"),

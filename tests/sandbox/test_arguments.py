@@ -63,7 +63,7 @@ def test_a_misspelt_backend_variable_is_named(monkeypatch):
         {"timeout": -1},
         {"cpus": True},
         {"memory_mb": 64},
-        {"memory_mb": 256, "disk_mb": 256},
+        {"allow_root": True, "max_processes": 256},
     ],
 )
 def test_a_bad_policy_names_its_field(fields):

@@ -34,6 +34,9 @@ class Index(ABC):
     async def serve(self, stream: AsyncStream, start: Attempt) -> None:
         await serve(stream, self._answer, start)
 
+    def stop(self) -> None:  # noqa: B027
+        """Cancel the work that outlasts a request."""
+
     async def close(self) -> None:  # noqa: B027
         """Release its connections."""
 
@@ -68,28 +71,30 @@ class Index(ABC):
         allowed = ", ".join(self._entries[:_MAX_ENTRIES_SHOWN])
         return Blocked(f"the policy allows only {allowed}, and what their own files require")
 
-    async def _send_content(
-        self,
-        guest: Peer,
-        content: AsyncGenerator[bytes],
-        on_data: Callable[[bytes], object] = lambda data: None,
-        length: int | None = None,
-    ) -> int:
-        """Send all of a reply but its end, and return its size."""
-        headers = [] if length is None else [("Content-Length", str(length))]
+    async def _limited(self, content: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
         size = 0
         async with aclosing(content):
             async for data in content:
                 size += len(data)
                 if size > self._max_file_bytes:
                     raise Blocked("it is larger than the sandbox's disk")
+                yield data
+
+    async def _send_content(
+        self, guest: Peer, content: AsyncGenerator[bytes], length: int | None = None
+    ) -> Sent:
+        headers = [] if length is None else [("Content-Length", str(length))]
+        size = 0
+        async with aclosing(self._limited(content)) as pieces:
+            async for data in pieces:
+                size += len(data)
                 if guest.awaits_a_reply:
                     await guest.send(h11.Response(status_code=200, headers=headers, reason="OK"))
-                on_data(data)
                 await guest.send(h11.Data(data))
         if not size:
             raise Unreachable("its file is empty")
-        return size
+        await guest.send(h11.EndOfMessage())
+        return 200, size
 
 
 async def not_found(guest: Peer) -> Sent:

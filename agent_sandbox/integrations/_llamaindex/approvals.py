@@ -15,11 +15,11 @@ from workflows import Context
 from workflows.events import Event, HumanResponseEvent, InputRequiredEvent
 
 from agent_sandbox._agents.approvals import ReplayCache, parse_answer
+from agent_sandbox._agents.calls import Call
 from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.pauses import Paused
 from agent_sandbox._agents.replies import Reply, failure
 from agent_sandbox._agents.runs import Run
-from agent_sandbox._agents.tool import Call
 from agent_sandbox._gate import Allow, Ask, Decision, Deny
 from agent_sandbox._sandbox.provisions import Question
 from agent_sandbox.integrations._llamaindex import _compat, bookmarks
@@ -72,7 +72,7 @@ class RunApprovals:
         """Until a person has answered, this suspends the step, which later runs from its top."""
         step, attempt = _compat.current_step()
         cache = self._run.replay_caches.get(step) or ReplayCache()
-        key = cache.call_key(replayable.call.request, attempt=attempt)
+        key = cache.key_of((None, *replayable.call.identity), attempt=attempt)
         place = bookmarks.latest(replayable.name)
         if place is not None and not place.token:
             if cache.has((key, "")) or not replayable.is_recorded:
@@ -164,7 +164,7 @@ def _tools_called(reply: Reply) -> str:
 
 async def _ask_about_code(ctx: Context, question_id: str, call: Call, reason: str) -> Decision:
     question = InputRequiredEvent(  # type: ignore[call-arg]  # It takes any field.
-        prefix=f"{reason or 'Approval is needed'}\n{call.request.code}\nRun it? (yes/no) ",
+        prefix=f"{reason or 'Approval is needed'}\n{call.text}\nRun it? (yes/no) ",
         **_fields(call, reason),
     )
     waiting = _compat.Waiting(question_id, HumanResponseEvent, question, {}, _patience(call))
@@ -210,6 +210,7 @@ def _fields(call: Call, reason: str) -> dict[str, Any]:
         "tool_name": call.tool.name,
         "code": call.request.code,
         "language": call.request.language,
+        "arguments": dict(call.arguments),
         "reason": reason,
     }
 

@@ -10,10 +10,10 @@ from workflows.events import Event
 
 from agent_sandbox._agents.approvals import Edited
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.calls import Call, Tool
 from agent_sandbox._agents.lease_requests import store_of
 from agent_sandbox._agents.pauses import Paused
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._gate import Decision
 from agent_sandbox._host_tools.definition import Tools
 from agent_sandbox._result import OutputChunk
@@ -25,7 +25,7 @@ from agent_sandbox.integrations._llamaindex.runs import WorkflowRun
 _in_call_of: ContextVar[WorkflowRun | None] = ContextVar("agent_sandbox.call", default=None)
 
 
-def reply(core: CodeTool, arguments: object) -> Reply:
+def reply(core: Tool, arguments: object) -> Reply:
     """A blocking call cannot pause a workflow, so here `Ask` is a denial."""
     workflow_run = runs.current_workflow_run()
     ctx = runs.step_context()
@@ -45,7 +45,7 @@ def reply(core: CodeTool, arguments: object) -> Reply:
         workflow_run.save_from_thread(ctx)
 
 
-async def areply(core: CodeTool, arguments: object, *, with_agents_tools: bool = False) -> Reply:
+async def areply(core: Tool, arguments: object, *, with_agents_tools: bool = False) -> Reply:
     caller = await runs.caller(core)
     workflow_run = runs.current_workflow_run()
     ctx = runs.step_context()
@@ -91,7 +91,7 @@ class _ReplayableCall:
         self.call = call
         self._ctx = ctx
         self._progress = workflow_run.progress
-        code = _digest(call.request.code, call.request.language)
+        code = _digest(*call.identity)
         self.name = f"{workflow_run.name_next_call()}/{code}"
         self._batch = self._progress.batch_of(self.name)
         has_store = store_of(call.tool.config, call.context.entry) is not None

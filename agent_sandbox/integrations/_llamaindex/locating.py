@@ -3,12 +3,12 @@
 import asyncio
 
 from agent_sandbox._agents.call_context import CallContext
+from agent_sandbox._agents.calls import Tool
 from agent_sandbox._agents.current import Locator
-from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox.integrations._llamaindex import runs
 
 
-def locator_for(core: CodeTool) -> Locator:
+def locator_for(core: Tool) -> Locator:
     def context() -> CallContext:
         workflow_run = runs.current_workflow_run()
         ctx = runs.step_context()

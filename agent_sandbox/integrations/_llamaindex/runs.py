@@ -18,9 +18,9 @@ from workflows.errors import WorkflowRuntimeError
 from workflows.events import StartEvent
 
 from agent_sandbox._agents import runs
+from agent_sandbox._agents.calls import Tool
 from agent_sandbox._agents.history import History
 from agent_sandbox._agents.runs import APPLICATION, UNKNOWN, Caller, Run, new_id
-from agent_sandbox._agents.tool import CodeTool
 from agent_sandbox.integrations._llamaindex import _compat
 from agent_sandbox.integrations._llamaindex.approvals import RunApprovals
 from agent_sandbox.integrations._llamaindex.order import CallOrder
@@ -79,7 +79,7 @@ class WorkflowRun:
         above = self.outer.run_ids if self.outer else ()
         return (*above, self.run.id)
 
-    def caller(self, tool: CodeTool) -> Caller:
+    def caller(self, tool: Tool) -> Caller:
         progress = self.progress
         history = History(
             marks=progress.marks, older_marks=no_marks, source=progress.id, on_mark=progress.add
@@ -300,7 +300,7 @@ def step_that_calls(tool: str) -> str | None:
     return step.name
 
 
-def earlier_call(tool: CodeTool) -> Future[None] | None:
+def earlier_call(tool: Tool) -> Future[None] | None:
     """The end of a running call for the tool's sandbox, from earlier in this step's message."""
     step = _calling_step.get()
     if step is None or step.workflow_run is not _current.get():
@@ -308,7 +308,7 @@ def earlier_call(tool: CodeTool) -> Future[None] | None:
     return step.workflow_run.order.attempt_before(step.name, tool.config)
 
 
-def known_caller(tool: CodeTool) -> Caller:
+def known_caller(tool: Tool) -> Caller:
     """The caller, as far as it can be told without awaiting the Context's store."""
     workflow_run = _current.get()
     if workflow_run is not None:
@@ -320,7 +320,7 @@ def known_caller(tool: CodeTool) -> Caller:
     return UNKNOWN
 
 
-async def caller(tool: CodeTool) -> Caller:
+async def caller(tool: Tool) -> Caller:
     workflow_run = _current.get()
     ctx = step_context()
     if workflow_run is None or ctx is None:

@@ -4,20 +4,20 @@ import asyncio
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from agent_sandbox._agents.calls import Call
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.pauses import Paused
 from agent_sandbox._agents.replies import Reply
 from agent_sandbox._agents.runs import new_id
-from agent_sandbox._agents.tool import Call
-from agent_sandbox._gate import Approved, Ask, Deny, GateRequest, Rejected
+from agent_sandbox._gate import Approved, Ask, Deny, Rejected
 from agent_sandbox._result import OutputChunk
 from agent_sandbox.integrations._mcp._compat import Form, InputRequired, Request, invalid_params
-from agent_sandbox.integrations._question_text import request_text
+from agent_sandbox.integrations._question_text import call_text, request_text
 
 _MAX_OPEN_QUESTIONS = 1000
 _BEFORE_START = "code"
 _IN_PROGRAM = "tool"
-_NO_FIELDS = {"type": "object", "properties": {}}
+NO_FIELDS = {"type": "object", "properties": {}}
 _TEXT_FIELD = {
     "type": "object",
     "properties": {"answer": {"type": "string"}},
@@ -27,9 +27,9 @@ _TEXT_FIELD = {
 
 @dataclass(frozen=True)
 class _Question:
-    """It is about the code of `request`, or else about the call of a tool at which that paused."""
+    """It is about the call of that `identity`, or else about the host tool at which that paused."""
 
-    request: GateRequest
+    identity: object
     form: Form
     paused: Paused | None = None
 
@@ -77,7 +77,7 @@ class Calls:
         if stage not in (_BEFORE_START, _IN_PROGRAM):
             raise invalid_params("This server did not give that requestState.")
         question = _open_questions.pop(question_id)
-        if question is not None and question.request != call.request:
+        if question is not None and question.identity != call.identity:
             raise invalid_params("That requestState belongs to a call with other arguments.")
         if question is not None:
             return await _apply(call, question, request.answer)
@@ -124,7 +124,7 @@ async def _apply(
 
 
 def _about_code(call: Call, reason: str) -> _Question:
-    return _Question(call.request, Form(request_text(call.request, reason), _NO_FIELDS))
+    return _Question(call.identity, Form(call_text(call, reason), NO_FIELDS))
 
 
 def _next(call: Call, outcome: Reply | Paused) -> Reply | _Question:
@@ -134,5 +134,5 @@ def _next(call: Call, outcome: Reply | Paused) -> Reply | _Question:
     if question.is_tools_own:
         form = Form(request_text(question.request, str(question.content)), _TEXT_FIELD)
     else:
-        form = Form(request_text(question.request, question.reason), _NO_FIELDS)
-    return _Question(call.request, form, outcome)
+        form = Form(request_text(question.request, question.reason), NO_FIELDS)
+    return _Question(call.identity, form, outcome)

@@ -15,7 +15,7 @@ import gc
 import inspect
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -43,7 +43,7 @@ from agents.sandbox.session import (
     SandboxSession,
     SandboxSessionState,
 )
-from agents.sandbox.types import ExecResult
+from agents.sandbox.types import ExecResult, User
 from agents.tool_context import ToolContext
 from agents.tracing import AgentSpanData, spans
 
@@ -512,6 +512,11 @@ class SessionBase(BaseSandboxSession):
 
     async def _checked_path(self, path: Path, *, for_write: bool = False) -> str:
         return str(await self._validate_path_access(path, for_write=for_write))
+
+    def _argv(
+        self, command: Sequence[str | Path], shell: bool | list[str], user: str | User | None
+    ) -> list[str]:
+        return self._prepare_exec_command(*command, shell=shell, user=user)
 
     def _paths_not_to_persist(self) -> set[Path]:
         return self._persist_workspace_skip_relpaths()

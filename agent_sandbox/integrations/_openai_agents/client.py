@@ -16,6 +16,7 @@ from agents.sandbox.session import (
     SandboxSession,
     SandboxSessionState,
 )
+from agents.sandbox.session.pty_types import PtyExecUpdate
 from agents.sandbox.snapshot import SnapshotBase, SnapshotSpec, resolve_snapshot
 from agents.sandbox.types import ExecResult, User
 
@@ -35,7 +36,13 @@ from agent_sandbox._pool.leases import close_group
 from agent_sandbox._sandbox import files
 from agent_sandbox._sandbox.execution import exec_command
 from agent_sandbox._sandbox.session import Session
-from agent_sandbox.integrations._openai_agents import _compat, client_approvals, host_tools, runs
+from agent_sandbox.integrations._openai_agents import (
+    _compat,
+    client_approvals,
+    host_tools,
+    runs,
+    terminals,
+)
 from agent_sandbox.integrations._progress import Progress, no_marks
 
 _ROOT = "/workspace"
@@ -193,6 +200,7 @@ class _Session(_compat.SessionBase):
         self._env: dict[str, str] = {}
         self._notice: str | None = None
         self._is_ready = False
+        self._terminals = terminals.Terminals()
 
     def _add_mark(self, mark: Mark) -> None:
         self._progress.add(mark)
@@ -250,6 +258,48 @@ class _Session(_compat.SessionBase):
             stderr=(result.stderr + operations.format_notices(result)).encode(),
             exit_code=1 if result.exit_code is None else result.exit_code,
         )
+
+    def supports_pty(self) -> bool:
+        return True
+
+    async def pty_exec_start(
+        self,
+        *command: str | Path,
+        timeout: float | None = None,
+        shell: bool | list[str] = True,
+        user: str | User | None = None,
+        tty: bool = False,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        """A command without a terminal runs to its end, within the policy's time limit."""
+        argv = self._argv(command, shell, user)
+        if tty:
+            context = self.running_context()
+            approved = client_approvals.covers(context, argv)
+            update = await self._terminals.start(
+                context, argv, self._env, yield_time_s, approved=approved
+            )
+        else:
+            result = await self._run_command(argv, timeout)
+            gap = b"\n" if result.stderr and result.stdout[-1:] not in b"\n" else b""
+            update = PtyExecUpdate(
+                None, result.stdout + gap + result.stderr, result.exit_code, None
+            )
+        return terminals.within_budget(update, max_output_tokens)
+
+    async def pty_write_stdin(
+        self,
+        *,
+        session_id: int,
+        chars: str,
+        yield_time_s: float | None = None,
+        max_output_tokens: int | None = None,
+    ) -> PtyExecUpdate:
+        update = await self._terminals.write(
+            self.running_context(), session_id, chars, yield_time_s
+        )
+        return terminals.within_budget(update, max_output_tokens)
 
     async def read(self, path: Path, *, user: str | User | None = None) -> io.IOBase:
         checked = await self._checked_path(path)

@@ -26,7 +26,7 @@ _LABEL_LENGTH = 32
 _DID_NOT_RUN = re.compile(
     r"Denied[:.]|Tool execution was not approved\.|(Busy: )?No sandbox is free, "
     r"|(Closed: )?The sandbox was closed before |Nothing ran: another call "
-    r"|The arguments are not an object\. |`code` is |There is no such `language` "
+    r"|The arguments are not (an object\.|valid:) |`code` is |There is no such `language` "
 )
 
 

@@ -14,10 +14,10 @@ from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall
 
 from agent_sandbox._agents.approvals import parse_answer
+from agent_sandbox._agents.calls import Call
 from agent_sandbox._agents.lru import LruCache
 from agent_sandbox._agents.pauses import Paused
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._gate import Approved, Rejected
 from agent_sandbox._rendering.values import recorded

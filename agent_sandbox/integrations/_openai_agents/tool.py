@@ -1,4 +1,4 @@
-"""The code tool as a FunctionTool."""
+"""One of the tools as a FunctionTool."""
 
 import asyncio
 import json
@@ -14,16 +14,19 @@ from agents import (
 )
 from agents.tool_context import ToolContext
 
+from agent_sandbox._agents.calls import Call, Tool
 from agent_sandbox._agents.current import Locator
 from agent_sandbox._agents.model_images import to_base64
 from agent_sandbox._agents.pauses import Paused
 from agent_sandbox._agents.replies import Reply
-from agent_sandbox._agents.tool import Call, CodeTool
 from agent_sandbox._agents.tool_config import ToolConfig
 from agent_sandbox._gate import Approved, Ask, Decision
 from agent_sandbox.integrations import _sharing
 from agent_sandbox.integrations._openai_agents import _compat, history, host_tools, pauses, runs
 from agent_sandbox.integrations._openai_agents.locator import locator_of
+
+_KIND_KEYS = ("type", "enum")
+_NULL = {"type": "null"}
 
 
 @dataclass(kw_only=True, repr=False)
@@ -49,7 +52,7 @@ class _SandboxTool(FunctionTool):
         self._given_description = text
 
 
-def function_tool_of(core: CodeTool) -> FunctionTool:
+def function_tool_of(core: Tool) -> FunctionTool:
     def is_enabled(context: RunContextWrapper[Any], _: object) -> bool:
         runs.note_loop()
         runs.track_if_resumed(context)
@@ -67,28 +70,29 @@ def function_tool_of(core: CodeTool) -> FunctionTool:
         if isinstance(decision, Ask):
             return True
         if task is not None:
-            task.decisions[call_id, call.request] = decision
+            task.decisions[call_id, call.identity] = decision
         return False
 
     async def invoke(context: ToolContext[Any], arguments: str) -> object:
         with host_tools.called_from(context):
             return await _invoke(core, context, arguments)
 
+    _sharing.register(core)
     tool = _SandboxTool(
         name=core.name,
-        description=core.descriptions.here(),
+        description=core.describe(),
         params_json_schema=_strict_schema(core),
         on_invoke_tool=invoke,
         is_enabled=is_enabled,
         needs_approval=needs_approval if core.has_gate else False,
         _locator=locator_of(core.config),
-        _describe=lambda: core.descriptions.here(),
+        _describe=lambda: core.describe(),
     )
     _compat.let_ask_as(tool, pauses.ASKER)
     return tool
 
 
-async def _invoke(core: CodeTool, context: ToolContext[Any], arguments: str) -> object:
+async def _invoke(core: Tool, context: ToolContext[Any], arguments: str) -> object:
     caller, task = runs.identify(context)
     asked = pauses.asked_earlier(context)
     if task is not None:
@@ -125,7 +129,7 @@ async def _decision(
 ) -> Decision:
     decision = None
     if task is not None:
-        decision = task.decisions.pop((context.tool_call_id, call.request), None)
+        decision = task.decisions.pop((context.tool_call_id, call.identity), None)
     if decision is None:
         decision = await call.adecide()
     if isinstance(decision, Ask) and pauses.is_approved(context, arguments):
@@ -153,13 +157,14 @@ def _parsed(arguments: str) -> object:
         return None
 
 
-def _strict_schema(core: CodeTool) -> dict[str, Any]:
-    """A strict schema has no optional field, so `language` may be null instead."""
+def _strict_schema(core: Tool) -> dict[str, Any]:
+    """A strict schema has no optional field, so such a field may be null instead."""
     schema = core.schema().model_json_schema()
-    schema["properties"]["language"] = {
-        "description": "The language of `code`. null means python.",
-        "anyOf": [{"type": "string", "enum": list(core.languages)}, {"type": "null"}],
-    }
+    for name, field in schema["properties"].items():
+        if name not in schema["required"]:
+            kinds = field.get("anyOf") or [{key: field[key] for key in _KIND_KEYS if key in field}]
+            nullable = [*(kind for kind in kinds if kind != _NULL), _NULL]
+            schema["properties"][name] = {"description": field["description"], "anyOf": nullable}
     return schema
 
 

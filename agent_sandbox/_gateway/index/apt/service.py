@@ -9,8 +9,6 @@ from functools import partial
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote
 
-import h11
-
 from agent_sandbox._bridge import after_fork, in_background, in_thread, run_to_completion
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._gateway.access import Blocked, Unreachable
@@ -73,9 +71,7 @@ class AptIndex(Index):
     async def _send_file(self, guest: Peer, open_file: Callable[[], BinaryIO]) -> Sent:
         with await _on_host(open_file) as file:
             length = os.fstat(file.fileno()).st_size
-            await self._send_content(guest, _content_of(file), length=length)
-        await guest.send(h11.EndOfMessage())
-        return 200, length
+            return await self._send_content(guest, _content_of(file), length)
 
 
 async def _shared_archive() -> Archive:

@@ -5,10 +5,8 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
-
-import h11
 
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
 from agent_sandbox._gateway.access import Blocked, Unreachable
@@ -39,11 +37,12 @@ class NpmIndex(Index):
         self._starting: asyncio.Task[Registry] | None = None
         self._exploring: asyncio.Task[None] | None = None
 
-    async def close(self) -> None:
-        tasks = [*self._fetches.values(), *filter(None, [self._exploring])]
-        for task in tasks:
+    def stop(self) -> None:
+        for task in self._work():
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._work(), return_exceptions=True)
         if self._starting is not None:
             with suppress(Unreachable):
                 await (await self._starting).close()
@@ -61,6 +60,10 @@ class NpmIndex(Index):
             raise self._refusal()
         return partial(self._reply, guest, name, match["file"])
 
+    def _work(self) -> list[asyncio.Task[Any]]:
+        tasks: list[asyncio.Task[Any] | None] = [self._exploring, *self._fetches.values()]
+        return [task for task in tasks if task is not None and not task.done()]
+
     def _allows(self, name: str) -> bool:
         return name in self._dependencies or installs.matches(name, self._entries)
 
@@ -68,9 +71,7 @@ class NpmIndex(Index):
         """From a lock file, npm asks for a package before the one that depends on it."""
         self._exploring = self._exploring or in_background(self._explore())
         while not self._allows(name):
-            pending = [
-                task for task in (self._exploring, *self._fetches.values()) if not task.done()
-            ]
+            pending = self._work()
             if not pending:
                 return
             await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
@@ -101,9 +102,7 @@ class NpmIndex(Index):
         if page is None or filename not in page.files:
             return await not_found(guest)
         registry = await self._registry()
-        size = await self._send_content(guest, registry.content_of(page.files[filename]))
-        await guest.send(h11.EndOfMessage())
-        return 200, size
+        return await self._send_content(guest, registry.content_of(page.files[filename]))
 
     async def _page_of(self, name: str) -> Page | None:
         if name in self._pages:

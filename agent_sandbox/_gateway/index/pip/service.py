@@ -2,18 +2,17 @@
 
 import asyncio
 import re
-import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-import h11
-
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._gateway.access import Blocked, Unreachable
 from agent_sandbox._gateway.index.base import NOT_A_PACKAGE, Index, Sent, not_found
-from agent_sandbox._gateway.index.pip.dependencies import Allowlist, requirements_in
+from agent_sandbox._gateway.index.pip.dependencies import Allowlist
+from agent_sandbox._gateway.index.pip.downloads import Download
 from agent_sandbox._gateway.index.pip.pages import Distribution, write_page
 from agent_sandbox._gateway.messages import Peer
 from agent_sandbox._gateway.reports import Attempt
@@ -37,6 +36,11 @@ class PipIndex(Index):
         self._sources: Sources | None = None
         self._sources_lock = asyncio.Lock()
         self._pages: dict[str, dict[str, Distribution]] = {}
+        self._downloads: set[asyncio.Task[None]] = set()
+
+    def stop(self) -> None:
+        for download in self._downloads:
+            download.cancel()
 
     async def close(self) -> None:
         if self._sources is not None:
@@ -50,6 +54,8 @@ class PipIndex(Index):
         if not match or not is_valid_name(name):
             raise Blocked(NOT_A_PACKAGE)
         attempt.package = name
+        if self._downloads and not self._allowlist.allows(name):
+            await asyncio.wait(self._downloads)
         if not self._allowlist.allows(name):
             raise self._refusal()
         return partial(self._reply, guest, name, match["file"])
@@ -63,7 +69,7 @@ class PipIndex(Index):
             return 200, len(page)
         file = None if filename is None else files.get(unquote(filename))
         if file is not None:
-            return 200, await self._send_file(guest, name, file)
+            return await self._send_file(guest, name, file)
         return await not_found(guest)
 
     async def _files_of(self, name: str) -> dict[str, Distribution]:
@@ -83,20 +89,16 @@ class PipIndex(Index):
         self._sources = await in_thread(_new_sources)
         return self._sources
 
-    async def _send_file(self, guest: Peer, name: str, file: Distribution) -> int:
-        """Hold back the reply's end until the file's dependencies are allowed: pip asks next."""
-        sources = await self._started_sources()
-        content = sources.content_of(file)
+    async def _send_file(self, guest: Peer, name: str, file: Distribution) -> Sent:
+        content = (await self._started_sources()).content_of(file)
         if self._allowlist.allows_everything:
-            size = await self._send_content(guest, content)
-        else:
-            with tempfile.TemporaryFile() as copy:
-                size = await self._send_content(guest, content, copy.write)
-                copy.seek(0)
-                reading = in_thread(requirements_in, file.filename, copy)
-                self._allowlist.add_dependencies(name, await run_to_completion(reading))
-        await guest.send(h11.EndOfMessage())
-        return size
+            return await self._send_content(guest, content)
+        allow = partial(self._allowlist.add_dependencies, name)
+        download = Download(file.filename, self._limited(content), allow)
+        self._downloads.add(download.task)
+        download.task.add_done_callback(self._downloads.discard)
+        async with aclosing(download):
+            return await self._send_content(guest, download.follow())
 
 
 def _new_sources() -> "Sources":

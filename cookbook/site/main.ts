@@ -1,0 +1,2 @@
+const greeting: string = "Hello";
+document.querySelector("h1")!.textContent = greeting;
