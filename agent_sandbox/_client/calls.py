@@ -224,8 +224,8 @@ class Call:
 
     def _memory_advice(self) -> str:
         return (
-            f"The sandbox ran out of memory: its limit is {self._policy.memory_mb} MiB, and files "
-            "in /workspace, /outputs and /tmp count towards it. Work on the data in smaller pieces."
+            f"The sandbox ran out of memory: its limit is {self._policy.memory_mb} MiB. "
+            "Work on the data in smaller pieces."
         )
 
     def _notes(self, status: str) -> list[str]:

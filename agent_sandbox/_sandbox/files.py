@@ -204,7 +204,7 @@ async def read_file(session: Session, given_path: StrPath) -> bytes:
     ):
         request = ReadFile(path=path)
         recorded["bytes"] = await transfers.pull(
-            guest, request, content, session.max_transfer_bytes
+            guest, request, content, session.max_read_bytes
         )
     return content.getvalue()
 

@@ -97,6 +97,12 @@ class Session:
         policy = self.config.policy
         return max(policy.memory_mb, policy.disk_mb, 1024) * MIB + self.inputs.size
 
+    @property
+    def max_read_bytes(self) -> int:
+        """For what goes into the host's memory, which a large disk must not widen."""
+        in_memory = max(self.config.policy.memory_mb, 1024) * MIB + self.inputs.size
+        return min(in_memory, self.max_transfer_bytes)
+
     def check_open(self) -> None:
         self.lifecycle.check_open()
 

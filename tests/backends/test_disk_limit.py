@@ -39,7 +39,7 @@ def test_on_a_host_that_is_nearly_full_only_a_growing_disk_is(tmp_path, grow, mo
     grow(10)
     assert limit.violation() is None
     grow(10)
-    assert "nearly full" in limit.violation()
+    assert limit.violation() == "it kept writing while the host's disk was nearly full"
 
 
 def test_a_snapshot_of_a_microvms_disk_holds_only_what_was_written(tmp_path):

@@ -99,6 +99,7 @@ def test_a_folder_whose_files_each_come_just_in_time_is_given_up(hostile, impati
 def test_an_endless_file_is_cut_off_and_leaves_nothing(hostile, folder, monkeypatch):
     sandbox = hostile({"list_folder": "fail(errno=20, problem='')", "read_file": ENDLESS_FILE})
     assert sandbox._session.max_transfer_bytes == 2**32
+    assert sandbox._session.max_read_bytes == 2**30
     monkeypatch.setattr(type(sandbox._session), "max_transfer_bytes", 20 * 2**20)
     for operation in ("read_file", "download"):
         with pytest.raises(FileError, match="over the limit"):
