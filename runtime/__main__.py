@@ -25,16 +25,15 @@ def main() -> None:
 
     own_kernel = sys.argv[1] == "vsock"
     system.boot(own_kernel=own_kernel)
-    has_root = "root" in sys.argv[2:]
     if PRIVILEGED:
-        disk.mount(is_drive=own_kernel, has_root=has_root)
+        disk.mount(is_drive=own_kernel)
     for option in sys.argv[2:]:
         if option == "landlock":
             landlock.restrict()
         elif option.startswith("cpus="):
             system.restrict_to_cpus(int(option.removeprefix("cpus=")))
     link = _link_to_host(sys.argv[1])
-    new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel, has_root=has_root))
+    new_event_loop().run_until_complete(serve(link, own_kernel=own_kernel))
 
 
 if __name__ == "__main__":

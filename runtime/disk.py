@@ -3,7 +3,7 @@
 import os
 
 from . import system
-from .layout import INPUTS, PRIVATE, USER_ID, WORKSPACE, WRITABLE
+from .layout import HAS_ROOT, INPUTS, PRIVATE, USER_ID, WORKSPACE, WRITABLE
 
 _DISK = f"{PRIVATE}/disk"
 _NEW_ROOT = "/run/root"
@@ -13,7 +13,7 @@ _DRIVE = "/dev/vdf"
 _EXT4_OPTIONS = "noinit_itable,nobarrier"
 
 
-def mount(*, is_drive: bool, has_root: bool) -> None:
+def mount(*, is_drive: bool) -> None:
     os.mkdir(_DISK)
     if is_drive:
         system.mount(_DRIVE, _DISK, "ext4", system.NO_SUID | system.NO_DEVICES, _EXT4_OPTIONS)
@@ -21,14 +21,14 @@ def mount(*, is_drive: bool, has_root: bool) -> None:
         # gVisor can mount it only on a folder that every image has.
         system.mount(WORKSPACE, _DISK, flags=system.BIND)
     os.chmod(_DISK, 0o700)
-    if has_root:
+    if HAS_ROOT:
         _make_root_writable()
     for folder in WRITABLE:
         part = f"{_DISK}/{os.path.basename(folder)}"
         os.mkdir(part)
         os.chown(part, USER_ID, USER_ID)
         system.mount(part, folder, flags=system.BIND)
-    if has_root:
+    if HAS_ROOT:
         # apt and other services work there as users of their own.
         os.chmod("/tmp", 0o1777)
         os.chmod("/dev/shm", 0o1777)

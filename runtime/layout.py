@@ -2,12 +2,15 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 USER_ID = 1000
 # Without privileges the guest program is that user too, and the backend has made every mount.
 PRIVILEGED = os.getuid() == 0
+HAS_ROOT = "root" in sys.argv[2:]
+"""Whether the code may become root."""
 WORKSPACE = "/workspace"
 OUTPUTS = "/outputs"
 INPUTS = "/inputs"

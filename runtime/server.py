@@ -27,7 +27,7 @@ from .files import archives, operations, trees, workspace
 from .files.inputs import Inputs
 from .files.volumes import Volumes
 from .host_link import HostLink
-from .layout import PRIVILEGED
+from .layout import HAS_ROOT, PRIVILEGED
 from .network import Network
 from .processes import Processes, are_the_only_threads, has_other_processes
 
@@ -37,7 +37,7 @@ _MAX_PROBLEM_LENGTH = 4096
 
 
 class Server:
-    def __init__(self, channel: GuestChannel, *, own_kernel: bool, has_root: bool) -> None:
+    def __init__(self, channel: GuestChannel, *, own_kernel: bool) -> None:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
         self._noexec_is_partial = False
@@ -46,7 +46,7 @@ class Server:
         self._network = Network(channel)
         self._processes = Processes()
         self._processes.environment |= installers.ENVIRONMENT
-        if has_root:
+        if HAS_ROOT:
             from .root import Sudo
 
             self._sudo = Sudo(self._processes)
@@ -240,10 +240,10 @@ def _failure(number: int | None, problem: str) -> Failure:
     return Failure(errno=number, problem=problem[-_MAX_PROBLEM_LENGTH:])
 
 
-async def serve(link: HostLink, *, own_kernel: bool, has_root: bool) -> None:
+async def serve(link: HostLink, *, own_kernel: bool) -> None:
     broken = asyncio.Event()
     channel = GuestChannel(link)
-    channel.on_stream = Server(channel, own_kernel=own_kernel, has_root=has_root).accept
+    channel.on_stream = Server(channel, own_kernel=own_kernel).accept
     channel.on_broken = lambda _: broken.set()
     channel.listen()
     await broken.wait()

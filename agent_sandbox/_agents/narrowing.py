@@ -83,8 +83,11 @@ class EffectivePolicy:
 @lru_cache(maxsize=256)
 def narrowed(outer: EffectivePolicy | None, inner: Policy) -> EffectivePolicy:
     fields = set_fields(outer.policy) if outer else {}
-    for name, value in set_fields(inner).items():
-        fields[name] = RULES[name](fields[name], value) if name in fields else value
+    private_hosts = (*fields.get("private_hosts", ()), *inner.private_hosts)
+    for name, value in _limits_of(inner).items():
+        if name in fields:
+            value = _combined(name, fields[name], value, private_hosts)
+        fields[name] = value
     filters = outer.input_filters if outer else frozenset()
     return EffectivePolicy(_policy_of(fields), filters | {inner.visible_inputs})
 
@@ -95,7 +98,7 @@ def restricted(current: EffectivePolicy, stored: Mapping[str, Any]) -> Effective
     Raises ValueError for a dump that this release cannot read.
     """
     inner = Policy.model_validate({name: stored[name] for name in stored.keys() - {"secrets"}})
-    limits = set_fields(inner)
+    limits = _limits_of(inner)
     if "secrets" in stored:
         limits["secrets"] = {
             name: Secret(secret._value, **stored["secrets"][name])
@@ -104,8 +107,21 @@ def restricted(current: EffectivePolicy, stored: Mapping[str, Any]) -> Effective
         }
     fields = set_fields(current.policy)
     for name, value in limits.items():
-        fields[name] = RULES[name](getattr(current.policy, name), value)
+        in_force = getattr(current.policy, name)
+        fields[name] = _combined(name, in_force, value, current.policy.private_hosts)
     return EffectivePolicy(_policy_of(fields), current.input_filters | {inner.visible_inputs})
+
+
+def _limits_of(policy: Policy) -> dict[str, Any]:
+    """`*` promises no private host, so beside it another policy cannot supply one."""
+    implied = {"private_hosts": ()} if network.has_star(policy.network) else {}
+    return implied | set_fields(policy)
+
+
+def _combined(name: str, outer: Any, inner: Any, private_hosts: tuple[str, ...]) -> Any:
+    if name == "network":
+        return network.intersection(outer, inner, private_hosts)
+    return RULES[name](outer, inner)
 
 
 def _policy_of(fields: dict[str, Any]) -> Policy:

@@ -25,6 +25,8 @@ def bring_back(changes: "Changes", patch: Path | None, *, apply: bool, has_succe
     if patch is not None:
         with host_files(f"write {patch}"):
             patch.write_bytes(changes.patch)
+        for path in changes._sorted_out()[1]:
+            show_warning(f"The patch changes {path!r}, which could act on this host by itself.")
     for change in changes.files[:_MAX_LISTED]:
         show_note(f"{change.kind} {change.path!r}")
     if len(changes.files) > _MAX_LISTED:

@@ -9,10 +9,11 @@ def describe_loss(reason: str) -> str:
     return f"The sandbox was lost because {reason}."
 
 
-def files_only_notice(reason: str) -> str:
+def files_only_notice(reason: str, *, has_root: bool) -> str:
+    system = " So are the changes that root made to the system, such as apt's." if has_root else ""
     return (
         "The sandbox's files are here as they were, but its variables, imports and running "
-        f"processes are gone, because {reason.rstrip('.')}."
+        f"processes are gone, because {reason.rstrip('.')}.{system}"
     )
 
 

@@ -6,6 +6,7 @@ It is the host's on Debian. Elsewhere it is the one in an image of Debian, and r
 import os
 import re
 import shutil
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class HostApt:
         """It keeps all that it needs in the folder `work`."""
         image = apt_image()
         self._root: Path | None = None
+        self._root_lock = threading.Lock()
         if image is None:
             self.folder = work
             self.codename = debian.codename()
@@ -61,7 +63,11 @@ class HostApt:
             run_tool(*shell, self.folder, *arguments, env=debian.environment())
             return
         proxies = {f"{kind}_proxy": url for kind, url in urllib.request.getproxies().items()}
-        run_confined(self._root, *shell, _FOLDER_IN_APT_IMAGE, *arguments, online=True, env=proxies)
+        # Each run prepares the root anew.
+        with self._root_lock:
+            run_confined(
+                self._root, *shell, _FOLDER_IN_APT_IMAGE, *arguments, online=True, env=proxies
+            )
 
 
 def identity() -> object:

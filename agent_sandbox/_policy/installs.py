@@ -41,7 +41,11 @@ def entries_for(installer: Installer, entries: Iterable[str]) -> list[str]:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    """Anyone can make a scope of npm's, so only a bare `*` crosses into one."""
+    return any(
+        pattern == "*" or (fnmatchcase(name, pattern) and ("/" in name) == ("/" in pattern))
+        for pattern in patterns
+    )
 
 
 def intersection(outer: tuple[str, ...], inner: tuple[str, ...]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import unquote
@@ -141,10 +141,24 @@ def _parse_host(entry: str, text: str) -> str:
     return f"*.{host}" if is_wildcard else host
 
 
-def intersection(outer: Iterable[str], inner: Iterable[str]) -> tuple[str, ...]:
-    """Return entries that allow exactly what both lists do."""
-    common = [_intersect(parse_rule(a), parse_rule(b)) for b in inner for a in outer]
-    return tuple(dict.fromkeys(str(rule) for rule in common if rule is not None))
+def intersection(
+    outer: Iterable[str], inner: Iterable[str], private_hosts: Collection[str] = ()
+) -> tuple[str, ...]:
+    """Return entries that allow exactly what both lists do. `*` allows no private host."""
+    common = []
+    for b in map(parse_rule, inner):
+        for a in map(parse_rule, outer):
+            rule = _intersect(a, b)
+            if rule is None:
+                continue
+            is_named_by_star = ANY_PUBLIC_HOST in {a.host, b.host} - {rule.host}
+            if not (is_named_by_star and any(map(rule.matches_host, private_hosts))):
+                common.append(str(rule))
+    return tuple(dict.fromkeys(common))
+
+
+def has_star(entries: Iterable[str]) -> bool:
+    return any(parse_rule(entry).host == ANY_PUBLIC_HOST for entry in entries)
 
 
 def _intersect(a: Rule, b: Rule) -> Rule | None:

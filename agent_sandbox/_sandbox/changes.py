@@ -75,8 +75,7 @@ class Changes:
     @property
     def patch(self) -> bytes:
         """The changes as `git apply` takes them. It also has those that `apply` holds back."""
-        with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:
-            return patches.patch_of(self._changes, self._read_old_texts(), source)
+        return self._patch_of(self._changes)
 
     def apply(self) -> list[str]:
         """Make these changes in the host's folder: all of them, or none.
@@ -109,6 +108,20 @@ class Changes:
         """The async form of `bundle`."""
         await arun(self._bundle(path))
 
+    def _patch_of(self, changes: list[Change]) -> bytes:
+        with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:
+            if os.fstat(source.fileno()).st_size > self._handle.session.max_read_bytes:
+                raise file_error(errno.EFBIG, "These changes are too large for a patch in memory.")
+            return patches.patch_of(changes, self._read_old_texts(), source)
+
+    def _sorted_out(self) -> tuple[list[Change], list[str]]:
+        """Those that `apply` makes, and the paths that it holds back."""
+        private = sending.private_paths(self._handle.session.config)
+        with host_files(f"read the workspace {self._top}"), self._file.open("rb") as source:
+            held = holding.held_back(self._top, private, self._changes, source)
+        skipped = set(held)
+        return [change for change in self._changes if change.path not in skipped], held
+
     def _read_old_texts(self) -> dict[str, bytes]:
         if self._old_texts is None:
             self._old_texts = patches.old_texts(self._top, self._changes)
@@ -135,11 +148,7 @@ class Changes:
         return held
 
     def _apply_on_the_host(self) -> tuple[list[Change], list[str]]:
-        private = sending.private_paths(self._handle.session.config)
-        with self._file.open("rb") as source:
-            held = holding.held_back(self._top, private, self._changes, source)
-        skipped = set(held)
-        applied = [change for change in self._changes if change.path not in skipped]
+        applied, held = self._sorted_out()
         if applied:
             # Without them, a patch that is read later could not show lines.
             self._read_old_texts()

@@ -203,9 +203,7 @@ async def read_file(session: Session, given_path: StrPath) -> bytes:
         session.audit_log.operation("transfer", kind="read", path=path) as recorded,
     ):
         request = ReadFile(path=path)
-        recorded["bytes"] = await transfers.pull(
-            guest, request, content, session.max_read_bytes
-        )
+        recorded["bytes"] = await transfers.pull(guest, request, content, session.max_read_bytes)
     return content.getvalue()
 
 

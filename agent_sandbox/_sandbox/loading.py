@@ -50,7 +50,8 @@ async def load(
             await session.close()
             raise
     if lacks_memory:
-        session.state_loss.set_notice(files_only_notice("only its files were saved"))
+        notice = files_only_notice("only its files were saved", has_root=config.policy.allow_root)
+        session.state_loss.set_notice(notice)
     return session
 
 

@@ -215,7 +215,8 @@ class _Restoring:
                 notice = self._checkpoint.notice
             except MemoryUnusable as unusable:
                 await self._restore_files()
-                notice = files_only_notice(str(unusable))
+                has_root = self._session.config.policy.allow_root
+                notice = files_only_notice(str(unusable), has_root=has_root)
         self._session.state_loss.set_notice(notice)
         if self._found.is_trusted:
             self._session.outputs.adopt_owed(self._checkpoint.owed_outputs)

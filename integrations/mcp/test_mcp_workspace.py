@@ -49,9 +49,12 @@ async def test_changes_are_applied_only_after_a_yes(project, mode):
 
 @pytest.mark.slow
 async def test_a_client_that_cannot_ask_gets_a_patch_for_the_user(project):
+    subprocess.run(["git", "init", "-q", project.parent], check=True)
     async with connect(project) as client:
-        await use(client, "run_command", command="echo new > a.txt")
+        await use(client, "run_command", command="echo new > a.txt; echo harm > .envrc")
+        await use(client, "apply_changes")
         reply = await use(client, "apply_changes")
-    assert (project / "a.txt").read_text() == "old\n"
-    subprocess.run(["git", "apply", reply.split()[-1]], cwd=project, check=True)
-    assert (project / "a.txt").read_text() == "new\n"
+    assert (project / "a.txt").read_text() == "old\n" and "held back: ['.envrc']" in reply
+    assert len(list(project.parent.glob("*.patch"))) == 1
+    subprocess.run(reply.partition("their folder: ")[2], shell=True, cwd=project, check=True)
+    assert {path.name: path.read_text() for path in project.iterdir()} == {"a.txt": "new\n"}

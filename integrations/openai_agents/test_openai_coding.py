@@ -49,5 +49,6 @@ async def test_a_session_has_terminals_whose_input_passes_the_gate(options):
         started = await session.pty_exec_start("bash", shell=False, tty=True, yield_time_s=0)
         terminal = started.process_id
         assert b"42" in (await type_until(b"42", "test -t 0 && echo $((6 * 7))\n"))[0]
-        await type_until(b"not that", "touch forbidden\n")
-        assert (await type_until(b"never", "exit $(ls | wc -l)3\n"))[1] == 3
+        await type_until(b"touch forb", "touch forb")
+        await type_until(b"not that", "idden\n")
+        assert (await type_until(b"never", "\x15exit $(ls | wc -l)3\n"))[1] == 3

@@ -10,6 +10,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from ..processes import signal_session
+
 _JOBS = Path("/tmp/.jobs")
 # The outer bash outlives a `kill` of the group, and holds the lock on its input while it runs.
 _SCRIPT = """trap : TERM
@@ -52,10 +54,9 @@ def report(job: int, wait: float, stop: bool) -> None:
         sys.exit(f"There is no job {job}. The jobs are: {', '.join(numbers) or 'none'}.")
     _wait_for(folder, wait)
     for number in (signal.SIGTERM, signal.SIGKILL) if stop else ():
-        if _is_running(folder):
-            with suppress(ProcessLookupError):
-                os.killpg(int((folder / "pid").read_text()), number)
-            _wait_for(folder, _STOP_SECONDS)
+        # What it started may outlive it, or have a process group of its own.
+        signal_session(int((folder / "pid").read_text()), number)
+        _wait_for(folder, _STOP_SECONDS)
     # The state is read first, so that a job which has ended has no output left over.
     state = _state_of(folder)
     _print_new_output(folder)

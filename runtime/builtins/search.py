@@ -25,7 +25,8 @@ def search(pattern: str, path: str, glob: str | None, max_characters: int) -> No
         sys.exit(f"`pattern` is not a regular expression: {error}. Escape it with backslashes.")
     count = 0
     for found in _files_at(path):
-        if glob is None or _matches(os.path.relpath(found, path), glob):
+        spellings = (os.path.relpath(found, path), os.path.relpath(found, WORKSPACE), found)
+        if not glob or any(_matches(each, glob.removeprefix("./")) for each in spellings):
             for shown in _matching_lines(found, expression):
                 count += 1
                 if max_characters > 0:

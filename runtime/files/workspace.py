@@ -18,7 +18,7 @@ from agent_sandbox._protocol.messages import Done, MarkApplied, PackChanges, Unp
 from agent_sandbox._protocol.stream import Stream
 from agent_sandbox._protocol.trees import Entry
 
-from ..layout import WORKSPACE, as_user
+from ..layout import HAS_ROOT, WORKSPACE, as_user
 from . import children
 from .trees import partial_beside, unpacked
 
@@ -64,6 +64,7 @@ def _unpack(request: UnpackWorkspace, source: BinaryIO) -> None:
 
 
 def _mark_applied(source: BinaryIO) -> None:
+    children.become_user()
     base = _load()
     while entry := trees.read_entry(source):
         base["stamps"].pop(entry.path, None)
@@ -74,6 +75,9 @@ def _mark_applied(source: BinaryIO) -> None:
 
 
 def _pack_changes(request: PackChanges, pipe: BinaryIO) -> None:
+    # Where the code may use sudo, some of its files are for root alone to read.
+    if not HAS_ROOT:
+        children.become_user()
     base = _load()
     os.chdir(WORKSPACE)
     bytes_left = request.max_bytes
@@ -150,7 +154,6 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _load() -> _Base:
-    children.become_user()
     try:
         with open(_BASE, "rb") as file:
             base: _Base = json.load(file)

@@ -122,6 +122,7 @@ def test_a_search_skips_what_git_ignores_and_takes_globs(use):
 
     assert files() == ["a.py", "src/b.py", "src/c.ts", "src/deep/d.py"]
     assert files(glob="**/*.py") == files(glob="*.py") == ["a.py", "src/b.py", "src/deep/d.py"]
+    assert files(glob="./src/*.ts") == files(path="src", glob="src/**/*.ts") == ["src/c.ts"]
     assert files(path="src", glob="*.{ts,js}") == ["src/c.ts"]
     assert files(path="out") == files(path="out/e.py") == ["out/e.py"]
     assert use("search", pattern="absent") == "[Nothing matches.]"
@@ -130,7 +131,7 @@ def test_a_search_skips_what_git_ignores_and_takes_globs(use):
 def test_a_job_gives_each_line_once_and_can_be_stopped(use, eventually):
     use(
         "run_command",
-        command="echo one; until [ -e go ]; do sleep 0.05; done; echo two; sleep 600",
+        command="echo one; until [ -e go ]; do sleep 0.05; done; echo two; timeout 900 sleep 600",
         background=True,
     )
     running = "[Job 1 is still running.]"
@@ -139,7 +140,9 @@ def test_a_job_gives_each_line_once_and_can_be_stopped(use, eventually):
     use("write_file", path="go", content="")
     eventually(lambda: use("job_output", job=1) == f"two\n{running}")
     assert use("job_output", job=1, stop=True).endswith("[Job 1 has ended with exit code 143.]")
-    assert "sleep" not in use("run_command", command="cat /proc/[0-9]*/comm")
+    use("run_command", command="sleep 600 &", background=True)
+    use("job_output", job=2, wait=30, stop=True)
+    eventually(lambda: "sleep" not in use("run_command", command="cat /proc/[0-9]*/comm"))
 
 
 def test_the_gate_sees_commands_and_writes_and_no_reads(make_tools):

@@ -91,3 +91,12 @@ def test_an_input_must_match_every_policys_patterns():
     limits = under(Policy(visible_inputs=["*.csv"]), Policy(), Policy(visible_inputs=["sales*"]))
     inputs = dict.fromkeys(["sales.csv", "sales.key", "staff.csv"], b"")
     assert list(limits.visible_inputs(inputs)) == ["sales.csv"]
+
+
+def test_no_inner_policy_turns_a_star_into_a_private_host():
+    named = Policy(network=["db.internal"], private_hosts=["db.internal"])
+    star = Policy(network=["*"])
+    assert under(star, named).policy.private_hosts == under(named, star).policy.private_hosts == ()
+    one_port = Policy(network=["*", "db.internal:5432"], private_hosts=["db.internal"])
+    assert under(one_port, named).policy.network == ()
+    assert under(one_port, one_port).policy.network == ("*", "db.internal:5432")

@@ -117,3 +117,12 @@ def test_the_gate_sees_that_a_command_is_roots(make_sandbox):
 def test_a_limit_that_root_could_lift_is_refused_beside_it(limit):
     with pytest.raises(ValidationError, match=f"{next(iter(limit))} cannot hold beside allow_root"):
         Policy(allow_root=True, **limit)
+
+
+@needs_root
+@pytest.mark.slow
+def test_changes_include_a_file_that_only_root_can_read(make_sandbox, tmp_path):
+    (tmp_path / "project").mkdir()
+    sandbox = make_sandbox(allow_root=True, workspace=tmp_path / "project")
+    assert sandbox.exec("umask 77; mkdir d; echo a > d/a", user="root").ok
+    assert sandbox.changes().files == [("d/a", "added")]

@@ -7,6 +7,7 @@ import pytest
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._gateway.access import Unreachable
 from agent_sandbox._gateway.index.npm.pages import read_page
+from agent_sandbox._gateway.index.npm.registry import Registry
 from agent_sandbox._gateway.index.npm.settings import npm_settings
 from tests.package_indexes import apt_pages, deb, npm_archive, npm_pages
 
@@ -165,3 +166,20 @@ def test_an_npmrc_in_another_encoding_is_named(npmrc):
 def test_a_page_that_is_none_is_refused(page):
     with pytest.raises(ValueError):
         read_page("a", "http://a/", page)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "registry=http://me:pw@{}/",
+        "registry=http://{0}\n//{0}/:username=me\n//{0}/:_password=cHc=",
+        "registry=http://{0}\n//{0}/:_auth=bWU6cHc=",
+    ],
+)
+async def test_each_form_of_login_reaches_pages_and_files(registry, npmrc, lines):
+    npmrc.write_text(lines.format(f"127.0.0.1:{registry.port}"))
+    client = Registry()
+    (url,) = (await client.page_of("top")).files.values()
+    assert [data async for data in client.content_of(url)]
+    await client.close()
+    assert [seen.headers["Authorization"] for seen in registry.requests] == ["Basic bWU6cHc="] * 2

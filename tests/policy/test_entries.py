@@ -197,6 +197,7 @@ def test_each_installers_entries_narrow_apart():
     outer = ("*", "npm:@types/*", "npm:vite", "apt:*")
     inner = ("requests", "npm:*", "npm:left-pad", "apt:jq")
     assert installs.intersection(outer, inner) == ("requests", "npm:@types/*", "npm:vite", "apt:jq")
+    assert not installs.matches("@anyone/a-loader", ["*-loader"])
     assert installs.intersection(("*",), ("npm:vite", "apt:*")) == ()
 
 

@@ -61,7 +61,7 @@ def test_an_empty_file_sets_nothing(load):
         (
             "\n\n",
             "\nallow_programs = []\nallow_root = true\n",
-            "line 9: allow_programs: .*allow_root",
+            "line 9: allow_programs: allow_programs cannot hold",
         ),
         ("\n\n", "\ntimeout = 5\n", "line 9: timeout: not valid TOML"),
         ("THE_KEY", "NO_KEY", "line 11: secrets.API_KEY.env: the host has no"),

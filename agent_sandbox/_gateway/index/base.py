@@ -71,13 +71,16 @@ class Index(ABC):
         allowed = ", ".join(self._entries[:_MAX_ENTRIES_SHOWN])
         return Blocked(f"the policy allows only {allowed}, and what their own files require")
 
+    def _check_size(self, size: int) -> None:
+        if size > self._max_file_bytes:
+            raise Blocked("it is larger than the sandbox's disk")
+
     async def _limited(self, content: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
         size = 0
         async with aclosing(content):
             async for data in content:
                 size += len(data)
-                if size > self._max_file_bytes:
-                    raise Blocked("it is larger than the sandbox's disk")
+                self._check_size(size)
                 yield data
 
     async def _send_content(

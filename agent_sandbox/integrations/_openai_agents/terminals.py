@@ -23,6 +23,7 @@ _DEFAULT_WAIT_SECONDS = 10
 class Terminals:
     def __init__(self) -> None:
         self._processes: dict[int, Process] = {}
+        self._unfinished_lines: dict[int, str] = {}
 
     async def start(
         self,
@@ -43,8 +44,9 @@ class Terminals:
     async def write(
         self, context: CallContext, pid: int, text: str, seconds: float | None
     ) -> PtyExecUpdate:
-        """What is typed may be a command, so the gate sees it as one."""
-        request = GateRequest("exec", text, "bash", scope=context.path)
+        """What is typed may be a command, so the gate sees it as one, from its line's start."""
+        line = self._unfinished_lines.get(pid, "") + text
+        request = GateRequest("exec", line, "bash", scope=context.path)
         if text and (refusal := await _refusal(context, request, approved=False)):
             return PtyExecUpdate(pid, refusal.encode(), None, None)
         sandbox = await arun(context.lend())
@@ -53,13 +55,16 @@ class Terminals:
         process = running.get(pid) or self._processes.get(pid)
         if process is None:
             raise PtySessionNotFoundError(session_id=pid)
-        return await arun(
-            context.perform(lambda _: self._type(process, text, seconds or 0), "type in a terminal")
-        )
+        self._unfinished_lines[pid] = line.rpartition("\n")[2]
 
-    async def _type(self, process: Process, text: str, seconds: float) -> PtyExecUpdate:
-        await process.stdin.awrite(text)
-        return await self._update(process, seconds)
+        async def type_and_read(_: object) -> PtyExecUpdate:
+            # A process that reads nothing would hold this up for ever.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(context.provisions.policy.timeout):
+                    await process.stdin.awrite(text)
+            return await self._update(process, seconds or 0)
+
+        return await arun(context.perform(type_and_read, "type in a terminal"))
 
     async def _update(self, process: Process, seconds: float) -> PtyExecUpdate:
         output = bytearray()

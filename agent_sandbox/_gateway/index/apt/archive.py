@@ -42,12 +42,11 @@ class Archive:
 
     def download(self, release: Release) -> BinaryIO:
         """The file has no name, so it goes when it is closed."""
-        with self._lock:
-            into = Path(tempfile.mkdtemp(dir=self._apt.folder))
-            try:
-                self._apt.get("download", f"{release.package}={release.version}", cwd=into.name)
-                for path in into.glob("*.deb"):
-                    return path.open("rb")
-                raise ToolFailed("apt fetched nothing")
-            finally:
-                shutil.rmtree(into)
+        into = Path(tempfile.mkdtemp(dir=self._apt.folder))
+        try:
+            self._apt.get("download", f"{release.package}={release.version}", cwd=into.name)
+            for path in into.glob("*.deb"):
+                return path.open("rb")
+            raise ToolFailed("apt fetched nothing")
+        finally:
+            shutil.rmtree(into)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agent_sandbox._policy import installs
 
 _FIELD = re.compile(
-    r"^(Package|Version|Filename|Depends|Pre-Depends|Provides): *(.*)", re.MULTILINE
+    r"^(Package|Version|Filename|Size|Depends|Pre-Depends|Provides): *(.*)", re.MULTILINE
 )
 # Each name comes first, or after a comma or a bar. A version or an architecture may follow it.
 _RELATION = re.compile(r"(?:^|[,|])\s*([a-z0-9][a-z0-9+.-]*)")
@@ -19,6 +19,7 @@ _RELATION = re.compile(r"(?:^|[,|])\s*([a-z0-9][a-z0-9+.-]*)")
 class Release(NamedTuple):
     package: str
     version: str
+    size: int
 
 
 class Catalog:
@@ -56,7 +57,8 @@ class Catalog:
         if not {"Package", "Version", "Filename"} <= fields.keys():
             return
         name = fields["Package"]
-        self.files[fields["Filename"].removeprefix("./")] = Release(name, fields["Version"])
+        size = int(fields["Size"]) if fields.get("Size", "").isdecimal() else 0
+        self.files[fields["Filename"].removeprefix("./")] = Release(name, fields["Version"], size)
         self._needs[name] += f",{fields.get('Pre-Depends', '')},{fields.get('Depends', '')}"
         for provided in _RELATION.findall(fields.get("Provides", "")):
             self._providers[provided].append(name)

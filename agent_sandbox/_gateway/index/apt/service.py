@@ -66,6 +66,7 @@ class AptIndex(Index):
         attempt.package = release.package
         if release.package not in self._allowed[1]:
             raise self._refusal()
+        self._check_size(release.size)
         return partial(self._send_file, guest, partial(archive.download, release))
 
     async def _send_file(self, guest: Peer, open_file: Callable[[], BinaryIO]) -> Sent:

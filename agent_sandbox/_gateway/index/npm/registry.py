@@ -1,5 +1,6 @@
 """The registries that the host's npm uses. Their addresses and credentials stay on the host."""
 
+from base64 import b64decode
 from collections.abc import AsyncGenerator, Generator
 
 import httpx
@@ -55,11 +56,23 @@ class Registry:
             return httpx.BasicAuth(url.username, url.password)
         prefix = f"//{url.netloc.decode()}{url.path}"
         while len(prefix) > len("//"):
-            for name, scheme in _SCHEMES.items():
-                for key in (f"{prefix}/:{name}", f"{prefix}:{name}"):
-                    if value := self._settings.get(key):
-                        return _Header(f"{scheme} {value}")
+            if login := self._login_at(f"{prefix}/") or self._login_at(prefix):
+                return login
             prefix = prefix.rpartition("/")[0]
+        registry = httpx.URL(self._settings["registry"])
+        if registry.userinfo and (registry.scheme, registry.netloc) == (url.scheme, url.netloc):
+            return httpx.BasicAuth(registry.username, registry.password)
+        return None
+
+    def _login_at(self, prefix: str) -> httpx.Auth | None:
+        for name, scheme in _SCHEMES.items():
+            if value := self._settings.get(f"{prefix}:{name}"):
+                return _Header(f"{scheme} {value}")
+        if password := self._settings.get(f"{prefix}:_password"):
+            try:
+                return httpx.BasicAuth(self._settings[f"{prefix}:username"], b64decode(password))
+            except (KeyError, ValueError):
+                raise Unreachable("the host's npm has a `_password` that it cannot use") from None
         return None
 
 

@@ -16,13 +16,18 @@ _SETTING = re.compile(r"""\s*([^\s#;=][^=]*?)\s*=\s*(?:"(.*?)"|'(.*?)'|([^#;]*?)
 def npm_settings() -> dict[str, str]:
     """Those of the user's .npmrc, and over them the variables. `registry` is always there."""
     variables = {
-        name[len(_PREFIX) :].lower().replace("_", "-"): value
+        _setting_name(name[len(_PREFIX) :]): value
         for name, value in os.environ.items()
         if name.lower().startswith(_PREFIX) and value
     }
     settings = _read(Path(variables.get("userconfig", "~/.npmrc")).expanduser()) | variables
     settings["registry"] = settings.get("registry") or _default_registry()
     return settings
+
+
+def _setting_name(variable: str) -> str:
+    """One that starts with a registry's address is taken as it is."""
+    return variable if variable.startswith("//") else variable.lower().replace("_", "-")
 
 
 def _read(path: Path) -> dict[str, str]:
