@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import pwd
+import re
 import resource
 import signal
 import subprocess
@@ -24,6 +25,8 @@ _OOM_KILL_COUNTERS = (
     if PRIVILEGED
     else ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 )
+_OOM_KILLS = re.compile(rb"(?m)^oom_kill (\d+)")
+_COUNTERS_BYTES = 16384
 # multiprocessing and joblib leave this process behind, to wait for the interpreter's end.
 _RESOURCE_TRACKER = b".resource_tracker import main"
 
@@ -56,6 +59,9 @@ class Processes:
         self._children: dict[int, Child] = {}
         self._own_memory_kills = 0
         self._memory_kills_seen = 0
+        self._kill_counters = [
+            os.open(path, os.O_RDONLY) for path in _OOM_KILL_COUNTERS if os.access(path, os.R_OK)
+        ]
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(
@@ -144,9 +150,9 @@ class Processes:
     def memory_ran_out(self) -> bool:
         """Whether a process has been killed for memory since this was last asked."""
         kills = self._own_memory_kills
-        for path in _OOM_KILL_COUNTERS:
-            with suppress(OSError), open(path) as lines:
-                kills += sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+        for fd in self._kill_counters:
+            if counted := _OOM_KILLS.search(os.pread(fd, _COUNTERS_BYTES, 0)):
+                kills += int(counted[1])
         has_new_kills = kills > self._memory_kills_seen
         self._memory_kills_seen = kills
         return has_new_kills

@@ -10,11 +10,13 @@ from agent_sandbox._agents.scope import ScopeEntry
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._config.inputs import NamedInputs
 from agent_sandbox._pool.lease import Lease
+from agent_sandbox._rendering.notices import NEW_INPUTS
 from agent_sandbox._supervisor.client import new_private_folder
 
 if TYPE_CHECKING:
     from agent_sandbox._agents.stored_scopes import Settings
 
+_MAX_INPUTS_NAMED = 10
 _OUTPUTS_LOST = (
     "Files in /outputs do not reach the user: this conversation's folder is no longer known."
 )
@@ -35,11 +37,24 @@ async def bring_up_to_date(
     scopes = stored or entry
     if scopes is not None and scopes.removed:
         await lease.inputs.remove(scopes.removed)
+    known = set(lease.session.inputs.versions)
     is_new = await _update_inputs(lease, inputs, entry, invocation_id, has_store=bool(stored))
     if is_new and scopes is not None and scopes.outputs_are_lost:
         lease.session.notices.append(_OUTPUTS_LOST)
     if stored is not None:
         await _add_stored_inputs(lease, inputs, stored, policy)
+    if is_new and entry is not None:
+        given = {name for outer in entry.outwards() for name in outer.given.inputs}
+        _tell_of_inputs(lease, sorted(given.intersection(inputs) - known))
+
+
+def _tell_of_inputs(lease: Lease, names: list[str]) -> None:
+    if names:
+        more = len(names) - _MAX_INPUTS_NAMED
+        others = f", and {more} more" if more > 0 else ""
+        lease.session.notices.append(
+            f"{NEW_INPUTS} {', '.join(names[:_MAX_INPUTS_NAMED])}{others}."
+        )
 
 
 async def _update_inputs(

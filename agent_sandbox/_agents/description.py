@@ -14,6 +14,7 @@ from agent_sandbox._config.inputs import without
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._host_tools.signatures import listing
 from agent_sandbox._images.origins import OciFile, OciReference
+from agent_sandbox._images.versions import packages_with_versions
 from agent_sandbox._policy import installs
 from agent_sandbox._policy.network import ANY_PUBLIC_HOST
 from agent_sandbox._protocol.messages import Installer
@@ -64,7 +65,7 @@ def _packages(tool: _Described, width: int) -> str:
     has_its_own = from_oci or any(name.startswith("python3-") for name in image._apt)
     if image.packages:
         given = "the image's packages" if has_its_own else "its standard library"
-        return f"Python has {given} and {_listed(image.packages, width)}."
+        return f"Python has {given} and {_listed(packages_with_versions(image), width)}."
     if has_its_own:
         return "Python has the packages of the image."
     return "Python has only its standard library."
@@ -190,7 +191,8 @@ class Description:
         """The text for a model that is about to be called."""
         entry = current_entry()
         if entry is None:
-            return self.outside_scopes
+            # The packages' versions are known only once the image has been built.
+            return self._text(self._unscoped)
         if self not in entry.descriptions:
             entry.descriptions[self] = self._text(_described(self._tool, entry))
         return entry.descriptions[self]

@@ -82,6 +82,10 @@ class Call:
         return self._ended.lacks_setup
 
     @property
+    def documents(self) -> list[str]:
+        return self._ended.documents or []
+
+    @property
     def changed_outputs(self) -> list[FileEntry]:
         """The files under /outputs that it made or changed, unless they went with the guest."""
         if self._loss_reason is not None:

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,7 @@ OnOutput = Callable[[OutputChunk], object]
 
 # A segment is output of one stream with none of the other between. Each has an overhead.
 _MAX_SEGMENTS = 100_000
+_LINE_SECONDS = 0.05
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _Segments = deque[tuple[StreamName, bytearray]]
 
@@ -134,11 +136,24 @@ class LiveOutput:
                 self._arrived.clear()
                 await self._arrived.wait()
                 continue
+            await self._wait_for_rest_of_line()
             stream, data = self._waiting.popleft()
             self._waiting_bytes -= len(data)
             await self._pass_on(stream, self._decoders[stream].decode(data))
         for stream, decoder in self._decoders.items():
             await self._pass_on(stream, decoder.decode(b"", final=True))
+
+    async def _wait_for_rest_of_line(self) -> None:
+        """One `print` writes each of its words apart."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINE_SECONDS):
+                while (
+                    len(self._waiting) == 1
+                    and self._waiting[0][1][-1:] != b"\n"
+                    and not self._ended
+                ):
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     async def _pass_on(self, stream: StreamName, text: str) -> None:
         if text:

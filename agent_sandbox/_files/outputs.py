@@ -84,6 +84,10 @@ class Outputs:
         self._unread_reports: set[int] = set()
         self._lock = asyncio.Lock()
 
+    @property
+    def has_folder(self) -> bool:
+        return self._folder is not None
+
     def set_folder(self, folder: Path | None) -> None:
         """A new folder has the whole of the policy's total, and receives what is owed."""
         if folder != self._folder:

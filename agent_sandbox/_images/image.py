@@ -10,7 +10,18 @@ from typing import Self
 from agent_sandbox._errors import InvalidArgumentError
 from agent_sandbox._images.origins import Debian, Origin, oci_origin
 
-_DEFAULT_PACKAGES = ("numpy", "pandas", "matplotlib", "openpyxl")
+_DEFAULT_PACKAGES = (
+    "numpy",
+    "pandas",
+    "matplotlib",
+    "openpyxl",
+    "scipy",
+    "pyarrow",
+    "tabulate",
+    "jinja2",
+    "xlsxwriter",
+    "ipython",
+)
 _DATA_SCIENCE = (
     "seaborn",
     "scikit-learn",

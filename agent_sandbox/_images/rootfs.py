@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from agent_sandbox._cache.cache import cached, digest
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._errors import ImageError, host_files
+from agent_sandbox._images import versions
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.executables import list_programs
 from agent_sandbox._images.image import Image
@@ -103,6 +104,8 @@ def _stack(image: Image) -> RootFS:
     key = digest(recipes_digest("rootfs", "runtime", "executables"), system.identity, own_files)
     tree = Tree(cached("images", key, build, label(image)) / "tree")
     installed = tree.names_in(system.packages)
+    if image.packages:
+        versions.record(image, installed)
     preload = image.preload
     if preload is None:
         preload = tuple(name for name in PRELOADED_BY_DEFAULT if name.split(".")[0] in installed)

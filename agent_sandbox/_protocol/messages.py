@@ -17,6 +17,7 @@ MAX_NAME_LENGTH = 255
 MAX_EXIT_CODE = 255
 MAX_ERRNO = 255
 MAX_PROCESSES = 2048
+MAX_DOCUMENTS = 3
 MAX_TIME_NS = 2**63 - 1
 MAX_OUTPUT_FILES = 10_000
 """A call reports one more than this if there are more, so that the host can tell."""
@@ -225,6 +226,9 @@ class FileBatch(ToHost):
     files: list[FileInfo]
 
 
+Documents = Annotated[list[RelativePath], max_length(MAX_DOCUMENTS, "too many documents")]
+
+
 class CallEnded(ToHost):
     exit_code: ExitCode | None = None
     timed_out: bool = False
@@ -235,6 +239,8 @@ class CallEnded(ToHost):
     memory_ran_out: bool = False
     """Some process was killed for memory, though perhaps not the call's own."""
     output_path: TranscriptPath | None = None
+    documents: Documents | None = None
+    """Some that it made at the top of /workspace, where the user does not get them."""
     lacks_setup: bool = False
     """Nothing ran, because the call needs a setup that this new interpreter has not had."""
 

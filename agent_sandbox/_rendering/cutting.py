@@ -56,8 +56,19 @@ def fit_to_budget(budget: int, attempt: Callable[[int], str], count: Count) -> s
     return ""  # This happens only with a counter for which nothing fits.
 
 
-def cut(ends: Excerpt, budget: int, count: Count, *, head_share: float, detail: str = "") -> str:
-    """Fit an excerpt into about `budget` tokens. `detail` goes into the marker if there is room."""
+def cut(
+    ends: Excerpt,
+    budget: int,
+    count: Count,
+    *,
+    head_share: float,
+    detail: str = "",
+    saved: str = "",
+) -> str:
+    """Fit an excerpt into about `budget` tokens. `detail` goes into the marker if there is room.
+
+    `saved` is some of what is cut. It follows the marker, and does not count towards the budget.
+    """
     if not ends.unread and ends.tokens <= budget:
         return ends.head
 
@@ -83,7 +94,7 @@ def cut(ends: Excerpt, budget: int, count: Count, *, head_share: float, detail: 
     # The marker touches a line that it cuts, so that half a number is not read as a whole one.
     tail_starts_line = tail and (len(tail) == len(rest) or rest[-len(tail) - 1] == "\n")
     gap = "\n" if tail_starts_line else ""
-    return head + form(ends.length - len(head) - len(tail)) + gap + tail
+    return head + form(ends.length - len(head) - len(tail)) + saved + gap + tail
 
 
 def _marker(detail: str) -> Callable[[int], str]:

@@ -9,6 +9,8 @@ from agent_sandbox._rendering.protocols import ResultLike
 DIVERGED = "The sandbox is not in the state that this conversation shows."
 """Starts the note of a sandbox that has variables, though not the ones that the model expects."""
 
+NEW_INPUTS = "New in /inputs:"
+
 # If the error has this name, it already tells the model the status.
 _ERROR_OF_STATUS = {
     "timeout": "Timeout",
@@ -18,6 +20,7 @@ _ERROR_OF_STATUS = {
 }
 # These errors say only that something else failed. The real cause is in the output.
 _INDIRECT_ERRORS = ("CalledProcessError", "SystemExit")
+_CHART = "interactive chart"
 _EVIDENCE_CHARS = 1000
 _MAX_NOTES = 20
 _MAX_FILES = 10
@@ -66,7 +69,7 @@ def notes(result: ResultLike) -> str:
 
 def hint(result: ResultLike, output_end: str) -> list[str]:
     # A note states the real cause, such as which host was blocked. A hint is only a guess.
-    if result.status != "error" or result.notes:
+    if result.status != "error" or not all(note.startswith(NEW_INPUTS) for note in result.notes):
         return []
     evidence = output_end[-_EVIDENCE_CHARS:]
     error = result.error
@@ -97,10 +100,16 @@ def displays(result: ResultLike) -> list[str]:
     kinds = Counter(_kind(display.mime) for display in result.displays)
     if not kinds:
         return []
-    return [f"[Displayed {', '.join(_pluralize(n, kind) for kind, n in kinds.items())}.]"]
+    shown = f"Displayed {', '.join(_pluralize(n, kind) for kind, n in kinds.items())}."
+    if _CHART in kinds:
+        advice = "You cannot see such a chart. To give it to the user, write_html it to /outputs."
+        return [f"[{shown} {advice}]", f"[{shown}]"]
+    return [f"[{shown}]"]
 
 
 def _kind(mime: str) -> str:
+    if mime.startswith(("application/vnd.plotly", "application/vnd.vega")):
+        return _CHART
     if mime.startswith("image/"):
         return "image"
     return "HTML output" if mime == "text/html" else "rich output"

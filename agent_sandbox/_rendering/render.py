@@ -1,15 +1,17 @@
 """Splits a result into parts, and shares the budget among them by what a model needs next."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
-from agent_sandbox._rendering import notices
-from agent_sandbox._rendering.cleaning import label
+from agent_sandbox._rendering import errors, notices, shapes
+from agent_sandbox._rendering.cleaning import clean_line, label
 from agent_sandbox._rendering.counting import Count, Model, check_budget, counter
 from agent_sandbox._rendering.cutting import cut, fit_to_budget
 from agent_sandbox._rendering.excerpts import Excerpt, excerpt
 from agent_sandbox._rendering.folding import FoldingReader
+from agent_sandbox._rendering.frames import folded
 from agent_sandbox._rendering.protocols import ResultLike
 
 # The parts in order of priority, each with the largest share of the remaining budget that it may
@@ -43,6 +45,12 @@ _MIN_PART_TOKENS = 16
 # Searches and comparisons in a long text look at only this many characters.
 _WINDOW_CHARS = 4096
 _MAX_PATH_CHARS = 200
+# No ordinary text has more characters to a token, so a longer one is not even counted.
+_MAX_CHARS_PER_TOKEN = 12
+_MAX_FOLDED_FRAMES_CHARS = 1 << 18
+_MIN_TOKENS_FOR_ERRORS = 100
+_ERRORS_SHARE = 0.5
+_SAVED = "\n[Among them, by line number:]\n{}[...]"
 
 
 class _Span(NamedTuple):
@@ -59,21 +67,41 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class _Passage:
-    """Text that shrinks by losing its middle."""
+    """Text that shrinks by folding its repeats, and then by losing its middle.
+
+    Attributes:
+        exact: The text with nothing folded, unless that is surely too long.
+        error_lines: Finds the lines that are to survive a cut.
+    """
 
     ends: Excerpt
     head_share: float
     detail: str
+    exact: Excerpt | None = None
+    error_lines: Callable[[], list[errors.Line]] = list
 
     def __bool__(self) -> bool:
         return bool(self.ends.unread or self.ends.head.strip())
 
     def need(self, count: Count) -> int:
         marker = count(self.detail) + 2 * _MIN_PART_TOKENS if self.ends.unread else 0
-        return self.ends.tokens + marker
+        return (self.exact or self.ends).tokens + marker
 
     def fit(self, budget: int, count: Count) -> str:
-        return cut(self.ends, budget, count, head_share=self.head_share, detail=self.detail)
+        if self.exact is not None and self.exact.tokens <= budget:
+            return self.exact.head
+        shorten = partial(
+            cut, self.ends, count=count, head_share=self.head_share, detail=self.detail
+        )
+        is_whole = not self.ends.unread and self.ends.tokens <= budget
+        if is_whole or budget < _MIN_TOKENS_FOR_ERRORS or not self.error_lines():
+            return shorten(budget)
+        room = int(budget * _ERRORS_SHARE)
+        listing = errors.listing(
+            self.error_lines(), shorten(budget - room), room - count(_SAVED), count
+        )
+        saved = _SAVED.format(listing) if listing else ""
+        return shorten(budget - count(saved), saved=saved)
 
 
 @dataclass(frozen=True)
@@ -121,13 +149,28 @@ def _assemble(parts: _Parts, count: Count, budget: int) -> str:
 
 def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
     def passage(span: _Span, head_share: float, detail: str = "") -> _Passage:
-        return _Passage(excerpt(FoldingReader(*span, budget), budget, count), head_share, detail)
+        ends = excerpt(FoldingReader(*span, budget), budget, count)
+        return _Passage(ends, head_share, detail, _exact(span, ends, budget, count))
+
+    def data(span: _Span, head_share: float, detail: str) -> _Passage:
+        """For what the code printed or returned."""
+        whole = passage(span, head_share, detail)
+        if not whole.ends.unread and whole.ends.tokens <= budget:
+            return whole
+        if outlined := shapes.with_json_outlined(*span):
+            pointer = f"\n[The whole is in {result.output_path}]" if see else ""
+            span = _Span.of(outlined.rstrip("\n") + pointer)
+            whole = passage(span, head_share, detail)
+        table = shapes.table_shape(*span, whole.ends.head, whole.ends.tail or whole.ends.head)
+        error_lines = cache(partial(errors.error_lines, *span))
+        return replace(whole, detail=table + detail, error_lines=error_lines)
 
     see = _pointer(result.output_path)
     dropped = f", and {result.dropped_bytes:,} bytes dropped" if result.dropped_bytes else ""
     frames, exception = _frames_and_exception(result)
-    output = passage(_output(result), 1 / 3, dropped + see)
-    value = passage(_Span.of(result.value or ""), 2 / 3, see)
+    frames = _without_libraries(frames, exception)
+    output = data(_output(result), 1 / 3, dropped + see)
+    value = data(_Span.of(result.value or ""), 2 / 3, see)
     silent = not (output or value or result.displays or result.files)
     return {
         "output": output,
@@ -141,6 +184,22 @@ def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
         "displays": _Notice(notices.displays(result)),
         "files": _Notice(notices.files(result)),
     }
+
+
+def _exact(span: _Span, ends: Excerpt, budget: int, count: Count) -> Excerpt | None:
+    if ends.unread or span.stop - span.start > budget * _MAX_CHARS_PER_TOKEN:
+        return None
+    lines = span.text[span.start : span.stop].split("\n")
+    text = "\n".join(map(clean_line, lines)).rstrip("\n")
+    tokens = ends.tokens if text == ends.head else count(text)
+    return Excerpt(text, "", 0, tokens) if tokens <= budget else None
+
+
+def _without_libraries(frames: _Span, exception: _Span) -> _Span:
+    if not 0 < frames.stop - frames.start <= _MAX_FOLDED_FRAMES_CHARS:
+        return frames
+    last_line = exception.text[exception.start : exception.start + _WINDOW_CHARS]
+    return _Span.of(folded(frames.text[frames.start : frames.stop], last_line))
 
 
 def _pointer(path: str | None) -> str:

@@ -18,7 +18,7 @@ from agent_sandbox._errors import DeniedError, InvalidArgumentError
 from agent_sandbox._gate import READ, GateRequest
 from agent_sandbox._protocol.messages import Command, Exec, RunCode
 from agent_sandbox._result import ErrorInfo, Result
-from agent_sandbox._sandbox import preparing
+from agent_sandbox._sandbox import advice, preparing
 from agent_sandbox._sandbox.provisions import Provisions
 from agent_sandbox._sandbox.session import Session
 
@@ -251,6 +251,7 @@ async def _complete_result(session: Session, guest: Guest, call: Call, result: R
     result.files.extend(files)
     result.notes.extend(copy_notes)
     result.notes.extend(session.gateway.notes(result.text))
+    result.notes.extend(await advice.notes_on(session, result, call.documents))
     result.notes.extend(dict.fromkeys(session.notices))
     session.notices.clear()
     if guest.lost:

@@ -18,7 +18,7 @@ from agent_sandbox._protocol.messages import (
 from agent_sandbox._protocol.stream import Stream
 
 from ..drivers.messages import Error
-from ..files.listings import ChangedOutputs
+from ..files.listings import ChangedOutputs, NewDocuments
 from ..processes import Processes
 from .transcripts import Transcript, Transcripts
 
@@ -52,6 +52,7 @@ class Reporter:
         self.transcripts = Transcripts(max_bytes=0)
         self._processes = processes
         self._outputs = ChangedOutputs()
+        self._documents = NewDocuments()
 
     def ignore_existing_outputs(self) -> None:
         """Keep the next call from reporting the files that are in /outputs now."""
@@ -92,7 +93,8 @@ class Reporter:
         exit_code = outcome.exit_code
         if exit_code is not None and not 0 <= exit_code <= MAX_EXIT_CODE:
             exit_code = 1  # A driver can report any number, but the host ends a guest that does.
-        memory_ran_out = exit_code != 0 and self._processes.memory_ran_out()
+        memory_ran_out = self._processes.memory_ran_out()
+        documents = self._documents.made_since(transcript.began_ns) if lists_files else []
         ended = CallEnded(
             exit_code=exit_code,
             timed_out=outcome.timed_out,
@@ -100,6 +102,7 @@ class Reporter:
             state_lost=state_lost,
             killed_for_memory=memory_ran_out and exit_code == _KILLED,
             memory_ran_out=memory_ran_out,
+            documents=documents or None,
             output_path=self.transcripts.save(transcript),
         )
         stream.write_reply(request, ended)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ class Transcript:
     """One call's output: all of it if it fits, and otherwise its head and its tail."""
 
     def __init__(self, max_bytes: int) -> None:
+        self.began_ns = time.time_ns()
         self._head = bytearray()
         self._tail = bytearray()
         self._max_head_bytes = max_bytes * 3 // 4

@@ -23,7 +23,6 @@ __sandbox_save() {
             esac
         done
         shopt -p
-        shopt -po pipefail
         declare -f
         alias -p
         umask -p
@@ -59,7 +58,7 @@ __sandbox_reply() {
 
 # The inner loop absorbs a stray `break`.
 __sandbox_loop='while __sandbox_next; do { for _ in 1; do eval "$__sandbox_code"; done'
-__sandbox_loop+='; { __sandbox_status=$?; builtin set +euxv; } 2>/dev/null; __sandbox_run_exit_trap; }'
+__sandbox_loop+='; { __sandbox_status=$?; builtin set +euxv +o pipefail; } 2>/dev/null; __sandbox_run_exit_trap; }'
 __sandbox_loop+=' </dev/null >|"$__sandbox_out" 2>|"$__sandbox_err" 200<&- 201>&-'
 __sandbox_loop+='; __sandbox_reply; done'
 

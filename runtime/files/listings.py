@@ -6,11 +6,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from agent_sandbox._protocol.messages import MAX_OUTPUT_FILES, MAX_TIME_NS, FileBatch, FileInfo
+from agent_sandbox._protocol.messages import (
+    MAX_DOCUMENTS,
+    MAX_OUTPUT_FILES,
+    MAX_TIME_NS,
+    FileBatch,
+    FileInfo,
+)
 
 from ..change_detection import EmptyFolderDetector
-from ..layout import OUTPUTS
+from ..layout import OUTPUTS, WORKSPACE
 
+_DOCUMENTS = (".xlsx", ".docx", ".pptx", ".pdf", ".png", ".jpg", ".svg", ".html", ".csv", ".zip")
+# A file's time comes from a coarser clock.
+_CLOCK_TICK_NS = 10_000_000
 _BATCH_CHARACTERS = 8192
 _ENTRY_OVERHEAD_CHARACTERS = 8
 
@@ -55,6 +64,30 @@ class ChangedOutputs:
         if changed:
             self._recent_reports.append((stream_id, changed))
         return in_batches(sorted(changed))
+
+
+class NewDocuments:
+    """Finds the files that were likely meant for the user, and were saved in /workspace."""
+
+    def __init__(self) -> None:
+        self._fd = os.open(WORKSPACE, os.O_RDONLY)
+        self._told: set[str] = set()
+
+    def made_since(self, time_ns: int) -> list[str]:
+        time_ns -= _CLOCK_TICK_NS
+        if os.fstat(self._fd).st_mtime_ns < time_ns:
+            return []
+        found = []
+        with suppress(OSError):
+            for name in set(os.listdir(self._fd)) - self._told:
+                if (
+                    name.lower().endswith(_DOCUMENTS)
+                    and os.lstat(name, dir_fd=self._fd).st_mtime_ns >= time_ns
+                ):
+                    found.append(name)
+        found = sorted(found)[:MAX_DOCUMENTS]
+        self._told.update(found)
+        return found
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

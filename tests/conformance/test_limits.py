@@ -98,7 +98,7 @@ def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, l
     filled = sandbox.exec(
         f"for f in {files}; do head -c 9M /dev/zero >$f; done; cat {files} | wc -c"
     )
-    assert int(filled.stdout) == 8 * 2**20
+    assert 7.5 <= int(filled.stdout) / 2**20 <= 8  # A file system's own tables take some.
     assert sandbox.exec(f"rm {files}").ok
     assert sandbox.exec("head -c 5M /dev/zero >/tmp/a").ok == ("shared_disk" not in lacks)
     for folder in ("/workspace", "/outputs", "/dev/shm"):
@@ -111,7 +111,8 @@ def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox, lacks):
     result = sandbox.exec("head -c 200M /dev/zero >full")
     assert (result.status, "No space left" in result.stderr) == ("error", True)
     megabytes = sandbox.run_code("import os; os.path.getsize('full') >> 20").value
-    assert megabytes == ("64" if "shared_disk" in lacks else "128")
+    limit = 64 if "shared_disk" in lacks else 128
+    assert 0.9 * limit <= int(megabytes) <= limit
 
 
 @pytest.mark.contract

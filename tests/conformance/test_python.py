@@ -248,9 +248,12 @@ def test_each_call_starts_with_working_streams(shared, damage):
 
 def test_late_output_is_never_passed_off_as_the_next_calls(sandbox):
     sandbox.run_code(
-        "import subprocess, threading\n"
+        "import subprocess, threading, time\n"
         "go = threading.Event()\n"
-        "thread = threading.Thread(target=lambda: go.wait() and print('late thread'))\n"
+        "def work():\n"
+        "    while not go.is_set(): time.sleep(0.01)\n"
+        "    print('late thread')\n"
+        "thread = threading.Thread(target=work)\n"
         "thread.start()\n"
         "child = subprocess.Popen('read x; echo late child', shell=True, stdin=subprocess.PIPE)"
     )

@@ -36,7 +36,7 @@ def test_max_processes_holds_in_a_sandbox_and_its_fork(source_and_fork):
 def test_disk_mb_holds_in_a_sandbox_and_its_fork(source_and_fork):
     for sandbox in source_and_fork:
         filled = sandbox.exec("head -c 9M /dev/zero >full; stat -c %s full; rm full")
-        assert int(filled.stdout) == 8 * 2**20
+        assert 7.5 <= int(filled.stdout) / 2**20 <= 8  # A file system's own tables take some.
 
 
 @pytest.mark.contract

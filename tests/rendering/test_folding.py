@@ -31,8 +31,8 @@ NOISE = {
         f"{WARNING}  warn(text)\n[the 2 lines above, repeated 5,000 times]",
     ),
     "a repeat after a line that ends alike": (
-        "not ok\n" + "ok\n" * 99,
-        "not ok\nok [repeated 99 times]",
+        "not ok\n" + "ok\n" * 999,
+        "not ok\nok [repeated 999 times]",
     ),
     "blank lines": ("a\n" + "\n" * 9000 + "b\n", "a\n[9,000 blank lines]\nb"),
     "a few short repeats, which are data": ("0\n" * 10, "\n".join("0" * 10)),

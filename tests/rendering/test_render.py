@@ -72,10 +72,10 @@ def test_the_value_comes_before_the_output():
 
 
 def test_a_huge_value_leaves_short_output_whole(tokens):
-    value = repr(list(range(100_000)))
+    value = repr(tuple(range(100_000)))
     text = Result(text=f"loaded\n{value}", value=value).render(300)
-    assert text.startswith("loaded\n[0, 1, 2")
-    assert text.endswith("99999]")
+    assert text.startswith("loaded\n(0, 1, 2")
+    assert text.endswith("99999)")
     assert 270 <= tokens(text) <= 300
 
 

@@ -5,28 +5,33 @@ from __future__ import annotations
 import ast
 import importlib
 import inspect
-import io
 import linecache
 import os
 import re
 import signal
 import sys
-import tokenize
 import types
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from ..messages import Error, Result
-from . import magics, tracebacks, user_site
+from . import event_loop, installs, tracebacks
 from .displays import Displays
+from .plain_shell import FLAGS, PlainShell
 from .truncation import truncate
 
-_FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _SCRATCH_CELL = (
     ("rows = {'a': 1.5}; n = rows.get('b', 0) + len(globals())", "exec"),
     ("[n, f'{n}'.splitlines(), sorted(rows)]", "eval"),
 )
+
+
+class Shell(Protocol):
+    def evaluate(self, source: str, name: str) -> object:
+        """Return the value of the last expression, or raise what the code raised."""
+
+    def present(self, value: object) -> str | None:
+        """Send a value's rich forms, and return its plain one, unless it has displayed itself."""
 
 
 class Cells:
@@ -35,7 +40,7 @@ class Cells:
         self._main = types.ModuleType("__main__")
         sys.modules["__main__"] = self._main
         self._count = 0
-        self._loop: Any = None
+        self._shell = _best_shell(self._main)
         self._interruptible = False
         self.listen_for_interrupts()
         _find_classes_in_cells()
@@ -52,7 +57,9 @@ class Cells:
                 value = self._evaluate(source)
                 if value is not None:
                     self._main.__dict__["_"] = value
-                    result["value"] = truncate(displays.present(value))
+                    text = self._shell.present(value)
+                    if text is not None:
+                        result["value"] = truncate(text)
                 displays.finish()
             finally:
                 self._interruptible = False
@@ -95,43 +102,27 @@ class Cells:
     def _evaluate(self, source: str) -> object:
         self._count += 1
         name = f"<cell {self._count}>"
-        # No modification time, so that linecache keeps the lines for tracebacks and `inspect`.
-        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
         self._main.__dict__.pop("__warningregistry__", None)  # Every cell has a line 1.
         if "import" in source:
             importlib.invalidate_caches()  # A module written a moment ago could be missed.
-            user_site.read_new_path_files()
-        tree = _parse(source, name)
-        last = tree.body[-1] if tree.body else None
-        if not isinstance(last, ast.Expr):
-            return self._execute(tree, name, "exec")
-        tree.body.pop()
-        if tree.body:
-            self._execute(tree, name, "exec")
-        value = self._execute(ast.Expression(last.value), name, "eval")
-        return None if ";" in source and _ends_in_semicolon(source) else value
-
-    def _execute(self, tree: ast.Module | ast.Expression, name: str, mode: str) -> object:
-        code = compile(tree, name, mode, _FLAGS, dont_inherit=True)
-        result = eval(code, self._main.__dict__)
-        return self._await(result) if code.co_flags & inspect.CO_COROUTINE else result
-
-    def _await(self, coroutine: Coroutine[Any, Any, object]) -> object:
-        """The loop runs only for code that awaits, so `asyncio.run` works in all other code."""
-        import asyncio
-
-        if self._loop is None or self._loop.is_closed():
-            self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
-        task = self._loop.create_task(coroutine)
+            installs.catch_up(source)
+        if "asyncio" in source:
+            event_loop.make_current()
         try:
-            return self._loop.run_until_complete(task)
-        except KeyboardInterrupt:
-            if task.cancel():  # Otherwise it would carry on during the next call that awaits.
-                self._loop.run_until_complete(asyncio.wait([task], timeout=0.2))
-            else:
-                task.exception()  # Retrieve it, so that asyncio does not log it later.
+            return self._shell.evaluate(source, name)
+        finally:
+            if "pip" in source:
+                installs.catch_up("")
+
+
+def _best_shell(main: types.ModuleType) -> Shell:
+    try:
+        from .ipython_shell import IPythonShell
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "IPython":
             raise
+        return PlainShell(main)
+    return IPythonShell(main)
 
 
 def run_scratch_cell() -> None:
@@ -141,7 +132,7 @@ def run_scratch_cell() -> None:
         namespace: dict[str, object] = {}
         for source, mode in _SCRATCH_CELL:
             tree: Any = ast.parse(source, "<scratch>", mode)
-            code = compile(tree, "<scratch>", mode, _FLAGS, dont_inherit=True)
+            code = compile(tree, "<scratch>", mode, FLAGS, dont_inherit=True)
             truncate(repr(eval(code, namespace)))
 
 
@@ -160,26 +151,6 @@ def _find_classes_in_cells() -> None:
         return original_getfile(object)
 
     inspect.getfile = getfile
-
-
-def _parse(source: str, name: str) -> ast.Module:
-    try:
-        return ast.parse(source, name)
-    except SyntaxError:
-        translated = magics.translate(source)
-        if translated == source:
-            raise
-    return ast.parse(translated, name)
-
-
-def _ends_in_semicolon(source: str) -> bool:
-    ignored = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
-    try:
-        tokens = list(tokenize.generate_tokens(io.StringIO(source).readline))
-    except (tokenize.TokenError, SyntaxError):
-        return False
-    significant = [token.string for token in tokens if token.type not in ignored]
-    return significant[-1:] == [";"]
 
 
 def _result_of_exit(request: SystemExit) -> Result:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import binascii
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..messages import Display
-from . import figures
+from . import figures, pictures
 
 _MAX_DISPLAY_BYTES = 8 * 1024 * 1024
 _METHODS = {
@@ -29,6 +30,8 @@ class Displays:
         self._send = send
         self._is_current_call = is_current_call
         self._shown: list[object] = []
+        self.last_figure: Any = None
+        """The latest that was shown, and then closed by us and not by the code."""
         self._end_callbacks: list[Callable[[], object]] = []
 
     def begin(self) -> None:
@@ -37,23 +40,46 @@ class Displays:
 
     def display(self, *values: object, **_: object) -> None:
         for value in values:
-            print(self.present(value))
+            self.show(self.forms_of(value))
+
+    def show(self, forms: Mapping[str, object]) -> None:
+        """The plain form of a picture is only a name, which is not worth its tokens."""
+        self.send(forms)
+        if "text/plain" in forms and not any(forms.get(mime) for mime in pictures.TYPES):
+            print(text_of(forms))
 
     def present(self, value: object) -> str:
         """Send a value's rich forms, and return its plain one."""
+        forms = self.forms_of(value)
+        self.send(forms)
+        return text_of(forms)
+
+    def forms_of(self, value: object) -> dict[str, Any]:
+        forms: dict[str, Any] = {}
         if figures.is_figure(value):
-            self._show_figure(value)
-        elif figures.is_image(value):
-            self._emit("image/png", figures.image_png(value))
+            self._shown.append(value)
+            forms = {"image/png": figures.figure_png(value)}
+        elif figures.is_picture(value):
+            forms = dict([pictures.for_viewer(value)])
         elif type(value).__module__ != "builtins" and not isinstance(value, type):
-            for mime, data in _rich_forms(value).items():
-                self._emit(mime, data)
-        return repr(value)
+            forms = _rich_forms(value)
+        return {**forms, "text/plain": repr(value)}
+
+    def send(self, forms: Mapping[str, object]) -> None:
+        """Send all but the plain form, and of several forms of one picture only the first."""
+        has_picture = False
+        for mime, form in forms.items():
+            data = None if mime == "text/plain" else _encode(mime, form)
+            if data and not (has_picture and mime in pictures.TYPES):
+                has_picture |= mime in pictures.TYPES
+                self._emit(*pictures.from_file(mime, data))
 
     def show_figures(self) -> None:
         for figure in figures.open_figures():
-            if not any(figure is shown for shown in self._shown) and not figures.is_blank(figure):
-                self._show_figure(figure)
+            if not figures.is_blank(figure):
+                if not any(figure is shown for shown in self._shown):
+                    self.present(figure)
+                self.last_figure = figure
         self.discard_figures()
 
     def on_call_end(self, action: Callable[[], object]) -> None:
@@ -69,10 +95,6 @@ class Displays:
         self._shown.clear()
         figures.close_all()
 
-    def _show_figure(self, figure: object) -> None:
-        self._shown.append(figure)
-        self._emit("image/png", figures.figure_png(figure))
-
     def _emit(self, mime: str, data: bytes) -> None:
         if len(data) > _MAX_DISPLAY_BYTES:
             print(f"[{mime} of {len(data)} bytes is too large to display]", file=sys.stderr)
@@ -81,14 +103,21 @@ class Displays:
             self._send({"type": "display", "mime": mime, "base64": encoded})
 
 
-def _rich_forms(value: object) -> dict[str, bytes]:
+def text_of(forms: Mapping[str, object]) -> str:
+    """An object such as IPython's `Markdown` has its content only in a rich form."""
+    text = str(forms.get("text/plain", ""))
+    if text.startswith("<IPython."):
+        return str(forms.get("text/markdown") or forms.get("text/latex") or text)
+    return text
+
+
+def _rich_forms(value: object) -> dict[str, object]:
     bundle = _call_repr_method(value, "_repr_mimebundle_", include=None, exclude=None)
     forms = dict(bundle) if isinstance(bundle, dict) else {}
     for mime, method in _METHODS.items():
         if mime not in forms:
             forms[mime] = _call_repr_method(value, method)
-    encoded = {mime: _encode(mime, data) for mime, data in forms.items() if mime != "text/plain"}
-    return {mime: data for mime, data in encoded.items() if data}
+    return forms
 
 
 def _call_repr_method(value: object, method: str, **arguments: object) -> object:
@@ -108,7 +137,7 @@ def _encode(mime: str, data: object) -> bytes | None:
             return data
         if not isinstance(data, str):
             return json.dumps(data).encode()
-        if mime in ("image/png", "image/jpeg", "image/gif"):
+        if mime in pictures.TYPES:
             return binascii.a2b_base64(data)
     except (TypeError, ValueError):
         return None

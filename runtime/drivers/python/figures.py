@@ -1,4 +1,4 @@
-"""Turns matplotlib figures and PIL images into PNG, without importing either library itself."""
+"""Turns matplotlib's figures into PNG, without importing that library itself."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import io
 import sys
 from typing import Any
 
-# Model providers scale larger images down, or refuse them.
-_MAX_SIDE_PIXELS = 2000
+from .pictures import MAX_SIDE_PIXELS
+
+# What lies further outside a figure is a mistake, such as a label at the wrong coordinates.
+_MAX_OVERHANG_INCHES = 20
 _modules: dict[str, Any] = sys.modules
 _reported_characters: set[str] = set()
 
@@ -16,8 +18,9 @@ def is_figure(value: object) -> bool:
     return isinstance(value, getattr(_modules.get("matplotlib.figure"), "Figure", ()))
 
 
-def is_image(value: object) -> bool:
-    return isinstance(value, getattr(_modules.get("PIL.Image"), "Image", ()))
+def is_picture(value: object) -> bool:
+    """Whether it is a figure or a PIL image."""
+    return is_figure(value) or isinstance(value, getattr(_modules.get("PIL.Image"), "Image", ()))
 
 
 def is_blank(figure: Any) -> bool:
@@ -37,17 +40,41 @@ def close_all() -> None:
 
 def figure_png(figure: Any) -> bytes:
     png = io.BytesIO()
-    dpi = min(figure.dpi, _MAX_SIDE_PIXELS / max(figure.get_size_inches()))
-    figure.savefig(png, format="png", dpi=dpi, bbox_inches="tight")
+    box = tight_box(figure)
+    dpi = min(figure.dpi, MAX_SIDE_PIXELS / max(box.size))
+    colors = {"facecolor": figure.get_facecolor(), "edgecolor": figure.get_edgecolor()}
+    figure.savefig(png, format="png", dpi=dpi, bbox_inches=box, transparent=False, **colors)
     return png.getvalue()
 
 
-def image_png(image: Any) -> bytes:
-    image = image.copy() if image.mode in ("1", "L", "RGB", "RGBA") else image.convert("RGBA")
-    image.thumbnail((_MAX_SIDE_PIXELS, _MAX_SIDE_PIXELS))
-    png = io.BytesIO()
-    image.save(png, format="png")
-    return png.getvalue()
+def tight_box(figure: Any) -> Any:
+    """In inches, what `bbox_inches="tight"` would take, without what is far outside."""
+    add_fallback_fonts(figure)
+    box = _measured(figure)
+    if _is_near(figure, box):
+        return box
+    print("[Something is drawn far outside the figure, and is left out.]", file=sys.stderr)
+    return figure.bbox_inches.frozen()
+
+
+def has_strays(figure: Any) -> bool:
+    return not _is_near(figure, _measured(figure))
+
+
+def _measured(figure: Any) -> Any:
+    dpi = figure.dpi
+    try:
+        # Measuring takes a canvas of the figure's size, which may be huge.
+        figure.set_dpi(min(dpi, MAX_SIDE_PIXELS / max(figure.get_size_inches())))
+        if figure.get_layout_engine() is not None:
+            figure.draw_without_rendering()
+        return figure.get_tightbbox().padded(0.1)
+    finally:
+        figure.set_dpi(dpi)
+
+
+def _is_near(figure: Any, box: Any) -> bool:
+    return all(box.size <= figure.get_size_inches() + _MAX_OVERHANG_INCHES)
 
 
 def forget_warnings() -> None:

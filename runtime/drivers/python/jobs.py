@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 import sys
 import threading
 from types import FrameType
+
+# These block in C, so only the calling line tells.
+_BLOCKING_CALL = re.compile(r"\.(get|accept|_accept|recv\w*|readline)\((block)?\)|\.recv\w*\(")
 
 
 def has_working_threads() -> bool:
@@ -12,6 +17,20 @@ def has_working_threads() -> bool:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return not all(map(_is_idle, frames.values()))
+
+
+def waiting_for_work() -> list[threading.Thread]:
+    frames = sys._current_frames()
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    return [each for each in others if each.ident in frames and _waits(frames[each.ident])]
+
+
+def _waits(frame: FrameType) -> bool:
+    """Whether it waits on a queue, an event or a socket, and not merely for time to pass."""
+    caller = frame.f_back.f_globals.get("__name__") if frame.f_back else None
+    if _is_idle(frame) or caller == "queue" or frame.f_globals.get("__name__") == "selectors":
+        return True
+    return bool(_BLOCKING_CALL.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno)))
 
 
 def _is_idle(frame: FrameType) -> bool:

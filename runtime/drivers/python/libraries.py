@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import signal
+import sys
 import warnings
 from typing import Any
 
@@ -13,10 +15,13 @@ from .import_hooks import after_import
 
 
 def install() -> None:
+    # pandas loads pyarrow, with whose allocator's thread a sandbox would never seem idle.
+    os.putenv("JE_ARROW_MALLOC_CONF", "background_thread:false")
     os.system = _interruptible_system
     after_import("pandas", _show_every_column)
     after_import("matplotlib", _draw_without_a_screen)
     after_import("PIL.Image", _show_images_as_displays)
+    after_import("plotly.basedatatypes", _show_charts_as_displays)
     after_import("multiprocessing", _fork_workers)
 
 
@@ -47,7 +52,24 @@ def _show_plots_as_displays(pyplot: Any) -> None:
     def show(*_: object, **__: object) -> None:
         displays.current().show_figures()
 
+    @functools.wraps(pyplot.savefig)
+    def savefig(*args: Any, **kwargs: Any) -> Any:
+        """Showing a figure closes it, so the usual order of the two would save an empty one."""
+        shown = displays.current().last_figure
+        if shown is not None and not figures.open_figures():
+            return shown.savefig(*args, **kwargs)
+        return original_savefig(*args, **kwargs)
+
+    @functools.wraps(pyplot.close)
+    def close(*args: Any, **kwargs: Any) -> None:
+        displays.current().last_figure = None
+        original_close(*args, **kwargs)
+
+    original_savefig = pyplot.savefig
+    original_close = pyplot.close
     pyplot.show = show
+    pyplot.savefig = savefig
+    pyplot.close = close
 
 
 def _patch_figure_class(module: Any) -> None:
@@ -56,6 +78,10 @@ def _patch_figure_class(module: Any) -> None:
     @functools.wraps(original_savefig)
     def savefig(figure: Any, *args: Any, **kwargs: Any) -> Any:
         figures.add_fallback_fonts(figure)
+        if figures.is_blank(figure) and args and isinstance(args[0], (str, os.PathLike)):
+            print(f"[{args[0]} is blank: nothing is drawn in the current figure.]", file=sys.stderr)
+        elif kwargs.get("bbox_inches") == "tight" and figures.has_strays(figure):
+            kwargs["bbox_inches"] = figures.tight_box(figure)
         return original_savefig(figure, *args, **kwargs)
 
     def show(figure: Any, warn: bool = True) -> None:
@@ -69,6 +95,21 @@ def _patch_figure_class(module: Any) -> None:
 
 def _show_images_as_displays(module: Any) -> None:
     module.Image.show = lambda image, title=None: displays.current().display(image)
+
+
+def _show_charts_as_displays(module: Any) -> None:
+    """plotly would look for a browser, or send megabytes of its own script."""
+
+    def forms(figure: Any, *_: object, **__: object) -> dict[str, object]:
+        return {"application/vnd.plotly.v1+json": json.loads(figure.to_json())}
+
+    def show(figure: Any, *_: object, **__: object) -> None:
+        displays.current().send(forms(figure))
+
+    module.BaseFigure.show = show
+    module.BaseFigure._ipython_display_ = show
+    module.BaseFigure._repr_mimebundle_ = forms
+    module.BaseFigure._repr_html_ = lambda figure: None
 
 
 def _fork_workers(multiprocessing: Any) -> None:

@@ -1,4 +1,4 @@
-"""The notebook syntax that models write out of habit: `!command`, `%magic` and `%%magic`."""
+"""A little of the notebook syntax, for an image without IPython. The rest is an error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from . import displays
 
 _THIS_MODULE = f"__import__('sys').modules[{__name__!r}]"
 _LINE = re.compile(r"(\s*)(?:([A-Za-z_]\w*)\s*=\s*(?=!))?([!%])(?!=)(.*)")
-_IGNORED_MAGICS = {"matplotlib", "load_ext", "reload_ext", "autoreload", "config", "xmode"}
+_IGNORED_MAGICS = {"matplotlib", "config", "xmode"}
 _SHELL_MAGICS = {"pip", "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "pwd"}
 
 
@@ -27,7 +27,7 @@ def translate(source: str) -> str:
     first, _, body = source.lstrip("\n").partition("\n")
     if first.startswith("%%"):
         name, argument = _split(first[2:])
-        return _cell_magic(name, argument, body) or source
+        return _cell_magic(name, argument, body)
     lines: list[str] = []
     for line in source.split("\n"):
         match = _LINE.fullmatch(line)
@@ -73,45 +73,61 @@ def _line_magic(name: str, argument: str) -> str:
         return f"with {_THIS_MODULE}.timed(): {argument}"
     if name in ("cd", "env", "run", "timeit"):
         return f"{_THIS_MODULE}.magic_{name}({argument!r})"
-    return f"raise SyntaxError({f'%{name} is not available here: write plain Python'!r})"
+    return _refusal(f"%{name}")
 
 
-def _cell_magic(name: str, argument: str, body: str) -> str | None:
+def _cell_magic(name: str, argument: str, body: str) -> str:
     if name in ("bash", "sh"):
-        return f"{_THIS_MODULE}.shell({body!r}, expand=False)"
+        return f"{_THIS_MODULE}.script({body!r})"
     if name == "writefile":
         return f"{_THIS_MODULE}.write_file({argument!r}, {body!r})"
     if name == "timeit":
         return f"{_THIS_MODULE}.magic_timeit({body!r})"
     if name == "time":
         return f"{_THIS_MODULE}.time_until_call_ends()\n{translate(body)}"
-    if name == "capture":
+    if name == "capture" and not argument:
         return f"\n{translate(body)}"
-    return None
+    return _refusal(f"%%{name} {argument}".strip())
+
+
+def _refusal(magic: str) -> str:
+    return f"raise SyntaxError({f'{magic} is not available here: write plain Python'!r})"
 
 
 def _namespace() -> dict[str, object]:
     return sys.modules["__main__"].__dict__
 
 
-def shell(command: str, *, capture: bool = False, expand: bool = True) -> list[str] | None:
+def shell(command: str, *, capture: bool = False) -> list[str] | None:
+    caller = sys._getframe(1)
+
     def variable(match: re.Match[str]) -> str:
         try:
-            value = eval(match[1] or match[2], _namespace())
+            value = eval(match[1] or match[2], caller.f_globals, caller.f_locals)
         except Exception:
             return match[0]  # It is a variable of the shell's, or of awk's.
         return match[0] if callable(value) else str(value)
 
-    if expand:
-        command = re.sub(r"(?<!\$)\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)", variable, command)
-    argv = ["/bin/bash", "-c", command]
+    command = re.sub(r"(?<!\$)\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)", variable, command)
     if capture:
+        argv = ["/bin/bash", "-c", command]
         done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return done.stdout.decode(errors="replace").splitlines()
-    status = subprocess.run(argv).returncode
+    run_in_bash(command)
+    return None
+
+
+def run_in_bash(command: str) -> int:
+    status = subprocess.run(["/bin/bash", "-c", command]).returncode
     if status:
         print(f"[the command exited with code {status}]", file=sys.stderr)
-    return None
+    return status
+
+
+def script(body: str, program: str = "/bin/bash") -> None:
+    status = subprocess.run([program, "-c", body]).returncode
+    if status:
+        raise subprocess.CalledProcessError(status, body.encode(errors="replace"))
 
 
 def write_file(argument: str, body: str) -> None:

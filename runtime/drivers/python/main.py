@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import gc
 import importlib
 import os
@@ -13,7 +12,7 @@ import traceback
 from types import ModuleType
 
 from .. import messages
-from . import displays, import_hooks, jobs, libraries, seeds, user_site
+from . import displays, event_loop, import_hooks, jobs, libraries, seeds, user_site
 from .cells import Cells, run_scratch_cell
 from .streams import Streams
 
@@ -26,14 +25,14 @@ class Driver:
         self._replies = open(replies_path, "wb")  # noqa: SIM115
         self._pid = os.getpid()
         self._streams = Streams()
-        self._cells = Cells()
         self._host_tools: ModuleType | None = None
         self._displays = displays.install(self._send, self._streams.is_current)
-        builtins.display = self._displays.display  # type: ignore[attr-defined]
         import_hooks.install()
+        event_loop.install()
         libraries.install()
         seeds.watch()
         user_site.watch()
+        self._cells = Cells()
 
     def serve(self) -> None:
         self._send(_READY)
@@ -135,5 +134,5 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     driver = Driver(requests_path=sys.argv[1], replies_path=sys.argv[2])
     sys.argv[:] = [""]
-    sys.path.insert(0, "")
+    sys.path[:] = ["", *filter(None, sys.path)]
     driver.serve()

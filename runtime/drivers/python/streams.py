@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
 
+from . import jobs
 from .import_hooks import after_import
 
 _ORDER_WAIT_SECONDS = 1.0
@@ -21,7 +22,11 @@ _EMPTY = bytes(4)
 
 
 class Streams:
-    """A thread belongs to the call that started it, and what it prints after that is dropped."""
+    """What a thread prints is dropped unless it works for the current call.
+
+    It works for the call that started it. One that is waiting for work when a call begins, as a
+    server or a listener is, works for that call.
+    """
 
     def __init__(self) -> None:
         self._call = 0
@@ -40,6 +45,9 @@ class Streams:
 
     def attach(self, stdout: str, stderr: str) -> None:
         self._call += 1
+        if threading.active_count() > 1:
+            for thread in jobs.waiting_for_work():
+                thread._sandbox_call = self._call  # type: ignore[attr-defined]
         if self._paths != (stdout, stderr):
             self._paths = (stdout, stderr)
             for target, path in ((1, stdout), (2, stderr)):

@@ -11,6 +11,7 @@ from .truncation import truncate
 
 _DRIVER_FOLDER = os.path.dirname(__file__)
 _OUR_FOLDERS = (_DRIVER_FOLDER, host_tools_socket.FOLDER)
+_CELLS = ("<cell", "<timed ")
 
 
 def describe(error: BaseException) -> Error:
@@ -29,11 +30,15 @@ def _drop_our_frames(summary: traceback.TracebackException) -> None:
     while pending:
         link = pending.pop()
         frames = list(link.stack)
-        if frames and frames[0].filename.startswith(_DRIVER_FOLDER):
+        if frames and _is_ours(frames[0].filename):
             # Whatever stands between us and the code, such as the event loop, is ours too.
-            cells = (n for n, frame in enumerate(frames) if frame.filename.startswith("<cell"))
+            cells = (n for n, frame in enumerate(frames) if frame.filename.startswith(_CELLS))
             frames = frames[next(cells, len(frames)) :]
-        link.stack[:] = [frame for frame in frames if not frame.filename.startswith(_OUR_FOLDERS)]
+        link.stack[:] = [frame for frame in frames if not _is_ours(frame.filename)]
         related = [link.__cause__, link.__context__]
         related += getattr(link, "exceptions", None) or []
         pending += [other for other in related if other is not None]
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith(_OUR_FOLDERS) or "/IPython/" in filename

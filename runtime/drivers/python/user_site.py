@@ -3,10 +3,7 @@
 import os
 import site
 import sys
-from contextlib import suppress
 from importlib import machinery
-
-_read_path_files: set[tuple[str, int]] = set()
 
 
 def watch() -> None:
@@ -33,15 +30,3 @@ def follow_home() -> None:
     site.USER_BASE = None
     site.USER_SITE = None
     watch()
-
-
-def read_new_path_files() -> None:
-    """An editable install leaves a .pth file, which Python itself reads only at its start."""
-    folder = site.getusersitepackages()
-    with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.endswith(".pth"):
-                version = (entry.path, entry.stat().st_mtime_ns)
-                if version not in _read_path_files:
-                    _read_path_files.add(version)
-                    site.addpackage(folder, entry.name, None)

@@ -1,0 +1,119 @@
+"""Where code goes wrong in a way that a model cannot see, its reply says so."""
+
+import pytest
+
+from agent_sandbox import Image, Policy, Sandbox
+
+
+@pytest.fixture(scope="module")
+def notebook(backend):
+    with Sandbox(Policy(memory_mb=512, timeout=600), backend=backend) as sandbox:
+        yield sandbox
+
+
+def test_a_wrong_column_costs_few_tokens_and_the_error_keeps_every_frame(notebook):
+    result = notebook.run_code("import pandas as pd\npd.DataFrame({'a': [1]})['Revenue']")
+    lines = result.render().splitlines()
+    assert lines[-2:] == ["  [2 frames in pandas]", "KeyError: 'Revenue'"]
+    assert len(lines) <= 6
+    assert "pandas/core/frame.py" in result.error.traceback
+
+
+def test_saving_an_empty_figure_is_reported(notebook):
+    code = "import matplotlib.pyplot as plt; plt.plot([1]); plt.close(); plt.savefig('empty.png')"
+    assert "empty.png is blank" in notebook.run_code(code).stderr
+
+
+def test_autoreload_works_without_its_extension_loaded(notebook):
+    notebook.files.write("rules.py", "def limit(): return 1")
+    assert notebook.run_code("%autoreload 2\nimport rules\nrules.limit()").value == "1"
+    notebook.exec("echo 'def limit(): return 22' >rules.py; touch -d '+1 minute' rules.py")
+    assert notebook.run_code("rules.limit()").value == "22"
+    notebook.run_code("%autoreload 0")
+
+
+def test_state_survives_a_timeout_on_ipython(notebook):
+    result = notebook.run_code("kept = 1\nwhile True: pass", timeout=1)
+    assert (result.status, result.state_lost) == ("timeout", False)
+    assert notebook.run_code("kept").value == "1"
+
+
+def test_a_package_installed_over_a_loaded_one_is_reported_with_a_way_out(make_sandbox):
+    sandbox = make_sandbox()
+    install = (
+        "site=$(python -m site --user-site); rm -rf $site/lib-*; mkdir -p $site/lib-{0}.dist-info;"
+        "echo \"__version__ = '{0}'\" >$site/lib.py; echo lib.py,, >$site/lib-{0}.dist-info/RECORD"
+    )
+    sandbox.exec(install.format("1.0"))
+    assert sandbox.run_code("import lib; lib.__version__").text == "'1.0'"
+    sandbox.exec(install.format("2.0.1"))
+    result = sandbox.run_code("import lib")
+    assert "lib 2.0.1 is installed, but this interpreter has 1.0 loaded" in result.stderr
+    sandbox.run_code(result.stderr.split("`")[1])
+    assert sandbox.run_code("import lib; lib.__version__").text == "'2.0.1'"
+
+
+@pytest.mark.parametrize("code", ["%autoreload 2", "%load_ext autoreload", "%%capture out\n1"])
+def test_a_magic_that_needs_ipython_says_so_in_an_image_without_it(sandbox, code):
+    assert "is not available here" in sandbox.run_code(code).error.message
+
+
+def test_without_ipython_too_a_failed_script_fails_and_a_local_name_wins(sandbox):
+    assert sandbox.run_code("%%bash\nexit 3").error.name == "CalledProcessError"
+    code = "path = 'keep'\ndef f(path):\n    !echo $path\nf('own')"
+    assert sandbox.run_code(code).stdout == "own\n"
+
+
+def test_a_missing_module_gets_what_is_there_and_whether_pip_works(notebook, make_sandbox):
+    refused = notebook.run_code("import seaborn").render()
+    assert "There is numpy, pandas" in refused
+    assert "Packages cannot be installed" in refused
+    allowed = make_sandbox(allow_install=["seaborn"]).run_code("import seaborn").render()
+    assert "`pip install` works only for seaborn" in allowed
+
+
+@pytest.mark.parametrize(
+    ("code", "language"), [("open('/mnt/data/Sales.csv')", "python"), ("cat sales.csv", "bash")]
+)
+def test_a_file_sought_in_the_wrong_folder_gets_its_place(make_sandbox, code, language):
+    sandbox = make_sandbox(inputs={"sales.csv": b"a"})
+    assert "/inputs/sales.csv" in sandbox.run_code(code, language=language).render()
+
+
+def test_a_document_saved_outside_outputs_gets_one_note(make_sandbox, tmp_path):
+    sandbox = make_sandbox(outputs=tmp_path)
+    save = "open('report.xlsx', 'w').close()"
+    assert sandbox.run_code(save).notes == [
+        "Only files in /outputs reach the user, and this is in /workspace: report.xlsx."
+    ]
+    assert sandbox.run_code(save).notes == []
+    assert make_sandbox().run_code(save).notes == []
+
+
+def test_a_kill_for_memory_is_told_to_the_call_that_it_hit(make_sandbox):
+    sandbox = make_sandbox(timeout=300)
+    hog = "python -c 'import time; a = b\"x\" * 300 * 2**20; time.sleep(60)'; echo done"
+    assert "memory" in sandbox.run_code(hog, language="bash").render()
+    assert "memory" not in sandbox.run_code("false", language="bash").render()
+
+
+def test_pipefail_does_not_outlast_its_call(sandbox):
+    sandbox.run_code("set -euo pipefail", language="bash")
+    assert sandbox.run_code("seq 300000 | head -1", language="bash").exit_code == 0
+
+
+def test_the_words_of_one_print_arrive_as_one_chunk(sandbox, monkeypatch):
+    monkeypatch.setattr("agent_sandbox._client.capture._LINE_SECONDS", 60)
+    chunks = []
+    code = "import time\nfor word in '1', ' 2', ' 3\\n': print(word, end='', flush=True); time.sleep(0.01)"
+    sandbox.run_code(code, on_output=chunks.append)
+    assert chunks == ["1 2 3\n"]
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("gvisor")
+def test_a_plotly_chart_is_a_display_and_the_model_reads_that_it_cannot_see_it(make_sandbox):
+    sandbox = make_sandbox(image=Image(["plotly"]), timeout=300)
+    result = sandbox.run_code("import plotly.graph_objects as go; go.Figure(go.Bar(y=[1])).show()")
+    assert [display.mime for display in result.displays] == ["application/vnd.plotly.v1+json"]
+    assert "You cannot see such a chart" in result.render()
