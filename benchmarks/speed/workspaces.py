@@ -1,14 +1,18 @@
-"""A repository of 10,000 small files into a guest, and one edit back, on gVisor."""
+"""On gVisor: 10,000 small files into a guest, one edit back, and a real project's tests."""
 
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
+from bare_runsc import BareRunsc
 from measure import Row, expect, interleaved, timed
 
 from agent_sandbox import Image, Sandbox
 
 _FILES = 10_000
+_PROJECT = "markupsafe-3.0.2"
+_TEST = "PYTHONPATH=src {} -m pytest -q >/dev/null"
 
 
 def _repository(top):
@@ -56,9 +60,42 @@ def _changes(top, options):
     return Row("`changes()` after one edit there", ours, "`git status` in the guest", git, 2)
 
 
+def _test_suite(scratch):
+    """MarkupSafe's, without its C extension. Bare runsc has the project in memory."""
+    pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary=markupsafe"]
+    subprocess.run([*pip, _PROJECT.replace("-", "==")], cwd=scratch, check=True)
+    archive = scratch / f"{_PROJECT}.tar.gz"
+    subprocess.run(["tar", "-xf", archive], cwd=scratch, check=True)
+    image = Image(["pytest"], programs=["tar", "gzip"], files={"/opt/project.tgz": archive})
+    in_guest = _TEST.format("/usr/local/bin/python")
+
+    def in_bare_runsc(command):
+        expect(bare.evaluate(f"os.system({command!r})"), "0")
+
+    def on_host():
+        # The host's pytest has plugins, which the guests lack.
+        command = "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 " + _TEST.format(sys.executable)
+        subprocess.run(command, shell=True, cwd=scratch / _PROJECT, check=True)
+
+    with (
+        Sandbox(backend="gvisor", image=image, workspace=scratch / _PROJECT) as sandbox,
+        BareRunsc(image, scratch).restore() as bare,
+    ):
+        in_bare_runsc("PATH=/usr/bin tar -C /tmp -xf /opt/project.tgz")
+        ours, floor, host = interleaved(
+            timed(lambda: expect(sandbox.exec(in_guest).status, "ok")),
+            timed(lambda: in_bare_runsc(f"cd /tmp/{_PROJECT} && {in_guest}")),
+            timed(on_host),
+            rounds=9,
+        )
+    return Row("MarkupSafe's test suite", ours, "bare runsc", floor, 1.25, {"the host": host})
+
+
 def rows():
     options = {"backend": "gvisor", "image": Image([], programs=["git", "tar"])}
     with tempfile.TemporaryDirectory() as folder:
         _repository(Path(folder))
         yield _copy(Path(folder), options)
         yield _changes(Path(folder), options)
+    with tempfile.TemporaryDirectory() as folder:
+        yield _test_suite(Path(folder))

@@ -35,6 +35,7 @@ def each(pages):
 def read(tmp_path):
     """Runs a page in a folder that has the files which the pages name."""
     (tmp_path / "sales.csv").write_text("month,total\n1,10\n2,30\n")
+    (tmp_path / "my-project").mkdir(exist_ok=True)
     settings = {"AGENT_SANDBOX_BACKEND": "gvisor", "EXAMPLE_API_KEY": "not-a-real-key"}
     env = os.environ | settings | {"no_proxy": "127.0.0.1"}
 
