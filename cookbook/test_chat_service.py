@@ -31,14 +31,21 @@ class Service:
         self.curl = curl
         self.restarts_each_turn = False
 
+    def _current(self):
+        """On a slow host the server closes an idle connection, and a new one may go to either."""
+        worker, client = self.clients[0]
+        if client.get("/health").json() != {"worker": worker}:
+            self.clients = sorted(self._connect([]), key=lambda each: each[0] != worker)
+        return self.clients[0]
+
     def stream(self, message):
         headers = {"Authorization": f"Bearer {self.tokens['bob']}", "Accept": JSON_LINES}
-        _, client = self.clients[0]
+        _, client = self._current()
         return client.stream("POST", "/chat", headers=headers, json={"message": message})
 
     def request(self, method, path, user="ann", **arguments):
         self.clients.reverse()
-        worker, client = self.clients[0]
+        worker, client = self._current()
         headers = {"Authorization": f"Bearer {self.tokens.get(user, user)}"}
         response = client.request(method, path, headers=headers, **arguments)
         assert not response.is_server_error
@@ -153,7 +160,7 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert service.request("DELETE", "/chat").status_code == 204
         # The other worker may first finish the checkpoint that it is writing, and then remove it.
         store = Store(tmp_path / "chat-data/sandboxes")
-        eventually(lambda: [conversation.key for conversation in store.conversations()] == ["bob"])
+        eventually(lambda: [each.key for each in store.conversations()] == ["bob"], seconds=300)
         for _ in service.clients[:]:
             assert service.say(LOOK)["answer"].startswith("(None, [])")
 

@@ -80,7 +80,7 @@ def test_an_edit_keeps_the_language_that_was_shown(agent, invoke, plans):
         (edit("x = 'forbidden'"), "not that"),
         (edit("x = 2", name="delegate"), "another tool"),
         (edit("x = 2", language="cobol"), "no such `language`"),
-        (edit(None), "gave no code"),
+        (edit(None), "`code` is not a string"),
         ({"type": "edit", "edited_action": "x = 2"}, "gave no code"),
     ],
 )

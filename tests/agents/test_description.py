@@ -109,8 +109,9 @@ def test_a_model_that_had_the_plain_description_is_told_once(make_tool, agent):
     tool = make_tool(inputs=INPUTS)
     caller = agent()
     with scope(policy=Policy(visible_inputs=["p*"]), inputs={"photo.png": b""}, tools=[orders]):
-        (note,) = tool("1", caller).notes
+        new_inputs, note = sorted(tool("1", caller).notes, key=len)
         assert tool("1", caller).notes == []
+    assert new_inputs == "New in /inputs: photo.png."
     assert "public.csv, photo.png" in note
     assert "orders" in note
     assert "salaries" not in note

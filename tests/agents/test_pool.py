@@ -40,7 +40,6 @@ def test_warm_guests_are_claimed_once_replaced_and_closed(small, running_guests,
 def test_every_policy_of_one_shape_takes_the_same_warm_guests(running_guests):
     other = Policy(
         memory_mb=256,
-        disk_mb=9,
         network=["example.com"],
         allow_programs=["ls"],
         min_isolation="userspace-kernel",

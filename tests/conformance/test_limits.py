@@ -107,7 +107,8 @@ def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, l
         assert sandbox.run_code(f"rm {folder}/b", language="bash").ok
 
 
-def test_filling_the_default_disk_is_an_error_in_the_guest(sandbox, lacks):
+def test_filling_the_disk_is_an_error_in_the_guest(make_sandbox, lacks):
+    sandbox = make_sandbox(disk_mb=128)
     result = sandbox.exec("head -c 200M /dev/zero >full")
     assert (result.status, "No space left" in result.stderr) == ("error", True)
     megabytes = sandbox.run_code("import os; os.path.getsize('full') >> 20").value
