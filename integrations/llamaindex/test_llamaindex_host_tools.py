@@ -203,7 +203,8 @@ async def test_a_program_pauses_at_each_risky_call_and_nothing_runs_twice(
 
     questions, output, seen = await answering(handler, answer)
     shown = [(question.get("tool"), question.get("arguments")) for question in questions]
-    assert shown == [(None, {"code": code}), *(("pay", {"cents": n}) for n in (10, 20, 30, 40))]
+    assert shown[0] == (None, {"code": code, "language": "python"})
+    assert shown[1:] == [("pay", {"cents": n}) for n in (10, 20, 30, 40)]
     assert 'pay with {"cents": 10}' in questions[1].prefix
     assert bank.paid == [1, 10, 30, 40, 2] and seen[1:] == ["81", "83"]
     assert re.fullmatch(r"1\n11\nfailed: .*approve.*\n41\n", "".join(e.text for e in output))
