@@ -3,6 +3,7 @@
 import pytest
 
 from agent_sandbox import Image, Policy, Sandbox
+from agent_sandbox._agents.tool import CodeTool
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +114,24 @@ def test_the_words_of_one_print_arrive_as_one_chunk(sandbox, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.only_on("gvisor")
 def test_a_plotly_chart_is_a_display_and_the_model_reads_that_it_cannot_see_it(make_sandbox):
-    sandbox = make_sandbox(image=Image(["plotly"]), timeout=300)
+    sandbox = make_sandbox(image=Image.data_science(), memory_mb=1024, timeout=300)
     result = sandbox.run_code("import plotly.graph_objects as go; go.Figure(go.Bar(y=[1])).show()")
     assert [display.mime for display in result.displays] == ["application/vnd.plotly.v1+json"]
     assert "You cannot see such a chart" in result.render()
+
+
+def test_the_description_gives_the_major_versions_of_a_built_image(notebook, backend):
+    major = notebook.run_code("import pandas; print(pandas.__version__.split('.')[0])").stdout
+    assert f" pandas {int(major)}, " in CodeTool(backend=backend).descriptions.here()
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("gvisor")
+def test_the_data_science_image_has_its_libraries(make_sandbox):
+    sandbox = make_sandbox(image=Image.data_science(), memory_mb=1024, timeout=300)
+    result = sandbox.run_code(
+        "import docx, plotly, pypdf, seaborn, sklearn.linear_model, statsmodels.api, sympy\n"
+        "seaborn.histplot([1, 1, 2]); print(sympy.sqrt(8))"
+    )
+    assert (result.status, result.stdout) == ("ok", "2*sqrt(2)\n")
+    assert [display.mime for display in result.displays] == ["image/png"]
