@@ -23,6 +23,7 @@ _MAIN_NEEDLES = ("rror:", "ERROR", "FAILED")
 _END_CHARS = 1 << 18
 _MAX_HITS_PER_SEARCH = 300
 _MAX_CHARS_READ_WHOLE = _END_CHARS
+_MAX_LINES_READ_WHOLE = 10_000
 _MAX_READ_CHARS = 2000
 _MAX_LINE_CHARS = 240
 _MAX_SHOWN = 40
@@ -80,6 +81,7 @@ class Line(NamedTuple):
     number: int
     text: str
     following: tuple[str, ...]
+    rank: Rank
 
 
 class _Candidate(NamedTuple):
@@ -94,7 +96,10 @@ class _Candidate(NamedTuple):
 
 def error_lines(text: str, start: int, stop: int) -> list[Line]:
     """Those of `text[start:stop]`, the most telling first."""
-    is_read_whole = stop - start <= _MAX_CHARS_READ_WHOLE
+    is_read_whole = (
+        stop - start <= _MAX_CHARS_READ_WHOLE
+        and text.count("\n", start, stop) <= _MAX_LINES_READ_WHOLE
+    )
     find_lines = _all_lines if is_read_whole else _lines_with_needles
     kinds = _by_kind(text, find_lines(text, start, stop), stop)
     candidates = sorted(each for kind in kinds for each in _candidates(text, kind, stop))
@@ -130,7 +135,7 @@ def _all_lines(text: str, start: int, stop: int) -> Iterable[int]:
 
 
 def _lines_with_needles(text: str, start: int, stop: int) -> Iterable[int]:
-    ends = ((start, start + _END_CHARS), (stop - _END_CHARS, stop))
+    ends = {(start, min(start + _END_CHARS, stop)), (max(stop - _END_CHARS, start), stop)}
     searches = [(needle, *end) for needle in _NEEDLES for end in ends]
     searches += [(needle, start, stop) for needle in _MAIN_NEEDLES]
     begins = set()
@@ -156,7 +161,7 @@ def _by_kind(text: str, begins: Iterable[int], stop: int) -> Iterable[list[int]]
 
 
 def _candidates(text: str, kind: list[int], stop: int) -> Iterator[_Candidate]:
-    seen = set()
+    seen: set[str] = set()
     for begin in kind[:_MAX_SHOWN_OF_A_KIND]:
         line = _lines_at(text, begin, stop, 1)[0]
         rank, position = _rank_of(line)
@@ -190,7 +195,7 @@ def _line(text: str, candidate: _Candidate, number: int, stop: int) -> Line:
     if candidate.rank == Rank.ODD or not _OPENS_A_REPORT.search(line):
         following = []
     shortened = _shortened(line, candidate.match_position)
-    return Line(number, shortened, tuple(_shortened(each, 0) for each in following))
+    return Line(number, shortened, tuple(_shortened(each, 0) for each in following), candidate.rank)
 
 
 def _lines_at(text: str, begin: int, stop: int, count: int) -> list[str]:

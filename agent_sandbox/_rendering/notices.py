@@ -10,6 +10,7 @@ DIVERGED = "The sandbox is not in the state that this conversation shows."
 """Starts the note of a sandbox that has variables, though not the ones that the model expects."""
 
 NEW_INPUTS = "New in /inputs:"
+ONLY_OUTPUTS = "Only files in /outputs reach the user"
 
 # If the error has this name, it already tells the model the status.
 _ERROR_OF_STATUS = {
@@ -68,8 +69,9 @@ def notes(result: ResultLike) -> str:
 
 
 def hint(result: ResultLike, output_end: str) -> list[str]:
-    # A note states the real cause, such as which host was blocked. A hint is only a guess.
-    if result.status != "error" or not all(note.startswith(NEW_INPUTS) for note in result.notes):
+    # Most notes state the real cause, such as which host was blocked. A hint is only a guess.
+    causes = [note for note in result.notes if not note.startswith((NEW_INPUTS, ONLY_OUTPUTS))]
+    if result.status != "error" or causes:
         return []
     evidence = output_end[-_EVIDENCE_CHARS:]
     error = result.error

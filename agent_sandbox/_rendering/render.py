@@ -157,12 +157,12 @@ def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
         whole = passage(span, head_share, detail)
         if not whole.ends.unread and whole.ends.tokens <= budget:
             return whole
-        if outlined := shapes.with_json_outlined(*span):
-            pointer = f"\n[The whole is in {result.output_path}]" if see else ""
-            span = _Span.of(outlined.rstrip("\n") + pointer)
-            whole = passage(span, head_share, detail)
-        table = shapes.table_shape(*span, whole.ends.head, whole.ends.tail or whole.ends.head)
         error_lines = cache(partial(errors.error_lines, *span))
+        outlined = _outlined(span, budget, error_lines)
+        if outlined is not None:
+            pointer = f"\n[The whole is in {result.output_path}]" if see else ""
+            return passage(_Span.of(outlined.rstrip("\n") + pointer), head_share, detail)
+        table = shapes.table_shape(*span, whole.ends.head, whole.ends.tail or whole.ends.head)
         return replace(whole, detail=table + detail, error_lines=error_lines)
 
     see = _pointer(result.output_path)
@@ -184,6 +184,19 @@ def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
         "displays": _Notice(notices.displays(result)),
         "files": _Notice(notices.files(result)),
     }
+
+
+def _outlined(span: _Span, budget: int, error_lines: Callable[[], list[errors.Line]]) -> str | None:
+    """None where a cut shows more: much of a shorter text, or the lines that report errors."""
+    if span.stop - span.start <= budget * _MAX_CHARS_PER_TOKEN:
+        return None
+    outlined = shapes.with_json_outlined(*span)
+    if outlined is None:
+        return None
+    is_one_line = span.text.find("\n", (span.start + span.stop) // 2, span.stop - 1) < 0
+    if is_one_line or not any(line.rank == errors.Rank.CAUSE for line in error_lines()):
+        return outlined
+    return None
 
 
 def _exact(span: _Span, ends: Excerpt, budget: int, count: Count) -> Excerpt | None:

@@ -1,15 +1,18 @@
 """Describes a huge JSON value or table by its shape, which tells more than its two ends do."""
 
+import csv
 import json
 from itertools import islice
 
 # Parsing more of these would take too much of the host's memory.
-_MAX_CONTAINERS = 500_000
+_MAX_ITEMS = 500_000
 _MAX_JSON_CHARS = 1 << 24
 _MAX_DEPTH = 4
 _MAX_KEYS = 30
 _MAX_STRING_CHARS = 80
+_MAX_TOP_STRING_CHARS = 800
 _SAMPLED_ROWS = 5
+_MAX_ROW_CHARS = 10_000
 _DELIMITERS = ",\t;|"
 
 
@@ -27,9 +30,11 @@ def with_json_outlined(text: str, start: int, stop: int) -> str | None:
 def table_shape(text: str, start: int, stop: int, head: str, tail: str) -> str:
     """A clause for the marker of a cut, if the lines at both ends are rows of one table."""
     rows = [*head.split("\n")[:-1][:_SAMPLED_ROWS], *tail.split("\n")[1:][-_SAMPLED_ROWS:]]
-    if len(rows) == 2 * _SAMPLED_ROWS:
-        for delimiter in _DELIMITERS:
-            widths = {row.strip("|").count(delimiter) + 1 for row in rows}
+    # A comma with a space after it, as in each line of a log, is punctuation.
+    is_prose = all(", " in row and '"' not in row for row in rows)
+    if len(rows) == 2 * _SAMPLED_ROWS and max(map(len, rows)) <= _MAX_ROW_CHARS:
+        for delimiter in _DELIMITERS.replace(",", "") if is_prose else _DELIMITERS:
+            widths = {len(next(csv.reader([row.strip("|")], delimiter=delimiter))) for row in rows}
             if len(widths) == 1 and min(widths) > 2:
                 lines = text.count("\n", start, stop - 1) + 1
                 return f" from a table of {lines:,} lines and {min(widths)} columns"
@@ -43,7 +48,9 @@ def _outline(text: str, start: int, stop: int) -> str | None:
     last = text[max(stop - 8, start) : stop - is_quoted].rstrip()[-1:]
     if first + last not in ("[]", "{}") or stop - start > _MAX_JSON_CHARS:
         return None
-    if text.count("[", start, stop) + text.count("{", start, stop) > _MAX_CONTAINERS:
+    if text.count(",", start, stop) > _MAX_ITEMS:
+        return None
+    if text.count("[", start, stop) + text.count("{", start, stop) > _MAX_ITEMS:
         return None
     try:
         value = json.loads(text[start + is_quoted : stop - is_quoted])
@@ -53,8 +60,9 @@ def _outline(text: str, start: int, stop: int) -> str | None:
 
 
 def _sketch(value: object, depth: int) -> str:
-    if isinstance(value, str) and len(value) > _MAX_STRING_CHARS:
-        return f"{_scalar(value[:_MAX_STRING_CHARS])}… ({len(value):,} characters)"
+    longest = _MAX_TOP_STRING_CHARS if depth <= 1 else _MAX_STRING_CHARS
+    if isinstance(value, str) and len(value) > longest:
+        return f"{_scalar(value[:longest])}… ({len(value):,} characters)"
     if isinstance(value, list):
         return f"[{_items(value, depth)}]"
     if isinstance(value, dict):

@@ -9,6 +9,7 @@ from pathlib import Path
 from agent_sandbox._bridge import in_thread
 from agent_sandbox._policy import installs
 from agent_sandbox._rendering.cleaning import label
+from agent_sandbox._rendering.notices import ONLY_OUTPUTS
 from agent_sandbox._result import Result
 from agent_sandbox._sandbox.session import Session
 
@@ -17,7 +18,9 @@ _MISSING_FILE = re.compile(
     r"(?:No such file or directory(?::|, open)|cannot open file|[Ff]ile) '([^'\n]+)'"
     r"|([^\s:'\"]+)'?: No such file"
 )
-_MISSING_MODULE = re.compile(r"(?:No module named|Missing optional dependency|`Import) '?(\w+)")
+_MISSING_MODULE = re.compile(
+    r"(?:No module named|Missing optional dependency|`Import) '?(\w+(?:\.\w+)*)"
+)
 _HTTP_CLIENTS = ("requests", "httpx", "aiohttp", "urllib3")
 _MAX_FOLDERS_SEARCHED = 200
 _MAX_PACKAGES_NAMED = 20
@@ -32,7 +35,7 @@ async def notes_on(session: Session, result: Result, documents: list[str]) -> li
         and session.config.workspace is None
     ):
         names = ", ".join(label(name, 100) for name in documents)
-        notes.append(f"Only files in /outputs reach the user, and this is in /workspace: {names}.")
+        notes.append(f"{ONLY_OUTPUTS}, and this is in /workspace: {names}.")
     if result.status != "error":
         return notes
     error = result.error
@@ -42,14 +45,18 @@ async def notes_on(session: Session, result: Result, documents: list[str]) -> li
     elif session.inputs.folder is not None and (file := _MISSING_FILE.search(evidence)):
         wanted = file[1] or file[2]
         found = await in_thread(_find, session.inputs.folder, posixpath.basename(wanted))
-        if found not in (None, wanted):
+        # A path in /outputs was to be written, and lacks only its folder.
+        if found not in (None, wanted) and not wanted.startswith("/outputs/"):
             notes.append(f"Hint: that file is at {found}.")
     return notes
 
 
 def _on_missing_module(session: Session, module: str) -> str:
+    package, _, part = label(module, 60).rpartition(".")
+    if package:
+        return f"Hint: {package} is there, but has no module {part}."
     image = session.config.image
-    sentences = [f"Hint: {label(module, 60)} is not installed."]
+    sentences = [f"Hint: {part} is not installed, and not in a folder of sys.path."]
     if image.packages:
         sentences.append(f"There is {', '.join(image.packages[:_MAX_PACKAGES_NAMED])}.")
     if module in _HTTP_CLIENTS:
@@ -62,7 +69,7 @@ def _on_missing_module(session: Session, module: str) -> str:
             f"`pip install` works only for {', '.join(allowed[:_MAX_PACKAGES_NAMED])}."
         )
     else:
-        sentences.append("Packages cannot be installed, so do without it.")
+        sentences.append("Packages cannot be installed.")
     return " ".join(sentences)
 
 

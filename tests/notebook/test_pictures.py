@@ -60,6 +60,11 @@ def test_more_than_8_bits_are_scaled_and_not_clipped(picture_of, values):
     assert [picture.getpixel((x, 0))[0] for x in range(3)] == [0, 128, 255]
 
 
+def test_a_value_that_is_no_number_does_not_blacken_the_rest(picture_of):
+    picture = picture_of("PIL.Image.fromarray(np.array([[np.nan, 1, 3]], 'float32'))")
+    assert [picture.getpixel((x, 0))[0] for x in (1, 2)] == [0, 255]
+
+
 def test_a_format_that_providers_refuse_is_converted(picture_of):
     code = "PIL.Image.new('RGB', (3, 2)).save('a.bmp')\n"
     code += "display({'image/bmp': open('a.bmp', 'rb').read()}, raw=True)"

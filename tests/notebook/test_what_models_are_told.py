@@ -135,3 +135,42 @@ def test_the_data_science_image_has_its_libraries(make_sandbox):
     )
     assert (result.status, result.stdout) == ("ok", "2*sqrt(2)\n")
     assert [display.mime for display in result.displays] == ["image/png"]
+
+
+def test_a_missing_part_of_a_package_is_not_blamed_on_the_package(notebook):
+    assert (
+        "pandas is there, but has no module old" in notebook.run_code("import pandas.old").render()
+    )
+
+
+def test_saving_an_earlier_calls_figure_is_reported(notebook):
+    assert notebook.run_code("import matplotlib.pyplot as plt; plt.plot([1]);").stderr == ""
+    assert "an earlier call's is saved" in notebook.run_code("plt.savefig('old.png')").stderr
+
+
+def test_a_script_that_fails_in_run_fails_the_call_with_its_own_frames(notebook):
+    notebook.files.write("fails.py", "def f():\n    return {}['k']\nf()")
+    result = notebook.run_code("%run fails.py\nprint('went on')")
+    assert (result.error.name, result.stdout) == ("KeyError", "")
+    assert 'fails.py", line 2, in f' in result.error.traceback
+    notebook.files.write("exits.py", "raise SystemExit(3)")
+    assert notebook.run_code("%run exits.py").exit_code == 3
+
+
+@pytest.mark.parametrize("line", ["%run sleeps.py", "x = !sleep 600", "!sleep 600"])
+def test_a_timeout_in_a_magic_ends_the_cell(notebook, line):
+    notebook.files.write("sleeps.py", "import time; time.sleep(600)")
+    result = notebook.run_code(f"{line}\nprint('went on')", timeout=2)
+    assert (result.status, result.stdout) == ("timeout", "")
+
+
+def test_a_cells_text_reaches_its_strings_and_files_unchanged(notebook):
+    text = ">>> 1 + 1\n... more\n  \nIn [1]: x\n"
+    assert notebook.run_code(f"!true\n'''\n{text}'''").value == repr("\n" + text)
+    notebook.run_code(f"%%writefile exact.txt\n{text}")
+    assert notebook.files.read("exact.txt").decode() == text
+
+
+def test_a_write_to_a_missing_folder_gets_no_hint_about_inputs(make_sandbox):
+    sandbox = make_sandbox(inputs={"a.csv": b"a"})
+    assert sandbox.run_code("open('/outputs/missing/a.csv', 'w')").notes == []

@@ -110,3 +110,21 @@ def test_the_frames_of_libraries_are_folded_and_the_users_kept():
     error = ErrorInfo(name="KeyError", message="'a'", traceback=trace)
     result = Result(status="error", exit_code=1, error=error, text=trace)
     assert result.render() == f"{heading}{own}  [4 frames in pandas]\n{callback}KeyError: 'a'"
+
+
+def test_json_a_little_over_the_budget_keeps_most_of_its_text():
+    text = Result(text=json.dumps({"content": "x = 1; " * 800})).render(2000)
+    assert text.count("x = 1") > 300
+
+
+def test_an_error_among_the_lines_of_huge_json_survives():
+    records = [{"id": n, "message": "fine"} for n in range(3000)]
+    records[1500]["message"] = "AssertionError: boom"
+    assert "AssertionError: boom" in Result(text=json.dumps(records, indent=2)).render(500)
+
+
+def test_a_comma_in_quotes_or_in_a_sentence_makes_no_column():
+    rows = "".join(f'{n},"Smith, J{n}",0\n' for n in range(3000))
+    assert "3,000 lines and 3 columns" in Result(text=rows).render(500)
+    log = "".join(f"10:00:00,{n} epoch {n}, loss 0.1, acc 0.5\n" for n in range(3000))
+    assert "table" not in Result(text=log).render(500)

@@ -32,10 +32,12 @@ class Displays:
         self._shown: list[object] = []
         self.last_figure: Any = None
         """The latest that was shown, and then closed by us and not by the code."""
+        self.last_figure_is_old = False
         self._end_callbacks: list[Callable[[], object]] = []
 
     def begin(self) -> None:
         self._end_callbacks.clear()
+        self.last_figure_is_old = True
         figures.forget_warnings()
 
     def display(self, *values: object, **_: object) -> None:
@@ -80,6 +82,7 @@ class Displays:
                 if not any(figure is shown for shown in self._shown):
                     self.present(figure)
                 self.last_figure = figure
+                self.last_figure_is_old = False
         self.discard_figures()
 
     def on_call_end(self, action: Callable[[], object]) -> None:

@@ -6,17 +6,20 @@
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 import warnings
 from contextlib import nullcontext
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
+from IPython.core.inputtransformer2 import TransformerManager, leading_empty_lines
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.lib.pretty import pretty
+from IPython.utils.text import LSString, SList
 from traitlets.config import Config
 
 from . import displays, event_loop, figures, magics, tracebacks
@@ -24,6 +27,11 @@ from . import displays, event_loop, figures, magics, tracebacks
 # The magics need these. The other names would hide Python's own, or keep old values in memory.
 _KEPT_NAMES = ("_dh", "_ih", "_oh", "In", "Out")
 _REPORTED_BY = ("run_code", "run_ast_nodes", "run_cell_async", "_run_cell")
+_SCRIPT_RUNNERS = ("safe_execfile", "safe_execfile_ipy", "safe_run_module")
+_CLEAN_UPS = TransformerManager().cleanup_transforms
+_STARTS_PASTED = re.compile(r"\s*(?:>>>|In \[\d+\]:)|\n*[ \t]+\S")
+# Otherwise an undefined name such as `history` would run a magic, and raise no NameError.
+_COMMAND_WITHOUT_SIGIL = re.compile(r"(?:pip|cd|cat|mkdir|ls) +[^\s=]|(?:ls|pwd)\s*$")
 
 
 class _Compiler(CachingCompiler):
@@ -56,15 +64,38 @@ class _Shell(InteractiveShell):
     value: object = None
     error: BaseException | None = None
 
+    def transform_cell(self, raw_cell: str) -> str:
+        """IPython's clean-ups would also strip prompts and blanks from the cell's strings."""
+        clean_ups = _CLEAN_UPS if _STARTS_PASTED.match(raw_cell) else [leading_empty_lines]
+        self.input_transformer_manager.cleanup_transforms = clean_ups
+        self.automagic = bool(_COMMAND_WITHOUT_SIGIL.match(raw_cell))
+        return str(super().transform_cell(raw_cell))
+
     def system(self, cmd: str) -> None:
-        self.user_ns["_exit_code"] = magics.run_in_bash(self.var_expand(cmd, depth=1))
+        command = self._expanded(cmd, sys._getframe(1))
+        self.user_ns["_exit_code"] = magics.run_in_bash(command)
+
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        """IPython's own would swallow the interrupt of a timeout."""
+        output = magics.output_of(self._expanded(cmd, sys._getframe(1)))
+        return SList(output.splitlines()) if split else LSString(output)
+
+    def _expanded(self, command: str, caller: FrameType) -> str:
+        """IPython expands nothing if one name is the shell's, so `$dir/*` would become `/*`."""
+        expanded = self.var_expand(command, depth=2)
+        return magics.expand(command, caller) if expanded == command else str(expanded)
 
     def showtraceback(self, *_: Any, **__: Any) -> None:
-        """A cell's error is the call's, even in %%capture. One that %run catches is printed."""
+        """A cell's error is the call's, even in %%capture or %run. A formatter's is printed."""
         error = sys.exc_info()[1]
-        if sys._getframe(1).f_code.co_name in _REPORTED_BY:
+        caller = sys._getframe(1).f_code.co_name
+        if error is None:
+            return
+        if caller in _SCRIPT_RUNNERS:
+            raise error
+        if caller in _REPORTED_BY:
             self.error = error
-        elif error is not None:
+        else:
             print(tracebacks.describe(error)["traceback"], file=sys.stderr)
 
     showsyntaxerror = showtraceback

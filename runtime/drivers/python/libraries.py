@@ -57,6 +57,8 @@ def _show_plots_as_displays(pyplot: Any) -> None:
         """Showing a figure closes it, so the usual order of the two would save an empty one."""
         shown = displays.current().last_figure
         if shown is not None and not figures.open_figures():
+            if displays.current().last_figure_is_old:
+                print("[No figure is open, so an earlier call's is saved.]", file=sys.stderr)
             return shown.savefig(*args, **kwargs)
         return original_savefig(*args, **kwargs)
 

@@ -13,6 +13,7 @@ import timeit
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from . import displays
 
@@ -99,8 +100,14 @@ def _namespace() -> dict[str, object]:
 
 
 def shell(command: str, *, capture: bool = False) -> list[str] | None:
-    caller = sys._getframe(1)
+    command = expand(command, sys._getframe(1))
+    if capture:
+        return output_of(command).splitlines()
+    run_in_bash(command)
+    return None
 
+
+def expand(command: str, caller: FrameType) -> str:
     def variable(match: re.Match[str]) -> str:
         try:
             value = eval(match[1] or match[2], caller.f_globals, caller.f_locals)
@@ -108,13 +115,15 @@ def shell(command: str, *, capture: bool = False) -> list[str] | None:
             return match[0]  # It is a variable of the shell's, or of awk's.
         return match[0] if callable(value) else str(value)
 
-    command = re.sub(r"(?<!\$)\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)", variable, command)
-    if capture:
-        argv = ["/bin/bash", "-c", command]
-        done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        return done.stdout.decode(errors="replace").splitlines()
-    run_in_bash(command)
-    return None
+    if caller.f_globals is not _namespace():
+        return command
+    return re.sub(r"(?<!\$)\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)", variable, command)
+
+
+def output_of(command: str) -> str:
+    argv = ["/bin/bash", "-c", command]
+    done = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return done.stdout.decode(errors="replace")
 
 
 def run_in_bash(command: str) -> int:

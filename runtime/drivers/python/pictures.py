@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import math
+from array import array
 from typing import Any
 
 TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "image/bmp", "image/tiff")
@@ -58,11 +60,20 @@ def _in_8_bits(image: Any) -> Any:
     if image.mode.startswith("I;16"):
         return image.convert("I").point(lambda value: value / 257).convert("L")
     if image.mode in ("I", "F"):
-        low, high = image.getextrema()
-        scale = 255 / (high - low) if high > low else 0
+        low, high = _finite_range(image)
+        if low == high:
+            return image.convert("L")
+        scale = 255 / (high - low)
         return image.convert("F").point(lambda value: value * scale - low * scale).convert("L")
     is_plain = image.mode in ("1", "L", "RGB") and "transparency" not in image.info
     return image if is_plain else image.convert("RGBA")
+
+
+def _finite_range(image: Any) -> tuple[float, float]:
+    values = image.getextrema()
+    if not all(map(math.isfinite, values)):
+        values = array("f", filter(math.isfinite, array("f", image.tobytes()))) or [0]
+    return min(values), max(values)
 
 
 def _opaque(image: Any) -> Any:
