@@ -129,7 +129,8 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         assert [reply["answer"] for reply in counted] == ["1", "2", "3", "4"]
         service.restarts_each_turn = True
         assert service.request("PUT", "/uploads/rows.csv", content=b"a,b").status_code == 204
-        assert service.say("rows = open('/inputs/rows.csv').read(); rows")["answer"] == "'a,b'"
+        read = service.say("rows = open('/inputs/rows.csv').read(); rows")
+        assert read["answer"] == "'a,b'\n[New in /inputs: rows.csv.]"
         assert service.decide(service.say(report), {"type": "approve"})["answer"].startswith("5")
         paused = service.say(report)
         assert [call["code"] for call in paused["approvals"].values()] == [report]

@@ -48,7 +48,8 @@ def test_a_conversation_goes_on_after_each_restart(framework, backend, tmp_path)
     (tmp_path / "rows.txt").write_text("a b c")
     load = "rows = open('/inputs/rows.txt').read().split(); len(rows)"
     upload = step("say", load, inputs=["rows.txt"], outputs="downloads")
-    assert worker(upload, step("say", COUNT), step("say", REPORT))[:2] == ["3", "1"]
+    first = worker(upload, step("say", COUNT), step("say", REPORT))
+    assert first[:2] == ["3\n[New in /inputs: rows.txt.]", "1"]
 
     risky = "rows.pop()  # risky"
     second = worker(step("say", COUNT), step("say", REPORT), step("say", risky))

@@ -66,7 +66,7 @@ def test_five_turns_of_140_mb_keep_variables_and_files(tool, key, tmp_path, name
             )
         assert (result.value, result.notes) == (
             repr(("01234"[: turn + 1], 140_000_000, "kept")),
-            [],
+            [] if name in names[:turn] else [f"New in /inputs: {name}."],
         )
     conversation.close()
 

@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,7 +89,10 @@ def test_gvisor_is_pinned_to_its_cpus_while_it_tries_to_use_more(running_guests,
     with Sandbox(policy, image=Image.minimal(), backend="gvisor") as sandbox:
         (vmm,) = set(running_guests()) - before
         # A clock that runs slow makes the guest greedy even on a host too busy to give it two CPUs.
-        limits = KernelLimits(vmm, "runsc-memory", memory_mb=256, cpus=1, now=time.monotonic() / 10)
+        asked = SimpleNamespace(
+            memory_file="runsc-memory", memory_mb=256, cpus=1, max_processes=None
+        )
+        limits = KernelLimits(vmm, asked, now=time.monotonic() / 10)
 
         def cpus_allowed():
             limits.slow_tick(time.monotonic() / 10)
