@@ -19,6 +19,7 @@ from agent_sandbox import Store
 JSON_LINES = "application/x-ndjson"
 COUNT = "n = globals().get('n', 0) + 1; n"
 LOOK = "import os; globals().get('n'), os.listdir('/inputs')"
+UPLOADED = "\n[New in /inputs: rows.csv.]"
 
 
 class Service:
@@ -130,7 +131,7 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         service.restarts_each_turn = True
         assert service.request("PUT", "/uploads/rows.csv", content=b"a,b").status_code == 204
         read = service.say("rows = open('/inputs/rows.csv').read(); rows")
-        assert read["answer"] == "'a,b'\n[New in /inputs: rows.csv.]"
+        assert read["answer"] == "'a,b'" + UPLOADED
         assert service.decide(service.say(report), {"type": "approve"})["answer"].startswith("5")
         paused = service.say(report)
         assert [call["code"] for call in paused["approvals"].values()] == [report]
@@ -151,9 +152,10 @@ def test_a_conversation_goes_on_across_workers_and_a_restart(serve, tmp_path, ev
         edit = {"type": "edit", "args": {"code": "n += 10; n"}}
         assert service.decide(service.say(report), edit)["answer"].startswith("16")
 
-        assert service.edit(counted[2], "n, 'rows' in globals()")["answer"] == "(2, False)"
+        earlier = service.edit(counted[2], "n, 'rows' in globals()")
+        assert earlier["answer"] == "(2, False)" + UPLOADED
         assert service.say(COUNT)["answer"] == "3"
-        assert service.edit(counted[0], LOOK)["answer"] == "(None, ['rows.csv'])"
+        assert service.edit(counted[0], LOOK)["answer"] == "(None, ['rows.csv'])" + UPLOADED
 
         assert service.request("PUT", "/uploads/..%2Fchat.db", content=b"").status_code == 404
         assert service.request("PUT", "/uploads/.hidden", content=b"").status_code == 422

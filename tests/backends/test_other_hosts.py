@@ -28,7 +28,7 @@ for path in sorted(package.rglob("*.py")):
 # Each of these is imported only where it is known to work.
 NOT_ON_WINDOWS = {
     "_cli.terminal",
-    # apt needs `allow_root`, which no backend has there.
+    # The index for apt runs Linux programs on the host.
     *(f"_gateway.index.apt.{name}" for name in ("archive", "service")),
     *(f"_images.{name}" for name in ("bootstrap", "confinement", "enter", "foreign", "host_apt")),
     *(f"_supervisor.{name}" for name in ("limits", "linux", "processes", "procfs", "spawning")),
