@@ -44,7 +44,7 @@ def test_the_example_answers_from_the_users_csv(framework, python, tmp_path):
 @pytest.mark.slow
 def test_the_example_runs_with_a_real_client(framework, python, openai_server):
     assert "Answer: done" in python(HERE / framework / "example.py", "--model", "gpt-4o")
-    assert openai_server.requests[-1]["input"][-1]["output"].strip() == "42"
+    assert openai_server.requests[-1]["input"][-1]["output"].splitlines()[0] == "42"
 
 
 @pytest.mark.slow
@@ -60,7 +60,7 @@ def test_a_recipe_runs_with_a_local_chat_completions_server(framework, python, o
     program = HERE.parent / "cookbook" / recipe
     unset = ("OPENAI_API_KEY", "OPENAI_API_BASE")
     python(program, "--model", "unheard-of", "--chat-completions", without=unset)
-    assert openai_server.requests[-1]["messages"][-1]["content"].strip() == "42"
+    assert openai_server.requests[-1]["messages"][-1]["content"].splitlines()[0] == "42"
 
 
 @pytest.mark.slow

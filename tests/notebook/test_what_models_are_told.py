@@ -93,8 +93,10 @@ def test_a_document_saved_outside_outputs_gets_one_note(make_sandbox, tmp_path):
 
 def test_a_kill_for_memory_is_told_to_the_call_that_it_hit(make_sandbox):
     sandbox = make_sandbox(timeout=300)
-    hog = "python -c 'import time; a = b\"x\" * 300 * 2**20; time.sleep(60)'; echo done"
-    assert "memory" in sandbox.run_code(hog, language="bash").render()
+    sandbox.files.write(
+        "hog.py", "import time; a = [b'x' * 2**20 for _ in range(300)]; time.sleep(60)"
+    )
+    assert "memory" in sandbox.run_code("python hog.py; echo done", language="bash").render()
     assert "memory" not in sandbox.run_code("false", language="bash").render()
 
 
