@@ -81,7 +81,7 @@ def _test_suite(scratch):
         Sandbox(backend="gvisor", image=image, workspace=scratch / _PROJECT) as sandbox,
         BareRunsc(image, scratch).restore() as bare,
     ):
-        in_bare_runsc("PATH=/usr/bin tar -C /tmp -xf /opt/project.tgz")
+        in_bare_runsc("PATH=/usr/bin tar -C /tmp --no-same-owner -xf /opt/project.tgz")
         ours, floor, host = interleaved(
             timed(lambda: expect(sandbox.exec(in_guest).status, "ok")),
             timed(lambda: in_bare_runsc(f"cd /tmp/{_PROJECT} && {in_guest}")),
