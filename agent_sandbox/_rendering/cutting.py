@@ -32,7 +32,7 @@ def truncate(text: str, max_tokens: int, *, model: Model = None) -> str:
     check_budget(max_tokens)
     count = counter(model)
     ends = excerpt(VerbatimReader(text), max_tokens, count)
-    if not ends.unread and ends.tokens <= max_tokens:
+    if ends.fits_whole(max_tokens):
         return text
 
     def attempt(budget: int) -> str:
@@ -69,7 +69,7 @@ def cut(
 
     `saved` is some of what is cut. It follows the marker, and does not count towards the budget.
     """
-    if not ends.unread and ends.tokens <= budget:
+    if ends.fits_whole(budget):
         return ends.head
 
     # If the head matters most, as in an error message, a shorter marker leaves more room for it.

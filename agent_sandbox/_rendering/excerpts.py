@@ -61,6 +61,9 @@ class Excerpt:
     def length(self) -> int:
         return len(self.head) + self.unread + len(self.tail)
 
+    def fits_whole(self, budget: int) -> bool:
+        return not self.unread and self.tokens <= budget
+
 
 def excerpt(reader: Reader, budget: int, count: Count) -> Excerpt:
     head, head_tokens = _read_past(budget, reader, reader.head, count)

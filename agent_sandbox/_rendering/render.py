@@ -93,8 +93,11 @@ class _Passage:
         shorten = partial(
             cut, self.ends, count=count, head_share=self.head_share, detail=self.detail
         )
-        is_whole = not self.ends.unread and self.ends.tokens <= budget
-        if is_whole or budget < _MIN_TOKENS_FOR_ERRORS or not self.error_lines():
+        if (
+            self.ends.fits_whole(budget)
+            or budget < _MIN_TOKENS_FOR_ERRORS
+            or not self.error_lines()
+        ):
             return shorten(budget)
         room = int(budget * _ERRORS_SHARE)
         listing = errors.listing(
@@ -155,7 +158,7 @@ def _parts(result: ResultLike, budget: int, count: Count) -> _Parts:
     def data(span: _Span, head_share: float, detail: str) -> _Passage:
         """For what the code printed or returned."""
         whole = passage(span, head_share, detail)
-        if not whole.ends.unread and whole.ends.tokens <= budget:
+        if whole.ends.fits_whole(budget):
             return whole
         error_lines = cache(partial(errors.error_lines, *span))
         outlined = _outlined(span, budget, error_lines)

@@ -42,13 +42,17 @@ async def notes_on(session: Session, result: Result, documents: list[str]) -> li
     evidence = error.message[:_EVIDENCE_CHARS] if error else result.text[-_EVIDENCE_CHARS:]
     if module := _MISSING_MODULE.search(evidence):
         notes.append(_on_missing_module(session, module[1]))
-    elif session.inputs.folder is not None and (file := _MISSING_FILE.search(evidence)):
-        wanted = file[1] or file[2]
-        found = await in_thread(_find, session.inputs.folder, posixpath.basename(wanted))
-        # A path in /outputs was to be written, and lacks only its folder.
-        if found not in (None, wanted) and not wanted.startswith("/outputs/"):
-            notes.append(f"Hint: that file is at {found}.")
+    elif file := _MISSING_FILE.search(evidence):
+        notes += await _on_missing_file(session, file[1] or file[2])
     return notes
+
+
+async def _on_missing_file(session: Session, wanted: str) -> list[str]:
+    # A path in /outputs was to be written, and lacks only its folder.
+    if session.inputs.folder is None or wanted.startswith("/outputs/"):
+        return []
+    found = await in_thread(_find, session.inputs.folder, posixpath.basename(wanted))
+    return [] if found in (None, wanted) else [f"Hint: that file is at {found}."]
 
 
 def _on_missing_module(session: Session, module: str) -> str:
