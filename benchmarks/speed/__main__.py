@@ -1,4 +1,4 @@
-"""Measure each row of docs/performance.md beside its baseline, and print the tables.
+"""Measure each row of docs/internals/performance.md beside its baseline, and print the tables.
 
 It needs the `dev` extra, bubblewrap, and a machine with nothing else to do. Without KVM the
 Firecracker rows run in `scripts/kvm-host`, and their heading says so.
