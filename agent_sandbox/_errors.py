@@ -86,7 +86,11 @@ def conflict_error(paths: Sequence[str]) -> ConflictError:
 
 
 class ToolError(SandboxError, RuntimeError):
-    """Raise this in a host tool, and the code gets a `ToolError` with only its message."""
+    """Raise this in a host tool, and the code gets a `ToolError` with only its message.
+
+    In the code, every failure of a host tool is a `ToolError`: wrong arguments, a denial, a
+    time-out, or the tool's own exception, with its class name and message but never its traceback.
+    """
 
 
 class FileError(SandboxError, OSError):

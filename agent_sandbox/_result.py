@@ -95,6 +95,13 @@ class Result(_Frozen):
 
     A Result is a frozen pydantic model, and survives a round trip through JSON.
 
+    The order in `text` is exact within each stream, and across both for Python's own writes. Other
+    programs' stdout and stderr are two pipes, so writes that are close in time may swap.
+
+    In Jupyter a result shows up to 20,000 characters of its text, and its plots, tables, error and
+    files. The guest's HTML is cut down to text, tables, lists and emphasis, and its SVG is shown as
+    an image, so neither runs script or loads anything.
+
     Attributes:
         status: `"ok"`, `"error"`, `"timeout"`, `"out_of_memory"`, `"denied"` or `"lost"`. Later
             releases may add more.
@@ -111,7 +118,7 @@ class Result(_Frozen):
         scope: The keys of the call's scopes, followed by the names of its agents.
         displays: The plots and other rich outputs.
         files: The files under /outputs that the call created or changed.
-        output_path: A file in the guest that holds the call's text, or None if that text is short.
+        output_path: A file in the guest that holds the call's text, or None under 200 bytes.
         state_lost: Whether variables were lost, during this call or since the previous one. In a
             tool, also whether the sandbox is not in the state that the conversation records.
         dropped_bytes: How much output exceeded the policy's `max_output_bytes`. The start and the
@@ -170,6 +177,26 @@ class Result(_Frozen):
         Raises:
             InvalidArgumentError: `max_tokens` is not an integer of at least 16, or `model` is
                 invalid.
+
+        The parts are served in this order: the status, the exception, the notice of lost state, the
+        first 20 `notes`, a hint, the number of displays, the first 10 files, the value, the
+        traceback's frames, and the output. Two thirds of the output's share go to its tail. A cut
+        falls between lines where that costs little. Otherwise the marker touches the line that it
+        cut, so that half a number does not pass for a whole one. A cut never splits a character,
+        and steps around accents, flags and joined emoji of up to 16 code points.
+
+        Lines that report an error take up to half of the output's share: causes before summaries,
+        and one of each kind before any repeat. In a log whose lines are all alike, the few that
+        differ are kept too. Only English words are recognised. Output of more than 262,144
+        characters or 10,000 lines is searched for all of those words in that many characters at
+        each end, and in between only for `error:`, `Error:`, `ERROR` and `FAILED`. Each search
+        stops after 300 lines. JSON is cut as text if it has more than 500,000 items, or lines that
+        report errors.
+
+        A line, or a block of up to 8, is folded from three copies in a row, where that saves 80
+        characters. Lines that differ in a timestamp, lines of more than 4,096 characters, and
+        displays that move the cursor up are not folded. Only the two ends of a huge output are
+        folded, so a flood of one warning can show as two counts around a marker.
         """
         # This is imported late to keep it out of the package's import time.
         from agent_sandbox._rendering.render import render

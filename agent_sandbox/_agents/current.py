@@ -22,6 +22,13 @@ def current_sandbox(tool: object) -> Sandbox:
     An agent's other tools can use this to hand it files, or to save or fork it. The pool still
     owns the sandbox, so ask again in each turn.
 
+    Your own calls do not pass the tool's gate. With a store, your changes are stored too. `close()`
+    ends the sandbox, and the model is told. `restore()` is refused, because the conversation
+    decides the state.
+
+    A host tool can use its sandbox's `files`. It cannot run code there, or fork or save it, because
+    the interpreter is waiting for the tool.
+
     Args:
         tool: What `sandbox_tool` returned, or another of the integrations' tools.
 

@@ -304,6 +304,48 @@ def scope(
     Raises:
         InvalidArgumentError: If an argument is invalid.
         FileError: If an input does not exist.
+
+    A nested scope is named by all the scopes around it, so `scope("research")` under `scope("ann")`
+    is not the one under `scope("bob")`. A scope without a key also closes the sandboxes of
+    conversations and paused runs inside it. If runs of one agent overlap inside one `with`, the
+    first has the conversation's sandbox and the others have their own.
+
+    **A later turn** may add, replace or remove inputs, and change a secret's value or the limits on
+    host tools, without losing state. Without a store, any other change of policy gets a different
+    sandbox. An environment variable stays set for as long as the sandbox lasts.
+
+    **Inputs are copies.** The first call in each `with` block, and in each run of an agent, copies
+    again those of the tool's and this turn's inputs that have changed on the host. An earlier
+    turn's input stays as it was until you pass it again. If an input is deleted from the host, a
+    sandbox keeps its copy. A new sandbox starts without it, and the model is told. A file that the
+    code has open keeps its old content. If open files hold every version of `/inputs`, the call
+    runs with the earlier inputs, the model is told to close its files, and the next call tries
+    again.
+
+    **A secret's new value** is used from the turn's first call, also on open connections, and the
+    old value stays masked. Its name, hosts and header must stay the same. A tool that is made again
+    with a new value takes over the sandbox in a later turn, if the tool and its agent keep their
+    names. Tools with different values never share a live sandbox if they are called in one turn, or
+    if both existed before its first call.
+
+    **The tool's description** is written anew inside each scope, with what the scope adds and
+    without what its policy hides. A model that was bound to the tool outside any scope keeps the
+    old description, and its first reply says what has changed. That description names the tool's
+    own `inputs`, so put files with private names on a scope. A description does not read a store,
+    so pass an input and the `policy` that hides it in the same turn.
+
+    **The process can forget** the settings of a conversation that has no sandbox. It keeps the most
+    recently used, and logs a warning when a turn needs one that it dropped. Pass them on every turn
+    to be independent of these limits:
+
+    - `policy`, for 100,000 scopes. Calls are then denied until you pass a policy again, even an
+      empty one, or `close()` that scope.
+    - `inputs`, up to 256 MiB, counting those given as bytes. The model is then told that earlier
+      files are gone.
+    - `outputs`, for 100,000 scopes. No file is then copied to the host, and the model is told.
+
+    Dropped keys are recorded in a Bloom filter, so after millions a new key can be mistaken for
+    one.
     """
     if key is not None and not (isinstance(key, str) and key):
         raise InvalidArgumentError(f"A scope's key must be a string that is not empty: {key!r}.")

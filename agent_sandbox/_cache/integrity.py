@@ -1,4 +1,8 @@
-"""Checks that a cache entry is unchanged since its build. It detects accidents, not attacks."""
+"""Checks that a cache entry is unchanged since its build. It detects accidents, not attacks.
+
+The check compares names, sizes and times, and also content after a failed boot. So while guests
+still start, it misses a change that alters neither a file's size nor its time.
+"""
 
 import os
 import zlib

@@ -83,6 +83,35 @@ class Image:
     Raises:
         InvalidArgumentError: An argument is malformed, or a file's destination is in a folder
             that the sandbox mounts over, such as /workspace or /tmp.
+
+    `packages` replaces the default list. uv installs them from the index that the host's uv or pip
+    uses. Nothing is built from source, so no package's code runs on the host. Versions that are
+    left open are fixed at the first build. Python's and numpy's global random generators are
+    reseeded in each sandbox, but one that a preloaded module made for itself is not.
+
+    The host's files are copied by allow-list: its Python and standard library, moved to
+    `/usr/local`; this library's pip; the tools in `runtime/recipes/tools.txt` that it has; their
+    shared libraries; and time zones. Nothing else of its home, `/etc`, site-packages or index
+    credentials gets in. An update to one of those files gives a new image.
+
+    - Libraries that Python brings with it, as conda's does, go to `/usr/local/lib` for Python
+      alone.
+    - Free-threaded Python needs a wheel of its own for each of `packages`.
+    - Where coreutils is one program, as on Amazon Linux, UBI and Ubuntu 26.04, `allow_programs`
+      cannot keep its tools apart.
+    - A tool that is a script for another language, such as Perl, is left out with a warning.
+
+    Each of `programs` brings:
+
+    - `node` (18 or later): its libraries, and the built-in modules that Debian keeps in
+      `/usr/share/nodejs`. No npm and no global packages.
+    - `Rscript` (4.2 or later): the packages in R's own `library` and `site-library` folders, where
+      Debian's `r-cran-*` go, and the system's sans, serif, monospace and CJK fonts. Nothing comes
+      from a personal library or `/usr/local/lib/R`.
+    - Another binary: the file and its libraries, as `/usr/bin/NAME`. One that keeps its libraries
+      in `../lib` goes with them to `/opt/NAME`.
+    - A script: the file, if the image has the interpreter that its `#!` line names. A version
+      manager's shim is refused.
     """
 
     packages: tuple[str, ...]
@@ -164,6 +193,22 @@ class Image:
 
         Raises:
             InvalidArgumentError: An argument is malformed.
+
+        The image has Debian's essential packages, apt, and those in `apt`, with their dependencies
+        but not their recommendations or manuals. `nodejs` and `r-base-core` add their languages. It
+        is then adapted as `from_oci` describes.
+
+        An apt downloads the packages and checks them against Debian's signed `Release`. On Debian
+        that is the host's apt, with a private state and the `main` component. Elsewhere it is the
+        one in the image `debian:13-slim`. For another release or mirror, set
+        `AGENT_SANDBOX_DEBIAN_IMAGE` to an image that you trust: its apt runs with the host's
+        network and proxy variables. No setting of that apt gets into the guest.
+
+        The packages' scripts run in namespaces with no network, and see none of the host's files or
+        processes. On the host they are the calling user, or `nobody` if that is root. They share
+        the host's kernel, so **never take `apt` from a model or an untrusted user**. They cannot
+        change user or owner, so a package that needs to can fail or skip that step: `postgresql`
+        installs, but makes no default cluster.
         """
         origin = Debian(_check_names("apt", apt, _APT_PACKAGE.fullmatch, "'gcc' or 'make=4.3-4.1'"))
         return cls(packages, preload=preload, programs=programs, files=files)._set_origin(origin)
@@ -220,6 +265,39 @@ class Image:
 
         Raises:
             InvalidArgumentError: An argument is malformed.
+
+        **Pulling.** A name without a registry is Docker Hub's. A tag is pulled once, so prune the
+        image to follow it. A pull uses the host's proxy and certificates, and the login that
+        `docker login` or `podman login` stored, also through a credential helper. No login leaves
+        the host without TLS. A registry on loopback needs no TLS, and is the only kind that
+        `AGENT_SANDBOX_DOWNLOADS=0` allows. If Podman's `policy.json`, `registries.conf` or
+        `certs.d` has a rule for the image, `skopeo` must be installed, and pulls it. Of several
+        architectures the host's is taken. Layers may be plain, gzip or zstd.
+
+        **Trust.** Nothing in the image runs on the host. Each part is checked against its digest,
+        and each name and link is resolved within the image. A name with `..`, or a layer at an
+        address outside the registry, is refused. Owners, set-uid bits, extended attributes, devices
+        and pipes are dropped. An image can still take over its own guest, so on a shared kernel use
+        only images that you trust. The code can read every file, so keep secrets out.
+
+        **What changes.** The image needs no Python, bash or particular libc. A copy of the host's
+        Python is added under `/.sandbox`, whose `bin` goes last on the `PATH`.
+
+        - `ENV` is kept, except `HOME`, `USER`, `LOGNAME`, `HOSTNAME` and `PWD`. A sandbox's `env`
+          wins.
+        - `USER`, `WORKDIR`, `ENTRYPOINT`, `CMD` and `VOLUME` are ignored.
+        - The content of `/workspace`, `/outputs`, `/inputs`, `/tmp`, `/var/tmp`, `/run`, `/dev`,
+          `/proc` and `/sys` is dropped.
+        - In `/etc`, `hosts`, `hostname`, `resolv.conf`, `nsswitch.conf` and `mtab` are replaced.
+          `passwd`, `group` and `gitconfig` are merged with ours, and `agent` replaces uid 1000.
+        - `/bin/bash`, `/bin/sh`, the CA bundle and `/etc/os-release` are added where missing, and
+          with bash the `C.UTF-8` locale. Other tools, such as `ls`, are not.
+
+        **Which Python.** `run_code`, pip and `packages` use the first `python3`, or else `python`,
+        on the image's `PATH`. Wheels are chosen for its version and libc, and come before its own
+        packages. A virtual environment gets `include-system-site-packages`, without which pip could
+        install nowhere. If the image has no Python, the host's is used. If its Python is older than
+        3.9, is not CPython, or is a script, the host's is used and a warning is logged.
         """
         origin = oci_origin(reference_or_archive)
         return cls(packages, preload=preload, programs=programs, files=files)._set_origin(origin)

@@ -103,7 +103,7 @@ class Policy(BaseModel):
         private_hosts: Exact names that may resolve to a private or loopback address. Each also
             needs an entry in `network`.
         bandwidth_kbps: Kilobits a second in each direction, shared by all of the guest's
-            connections and its installs. None means no limit.
+            connections and its installs. `files` and forwards do not count. None means no limit.
         secrets: A `Secret` for each environment variable. The guest sees only a placeholder.
         allow_install: The packages that the guest may install, with their dependencies. Entries
             for pip and uv are like "requests", "httpx[http2]", "types-*" and "*". The others are
@@ -121,6 +121,35 @@ class Policy(BaseModel):
 
     Raises:
         pydantic.ValidationError: A field is unknown, or its value is invalid.
+
+    **Under a scope**, policies combine from the outermost scope to the tool. A field that only one
+    of them sets takes that value, so a scope that must forbid the network says `network=[]`. Where
+    several set a field, it narrows:
+
+    - A number takes the lowest, and `min_isolation` the strongest.
+    - `network` and `allow_install` take what all allow. Two globs that merely overlap allow
+      nothing.
+    - `private_hosts`, `allow_programs` and `allow_tools` take the entries that all list.
+    - `secrets` takes those with the same name, value and header in all, for the hosts that they
+      share.
+    - `visible_inputs` shows the inputs that match in every one.
+    - If one sets `max_processes` or `allow_programs`, root is off, with a warning.
+
+    **At the timeout**, the code is interrupted and that call's processes are killed. If it goes on,
+    the interpreter is killed after 2 more seconds, and the guest after 10. Building an image never
+    counts.
+
+    **The disk** holds `/workspace`, `/outputs`, `/tmp` and `/dev/shm`. It is a sparse file in the
+    cache, and its files do not count as memory. Forks, checkpoints and saves include it. Once the
+    host has less than 2 GiB or a tenth of its disk free, whichever is smaller, a guest that writes
+    16 MiB more is ended. On Firecracker the file system's records take about 3%, it holds one file
+    for each 8 KiB, and deleting a file frees nothing on the host until the sandbox ends.
+
+    **With root**, the whole file system is writable, and the changes go to the sandbox's own disk.
+    The code still runs as `agent` until it asks for root, and may have 2,048 processes. The gate
+    sees `user="root"` as `sudo bash -c COMMAND`. The guest's `sudo` asks for no password, keeps the
+    environment, and takes `-u`, `-i`, `-s` and `NAME=VALUE`. Its command has no controlling
+    terminal.
     """
 
     # Errors do not quote their input, which may be a credential in the wrong place.
@@ -160,6 +189,10 @@ class Policy(BaseModel):
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Read a policy from a TOML file whose keys are the policy's fields.
+
+        The file is UTF-8, or UTF-16 with a byte-order mark, of up to 256 KiB. Its `version` is 1 if
+        left out, and any other is refused. A secret has `hosts`, an optional `header`, and either
+        `value` or `env`, the host's variable that is read now.
 
         Args:
             path: The file. A leading `~` is expanded.

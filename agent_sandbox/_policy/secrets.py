@@ -57,6 +57,18 @@ class Secret:
     Raises:
         InvalidArgumentError: The value cannot go in a header, `hosts` is empty or has an invalid
             entry, or `header` is not a name or is one that HTTP itself uses, such as `Host`.
+
+    The placeholder is replaced only in a request that goes by HTTPS, or to a loopback address. In
+    the header it may follow `Bearer`, or be part of a Basic login. Anywhere else it is sent as it
+    is, and the model is told why. So a secret cannot go into a URL, a body or a database's login,
+    and cannot sign a request, as AWS's keys must.
+
+    In a reply, the value is overwritten with `*`, also in its JSON, URL, HTML and base64 spellings.
+    Those replies can therefore be neither compressed nor partial, and the end of an unfinished line
+    arrives with the next chunk. Masking cannot stop an echo that is otherwise transformed or cut
+    short.
+
+    The value is in no guest, snapshot, save or log, and a serialised policy has lost it.
     """
 
     __slots__ = ("_header", "_hosts", "_value")

@@ -52,6 +52,29 @@ class Pool:
 
     Raises:
         InvalidArgumentError: If an argument has the wrong type or is out of range.
+
+    A size is a policy's `cpus`, `memory_mb`, `disk_mb` and `allow_root`. A tool's first use, or
+    `prewarm`, starts the warming. Warm guests do not count as live. A forked child process starts
+    with an empty pool.
+
+    **When the pool is full**, callers wait in order of arrival. The pool evicts the idle sandbox
+    that was used least recently, and those with a background job last. It spares the sandboxes of
+    running agents for the first 5 seconds only, so a parent that waits for its children cannot
+    block them. An evicted sandbox is suspended if it can be, and otherwise closed. After 60 seconds
+    of waiting, a tool tells the model to try again.
+
+    **A suspended sandbox** is a checkpoint in the cache, and ends with this process. Its next call
+    waits for capacity, and brings back its variables, files and processes. If the host lacks the
+    resources for that, the call fails and the checkpoint is kept. A sandbox stays in memory:
+
+    - while it has an open `Process`, a forward or a connection out;
+    - on a backend without snapshots;
+    - if its `memory_mb` does not fit in what is left of `AGENT_SANDBOX_SUSPEND_GB`;
+    - until `idle_timeout` if it has a background job, unless the pool is full. The next result then
+      says that the job stood still.
+
+    A job is a process that the code left running, or a Python thread. Native libraries' thread
+    pools are not jobs, nor are threads that wait with no time-out, or timers inside Node or R.
     """
 
     def __init__(
@@ -80,6 +103,9 @@ class Pool:
         **options: Unpack[SandboxOptions],
     ) -> Sandbox:
         """Start a sandbox that nobody has used. It is yours to close, and is never evicted.
+
+        It may be suspended, but still counts towards `max_live`. It never expires, and takes
+        nothing from a scope.
 
         Args:
             policy: What the sandbox may use and reach. By default, `Policy()`.

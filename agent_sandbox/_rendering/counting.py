@@ -41,6 +41,18 @@ def count_tokens(text: str, *, model: Model = None) -> int:
     Raises:
         InvalidArgumentError: `text` is not a string, `model` is none of the above, or the function
             returned anything but a non-negative integer.
+
+    A vocabulary is loaded at first use, from the first of these whose SHA-256 is right:
+
+    1. tiktoken's cache: `TIKTOKEN_CACHE_DIR`, `DATA_GYM_CACHE_DIR`, or its default folder.
+    2. The copies of `o200k_base` and `cl100k_base` in an installed `llama-index-core`.
+    3. `vocabularies/` in `AGENT_SANDBOX_HOME`.
+    4. A download from tiktoken's own address, limited to 20 seconds and kept in that folder.
+
+    Bytes are also counted for an encoding other than `o200k_base`, `cl100k_base`, `p50k_base`,
+    `r50k_base` and their variants. tiktoken panics on a million spaces, so text is counted in
+    slices of up to 524,288 characters. If a slice's last 4,096 have no sure edge between tokens,
+    the count can differ from tiktoken's by the tokens at that edge.
     """
     check_text(text)
     return counter(model)(text)

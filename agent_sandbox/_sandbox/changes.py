@@ -55,6 +55,30 @@ class Changes:
 
     Attributes:
         files: A `FileChange` for each file or link that differs, sorted by path.
+
+    As in git, the changes are those to files and links, and to whether a file is executable. Empty
+    folders, and new files that git ignores, are not among them. So a file that the code moves into
+    an ignored folder counts as deleted.
+
+    The workspace is copied once, at the start, with its links, modes, times and git history. It
+    counts towards `disk_mb`. `$HOME` is then `/tmp/.home`, so that installs and caches stay out of
+    the tree. The copy leaves out:
+
+    - what git ignores, unless git tracks it;
+    - git's hooks, remotes, reflogs and settings, except your name, email address and line endings;
+    - untracked files that usually hold credentials, such as `.env`, `.npmrc` and `.ssh`, which a
+      warning names;
+    - this sandbox's store, outputs and audit file, the library's cache, and the application's own
+      virtual environment.
+
+    To copy a repository, the host needs git. A linked worktree or a submodule gets a `.git` of its
+    own. A subfolder of a repository follows that repository's rules, and has no history. Git LFS
+    and other filters are not set up in the guest, so git shows their files as modified.
+
+    The record of the copy is in the guest's `/tmp/.workspace-base`, so it follows a fork, a save
+    and a checkpoint. Give `workspace` to `load` again. The record is signed with the same key as
+    saves. A sandbox that was lost starts again from the host's folder, and its next `changes()`
+    raises `SandboxLostError`, once.
     """
 
     files: list[FileChange]
@@ -86,6 +110,20 @@ class Changes:
         Raises:
             ConflictError: Some of the files have changed on the host too.
             FileError: The folder cannot be written.
+
+        It never writes through a link, outside the folder or under `.git`. It holds back these,
+        which stay in `files` and `patch` for you to read:
+
+        - what git, an editor, an agent or a shell runs by itself, such as `.gitmodules`, `.husky`,
+          your `core.hooksPath`, `.vscode`, `.idea`, `.mcp.json`, `.claude`, `.envrc`, `.bashrc` and
+          a file named `HEAD`;
+        - a new file in a place that is not copied, such as `.env` or your ignored `.venv`;
+        - a `.gitignore` that would uncover a file which the host has and ignores;
+        - a link that could lead out of the folder, or into `.git`.
+
+        It runs in a process of its own, which finishes even if your application is killed. If that
+        process is killed too, a folder `.agent-sandbox-apply` stays behind, and the next copy or
+        `apply` undoes the partial change.
         """
         return run(self._apply())
 

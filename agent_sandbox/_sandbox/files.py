@@ -144,6 +144,10 @@ class Files:
     def download(self, path: StrPath, host_path: StrPath) -> None:
         """Copy a file or a folder to the host.
 
+        The download of a folder skips links, files that the host already has with the same content,
+        and a `.git` that the host already has. A logged warning names what was left out or renamed.
+        Its files are never executable, and never go through a link.
+
         Args:
             path: The file or folder in the guest.
             host_path: For a file, the path to create or replace. For a folder, the folder that

@@ -33,6 +33,10 @@ class Sandbox:
     argument, and `SandboxClosedError` after `close`. The one that starts the sandbox may raise
     `BackendUnavailableError` or `ImageError`.
 
+    Cancelling a call, or Ctrl-C, stops the guest's code. A guest that ends is replaced at the next
+    call, on the same backend and with the same inputs. A forked child process cannot use its
+    parent's sandboxes, and does them no harm.
+
     Attributes:
         files: Reads and writes the guest's files.
     """
@@ -48,6 +52,23 @@ class Sandbox:
         Raises:
             InvalidArgumentError: An argument cannot work.
             FileError: An input does not exist.
+
+        `inputs` are copied at the start: regular files and folders only, following no link out.
+
+        A copy in `outputs` is never executable, never goes through a link, and never replaces a
+        file that this sandbox did not write: a name that is taken gets a suffix. If a cancellation
+        or a full disk interrupts the copying, the next call delivers the files.
+
+        `env` refuses what looks like a credential: a name that ends like `_TOKEN`, `_SECRET`,
+        `API_KEY` or `PASSWORD`, a well-known form of key, a URL with a password, or a secret's
+        value. If the code must really hold a credential, pass it as a file in `inputs`.
+
+        `setup` does not pass the gate. If it fails, the call raises `InvalidArgumentError` with its
+        traceback, and the next call tries it again.
+
+        `gate` and `on_output` may be async, and run on the caller's thread or loop. A gate that
+        raises denies. An `on_output` that raises stops the code, and one that falls
+        `max_output_bytes` behind misses output.
         """
         self._attach(OwningHandle(Session(SandboxConfig.of(policy, **options))))
 
@@ -182,6 +203,8 @@ class Sandbox:
     def pause(self) -> None:
         """Stop all of its processes, once the running calls have ended. Any call resumes it.
 
+        It then uses no CPU, and keeps its memory.
+
         Raises:
             BackendUnavailableError: Its backend cannot pause.
             SandboxLostError: The guest died meanwhile.
@@ -199,6 +222,14 @@ class Sandbox:
     def fork(self) -> Self:
         """Make a live copy, with its variables, files and processes.
 
+        The copy has its own `id`, and belongs to no pool. Forwards and open connections stay with
+        the original. Python's and numpy's global random generators are reseeded, unless the code
+        had seeded them. A generator object that the code made is copied as it is.
+
+        Forks in a row reuse one snapshot, until the original is called or one of its processes
+        prints or exits. So they can miss a background process's changes. The snapshot needs
+        `memory_mb` free in the cache.
+
         Returns:
             A started sandbox with the same policy. It is yours to close.
 
@@ -211,6 +242,9 @@ class Sandbox:
 
     def checkpoint(self) -> str:
         """Keep the sandbox's variables, files and processes as they are now. It goes on.
+
+        In a store, the sandbox's `id` is its key. Whoever has the store and a checkpoint's id can
+        restore that checkpoint.
 
         Returns:
             An unguessable id for `restore`, once the checkpoint is stored. Without a `store`, the
@@ -228,6 +262,8 @@ class Sandbox:
         Where the checkpoint's memory cannot be used, its files come back, and the next result has
         `state_lost`.
 
+        The pipes of its `Process` objects end, and `processes()` gives new ones.
+
         Args:
             checkpoint: An id from this sandbox, or from any sandbox or tool with the same `store`.
 
@@ -239,6 +275,10 @@ class Sandbox:
 
     def save(self, path: StrPath, *, files_only: bool = False) -> None:
         """Write the sandbox to one file, from which any later process can `load` it. It goes on.
+
+        The file has mode 0600, and appears whole or not at all. It holds no secret, but it is not
+        encrypted: it has the guest's memory, files, inputs and `env`. It also has the whole image,
+        so that it does not depend on the cache.
 
         Args:
             path: The file to write, or a folder to write it in. Only an earlier save is replaced.
@@ -263,6 +303,14 @@ class Sandbox:
         **options: Unpack[SandboxOptions],
     ) -> Self:
         """Start a sandbox from a save.
+
+        `env` and `inputs` add to the saved ones. Random generators are reseeded as in `fork`. The
+        sandbox has a new certificate authority, so the code must make its HTTPS clients anew.
+
+        A save that this user's key did not sign loads only with `files_only=True`. Its limits can
+        only tighten the defaults. Of its image's `packages`, only those are used that the default
+        image has or that `allow_install` allows, and a warning names the rest. Pass `image` to
+        choose for yourself.
 
         Args:
             path: The save, or the folder that it was written in.

@@ -1,4 +1,18 @@
-"""Writes a running sandbox to a save."""
+"""Writes a running sandbox to a save.
+
+A save is an uncompressed zip file. This release writes and reads version 1, and refuses a later
+one. Within a version, fields may be added and none changes its meaning.
+
+- `manifest.json`: `format`, `version`, the limits, the image's description, `env`, what the memory
+  depends on, and each part's SHA-256.
+- `files.tar`: the writable folders. Only the guest unpacks it.
+- `inputs.tar`: `/inputs`, if there are any.
+- `memory.runs`, `root.runs`: the backend's snapshot and the image's root, without their empty
+  blocks. A `files_only` save has neither.
+- `manifest.hmac`: the manifest's HMAC-SHA-256 under the user's key.
+
+The first three work on any backend and host, and in any later release.
+"""
 
 import shutil
 import tempfile

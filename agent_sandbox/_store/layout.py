@@ -1,4 +1,27 @@
-"""The names of a store's objects. docs/conversations.md describes the format."""
+"""The names of a store's objects.
+
+This release writes and reads version 1, and refuses a later one. Within a version, fields may be
+added and none changes its meaning.
+
+- `store.json`, `collected`: the format's version, and the time of the last collection.
+- `shared/ID/`: an image's root, or a template's snapshot, under the hash of its content. No user's
+  code has run in these, and nothing else is shared.
+
+Each conversation is under `conversations/HASH/`:
+
+- `key`, `uses/`: its key, and which shared objects it needs.
+- `heads/`: each sandbox's latest state.
+- `calls/`: each call's parent state and its first 120 characters.
+- `labels/`: for OpenAI Agents, each call's state.
+- `checkpoints/ID`: the HMAC under the user's key, then JSON with the limits, what the memory
+  depends on, and the names of its trees.
+- `trees/SHA256`: a list of files, and where each of their 4 KiB pages is. A checkpoint's tree has
+  the memory, a tar of the writable folders, and the call's result. Inputs have their own.
+- `packs/SHA256`: new pages in zstd blocks of 64 KiB, then each block's SHA-256, then each page's
+  hash.
+- `scopes/`, `outputs/`: a scope's policies, inputs and outputs folder, and the files that were
+  delivered. Both are signed.
+"""
 
 import hashlib
 import json

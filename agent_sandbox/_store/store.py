@@ -50,6 +50,41 @@ class Store:
 
     Raises:
         InvalidArgumentError: An argument cannot work.
+
+    A conversation keeps every checkpoint until it expires, so give all workers the same
+    `retention_days`. There is no quota, and one call can add as much as its sandbox holds. A folder
+    is made private to its user, and serves several hosts if its file locks work. A bucket must
+    support conditional writes, and the hosts' clocks must be within a few seconds of its own.
+
+    **What is stored.** A call outside any conversation is not, nor is a keyed scope inside one that
+    has no key. A sub-agent's sandbox is stored only if it can pause for approval: in LangGraph, any
+    sub-agent under a checkpointer. A turn that calls no tool is stored if the process has only one
+    store, or if its scope has `store=`. A checkpoint is written after the reply, and a call that
+    comes sooner waits for it.
+
+    **Across workers.** With a history, two workers on one conversation branch, as the framework
+    does. Without one, each call starts from the latest checkpoint, and workers take turns.
+    `max_outputs_mb` and `max_lifetime` count across workers. A conversation replaces its own files
+    in the outputs folder, and any worker delivers a file that an earlier call could not.
+
+    **Going back.** Inputs stay, and a removed one stays removed, though its bytes are in the store
+    until the conversation is deleted. If a policy hides an input that a checkpoint has seen, the
+    sandbox starts afresh. With `per="scope"`, the sandbox follows the history of the agent that
+    called last.
+
+    **Faults.** If the store is full or cannot be reached, a tool raises `FileError` before the code
+    runs, and the live sandbox is unharmed. A write that fails after a reply is logged, and the next
+    call tries it again. These give a result with `state_lost`:
+
+    - A worker was killed before it wrote a checkpoint, or the guest died in a call. The nearest
+      earlier checkpoint is restored, and the lost calls are named. With a bucket, finding that out
+      takes 12 seconds.
+    - The memory does not suit this host, or the backend has no snapshots. The files come back if
+      they fit in `disk_mb`.
+    - A checkpoint is damaged. Its files come back if they are whole, and otherwise an earlier
+      checkpoint.
+    - The conversation was deleted or has expired, or its history names another conversation's
+      checkpoint. The sandbox starts afresh.
     """
 
     def __init__(self, location: str | os.PathLike[str], *, retention_days: float = 30) -> None:
@@ -74,6 +109,9 @@ class Store:
 
     def delete(self, key: str) -> None:
         """Remove all of a conversation, and end its live sandboxes in every worker.
+
+        No worker runs another call there. Each ends its sandbox within 2 seconds, or 30 for a
+        bucket.
 
         Args:
             key: The conversation's key. One that the store does not have is ignored.

@@ -42,6 +42,11 @@ class Page:
     def links(self):
         return re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", self.prose))
 
+    def has_anchor(self, anchor):
+        """The site's strict build checks the anchors that come from docstrings."""
+        is_generated = "\n::: " in self.prose and anchor.startswith("agent_sandbox.")
+        return is_generated or anchor in self.anchors()
+
     def anchors(self):
         """As GitHub makes them."""
         headings = re.findall(r"^#+ (.*)", self.prose, re.M)

@@ -1,4 +1,4 @@
-"""Runs a page's Python as a reader would:  python reader.py PAGE [NUMBER OF A BLOCK ...]
+"""Runs a page's examples as a reader would:  python reader.py PAGE
 
 It supplies what the pages leave to the reader, a `model` and an `llm`, and puts a question to each
 `agent` that a block makes.
@@ -7,13 +7,20 @@ It supplies what the pages leave to the reader, a `model` and an `llm`, and puts
 import ast
 import asyncio
 import builtins
+import os
 import re
+import subprocess
 import sys
 from ipaddress import ip_address
+from pathlib import Path
 
 from pages import Page
 
 CODE, QUESTION = "print(6 * 7)", "What is 6 times 7?"
+# The other commands install, download, serve, prune the shared cache or take a minute.
+RUNNABLE = re.compile(
+    r"^(?:echo .*> [\w.]+|(?:echo .*\| )?agent-sandbox (?:run|audit|store) .*)$", re.M
+)
 
 
 def keep_to_loopback(event, arguments):
@@ -90,7 +97,7 @@ def run(page, block, namespace):
 
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for name, make in (("model", langchain_model), ("llm", llamaindex_model)):
-        if name in names and name not in namespace:
+        if name in names:  # It replaces a real one that an earlier block has made.
             namespace[name] = make()
     earlier, namespace["print"] = namespace.get("agent"), record
     exec(compile(tree, page.path, "exec"), namespace)
@@ -104,9 +111,20 @@ def run(page, block, namespace):
         assert answer.strip() == "42", f"{page}:{block.line}: its agent answered {answer!r}"
 
 
+def run_commands(page, block):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for command in RUNNABLE.findall(block.text):
+        done = subprocess.run(
+            ["bash", "-c", command], env=os.environ | {"PATH": path}, stdin=subprocess.DEVNULL
+        )
+        assert done.returncode == 0, f"{page}:{block.line}: `{command}` failed"
+
+
 if __name__ == "__main__":
     sys.addaudithook(keep_to_loopback)
     page, namespace = Page(sys.argv[1]), {"__name__": "__main__"}
-    blocks = page.blocks_of("python")
-    for index in map(int, sys.argv[2:] or range(len(blocks))):
-        run(page, blocks[index], namespace)
+    for block in page.blocks_of("python", "sh"):
+        if block.language == "python":
+            run(page, block, namespace)
+        else:
+            run_commands(page, block)

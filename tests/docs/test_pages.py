@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import typer
 from pages import ROOT, Page, every_page
+from reader import RUNNABLE
 
 from agent_sandbox import Policy
 from agent_sandbox._cli.main import app
@@ -27,16 +28,19 @@ def with_blocks(*languages):
     return [page for page in PAGES if page.blocks_of(*languages)]
 
 
+def has_examples(page):
+    commands = any(RUNNABLE.search(block.text) for block in page.blocks_of("sh"))
+    return commands or page.blocks_of("python")
+
+
 def each(pages):
     return pytest.mark.parametrize("page", pages, ids=str)
 
 
 @pytest.fixture
 def read(tmp_path):
-    """Runs a page in a folder that has the files which the pages name."""
-    (tmp_path / "sales.csv").write_text("month,total\n1,10\n2,30\n")
-    (tmp_path / "my-project").mkdir(exist_ok=True)
-    settings = {"AGENT_SANDBOX_BACKEND": "gvisor", "EXAMPLE_API_KEY": "not-a-real-key"}
+    """Runs a page in an empty folder."""
+    settings = {"AGENT_SANDBOX_BACKEND": "gvisor", "OPENAI_API_KEY": "not-a-real-key"}
     env = os.environ | settings | {"no_proxy": "127.0.0.1"}
 
     def read(path):
@@ -64,8 +68,8 @@ def test_each_block_is_of_a_kind_that_is_checked(page):
 
 
 @pytest.mark.slow
-@each([page for page in with_blocks("python") if page.name not in RUN_BY_TEST_EXAMPLES])
-def test_its_python_runs_and_prints_what_it_says(page, read):
+@each([page for page in PAGES if has_examples(page) and page.name not in RUN_BY_TEST_EXAMPLES])
+def test_its_examples_run_and_print_what_they_say(page, read):
     done = read(page.path)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
@@ -83,6 +87,12 @@ def test_a_page_that_is_wrong_fails(code, complaint, read, tmp_path):
     (tmp_path / "page.md").write_text(f"```python\n{code}\n```\n")
     done = read(tmp_path / "page.md")
     assert done.returncode == 1 and complaint in done.stderr
+
+
+def test_a_page_whose_command_fails_fails(read, tmp_path):
+    (tmp_path / "page.md").write_text("```sh\nagent-sandbox audit missing.jsonl\n```\n")
+    done = read(tmp_path / "page.md")
+    assert done.returncode == 1 and "`agent-sandbox audit missing.jsonl` failed" in done.stderr
 
 
 @each(with_blocks("toml"))
@@ -126,7 +136,7 @@ def test_its_links_lead_somewhere(page):
     def resolves(link):
         name, _, anchor = link.partition("#")
         target = page.path.parent / name if name else page.path
-        return target.exists() and (not anchor or anchor in Page(target).anchors())
+        return target.exists() and (not anchor or Page(target).has_anchor(anchor))
 
     relative = [link for link in page.links() if "://" not in link]
     assert [link for link in relative if not resolves(link)] == []
@@ -139,6 +149,7 @@ def test_the_files_that_it_names_exist(page):
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
-def test_the_readme_links_to_every_page_of_the_manual():
+def test_the_readme_leads_to_every_page_of_the_manual():
     manual = {page.name for page in PAGES if page.name.startswith("docs/")}
-    assert manual - set(Page("README.md").links()) == set()
+    reference = {f"docs/reference/{link}" for link in Page("docs/reference/index.md").links()}
+    assert manual - set(Page("README.md").links()) - reference == set()

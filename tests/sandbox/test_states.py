@@ -11,7 +11,7 @@ from agent_sandbox._sandbox.states import TRANSITIONS, State
 
 
 def test_the_diagram_in_the_docs_is_the_table():
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/architecture.md").read_text()
     drawn = set(re.findall(r"(?m)^ +([A-Z]+) --> ([A-Z]+)", page))
     assert drawn == {(old.name, new.name) for old in State for new in TRANSITIONS[old]}
 
