@@ -16,6 +16,7 @@ from agent_sandbox._protocol.messages import (
 
 from ..change_detection import EmptyFolderDetector
 from ..layout import OUTPUTS, WORKSPACE
+from .watching import TreeWatcher
 
 _DOCUMENTS = (".xlsx", ".docx", ".pptx", ".pdf", ".png", ".jpg", ".svg", ".html", ".csv", ".zip")
 # A file's time comes from a coarser clock.
@@ -25,12 +26,18 @@ _ENTRY_OVERHEAD_CHARACTERS = 8
 
 # The host asks for a report again before its next call, so only overlapping calls come between.
 _MAX_RECENT_REPORTS = 16
+# A walk of fewer costs less than finding out which files the code holds open.
+_MIN_WATCHED_FILES = 200
+
+_File = tuple[str, os.stat_result]
+_Version = tuple[int, int, int]
 
 
 class ChangedOutputs:
     def __init__(self) -> None:
-        self._versions: dict[str, tuple[int, int, int]] = {}
+        self._versions: dict[str, _Version] = {}
         self._folder = EmptyFolderDetector(OUTPUTS)
+        self._watcher = TreeWatcher(OUTPUTS)
         self._recent_reports: deque[tuple[int, list[FileInfo]]] = deque(maxlen=_MAX_RECENT_REPORTS)
 
     def put_back(self, stream_ids: list[int]) -> None:
@@ -39,6 +46,7 @@ class ChangedOutputs:
             if stream_id in stream_ids:
                 for path, *_ in files:
                     self._versions.pop(path, None)
+                self._watcher.stop()
 
     def forget_reports(self) -> None:
         self._recent_reports.clear()
@@ -48,22 +56,59 @@ class ChangedOutputs:
 
     def take_changes(self, stream_id: int = 0) -> Iterable[FileBatch]:
         """Return the files that are new or changed since this was last called."""
-        previous = self._versions
-        self._versions = {}
         if self._folder.is_empty():
+            self._versions = {}
+            self._watcher.stop()
             return ()
+        previous = self._versions
+        files = self._touched_files()
+        if files is None:
+            files = self._all_files()
+            self._versions = {}
         changed: list[FileInfo] = []
-        with suppress(OSError):
-            for path, status in walk(OUTPUTS, recursive=True):
-                if not stat.S_ISREG(status.st_mode):
-                    continue
-                version = _version(status)
-                self._versions[path] = version
-                if previous.get(path) != version and len(changed) <= MAX_OUTPUT_FILES:
-                    changed.append(file_info(path, status))
+        for path, status in files:
+            version = _version(status)
+            if previous.get(path) != version and len(changed) <= MAX_OUTPUT_FILES:
+                changed.append(file_info(path, status))
+            self._versions[path] = version
         if changed:
             self._recent_reports.append((stream_id, changed))
         return in_batches(sorted(changed))
+
+    def _touched_files(self) -> Iterable[_File] | None:
+        """Those that may have changed, or None if only a walk can tell."""
+        paths = self._watcher.take_touched()
+        if paths is None:
+            return None
+        files = []
+        for path in paths:
+            try:
+                status = os.lstat(os.path.join(OUTPUTS, path))
+            except OSError:
+                return None
+            if stat.S_ISREG(status.st_mode):
+                if status.st_nlink > 1:
+                    return None  # Its other names have changed with it.
+                files.append((path, status))
+        return files
+
+    def _all_files(self) -> Iterator[_File]:
+        if len(self._versions) < _MIN_WATCHED_FILES:
+            self._watcher.stop()
+        else:
+            self._watcher.start()
+        return self._walk()
+
+    def _walk(self) -> Iterator[_File]:
+        self._watcher.watch("")
+        try:
+            for path, status in walk(OUTPUTS, recursive=True):
+                if stat.S_ISDIR(status.st_mode):
+                    self._watcher.watch(path)
+                elif stat.S_ISREG(status.st_mode):
+                    yield path, status
+        except OSError:
+            self._watcher.stop()
 
 
 class NewDocuments:
@@ -90,7 +135,7 @@ class NewDocuments:
         return found
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
+def _version(status: os.stat_result) -> _Version:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
