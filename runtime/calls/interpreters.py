@@ -38,6 +38,7 @@ class Interpreters:
         self._outputs: dict[str, Output] = {}
         self._unreported_losses: set[str] = set()
         """The languages that have lost their state since their last result."""
+        self._loop = asyncio.get_running_loop()
         self._lock = asyncio.Lock()
         self._new_processes = NewProcessDetector()
         self._unchecked_language: str | None = None
@@ -156,7 +157,7 @@ class Interpreters:
             finally:
                 # The report is sent first, so that the caller does not wait for the check.
                 self._unchecked_language = language
-                asyncio.get_running_loop().call_soon(self._detach_leftover_processes)
+                self._loop.call_soon(self._detach_leftover_processes)
 
     def _setups_of(self, language: str) -> set[str]:
         driver = self._drivers.get(language)

@@ -47,7 +47,7 @@ class _Compiler(CachingCompiler):
 class _ValueHook(DisplayHook):
     def __call__(self, result: object = None) -> None:
         shell: Any = self.shell
-        if not self.semicolon_at_end_of_expression(shell.source):
+        if ";" not in shell.source or not self.semicolon_at_end_of_expression(shell.source):
             shell.value = result
 
 

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from threading import get_ident
 from typing import Any, TextIO
 
 from . import jobs
@@ -19,6 +20,7 @@ from .import_hooks import after_import
 
 _ORDER_WAIT_SECONDS = 1.0
 _EMPTY = bytes(4)
+_MAIN_THREAD = get_ident()
 
 
 class Streams:
@@ -30,7 +32,7 @@ class Streams:
 
     def __init__(self) -> None:
         self._call = 0
-        self._last_written = 1
+        self.last_written = 1
         self._texts: dict[int, TextIO] = {}
         self._stdin: TextIO | None = None
         self._paths = ("", "")
@@ -73,9 +75,9 @@ class Streams:
         rest = memoryview(data).cast("B")
         size = len(rest)
         if self.is_current():
-            if fd == 2 or self._last_written == 2:
+            if fd == 2 or self.last_written == 2:
                 _wait_until_read(1 if fd == 2 else 2)
-            self._last_written = fd
+            self.last_written = fd
             while rest:
                 written = os.write(fd, rest)
                 rest = rest[written:]
@@ -84,7 +86,7 @@ class Streams:
     def _restore(self) -> None:
         for fd in (1, 2):
             if not _usable(self._texts.get(fd)):
-                raw = _Raw(fd, self.write)
+                raw = _Raw(fd, self)
                 self._texts[fd] = io.TextIOWrapper(raw, "utf-8", "sandbox", write_through=True)
         if self._stdin is None or not _usable(self._stdin):
             self._stdin = open(0, closefd=False)  # noqa: SIM115
@@ -123,13 +125,20 @@ class Streams:
 class _Raw(io.RawIOBase):
     """Unbuffered, so that nothing is lost to a kill or reordered against a child's output."""
 
-    def __init__(self, fd: int, write: Callable[[int, Any], int]) -> None:
+    def __init__(self, fd: int, streams: Streams) -> None:
         self._fd = fd
-        self._write = write
+        self._streams = streams
         self.name = "<stdout>" if fd == 1 else "<stderr>"
 
     def write(self, data: Any) -> int:
-        return self._write(self._fd, data)
+        # The main thread always works for the current call. A loop of prints takes this short way.
+        is_in_order = self._fd == 1 == self._streams.last_written
+        if is_in_order and type(data) is bytes and get_ident() == _MAIN_THREAD:
+            written = os.write(1, data)
+            if written < len(data):
+                written += self._streams.write(1, data[written:])
+            return written
+        return self._streams.write(self._fd, data)
 
     def writable(self) -> bool:
         return True
