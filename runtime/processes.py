@@ -1,6 +1,7 @@
 """Starts, reaps and kills the code's processes."""
 
 import asyncio
+import errno
 import fcntl
 import itertools
 import os
@@ -11,10 +12,11 @@ import signal
 import subprocess
 import termios
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from .layout import ENVIRONMENT, PRIVILEGED, USER_ID
+from .spawner.client import Launch, Spawner, SpawnerDied
 
 # Each call marks its processes with a value of RLIMIT_RSS. No kernel enforces that limit, and it
 # is inherited through fork, exec and setsid, so it finds even a daemon that the call started.
@@ -29,6 +31,10 @@ _OOM_KILLS = re.compile(rb"(?m)^oom_kill (\d+)")
 _COUNTERS_BYTES = 16384
 # multiprocessing and joblib leave this process behind, to wait for the interpreter's end.
 _RESOURCE_TRACKER = b".resource_tracker import main"
+# The guest program and its spawners.
+_own_pids = {1}
+# A sandbox that runs fewer commands would not win back the spawner's start and its memory.
+_EXECS_BEFORE_SPAWNER = 3
 
 
 def new_mark() -> int:
@@ -52,7 +58,10 @@ class Child(NamedTuple):
 
 
 class Processes:
-    def __init__(self) -> None:
+    def __init__(self, *, forks_slowly: bool) -> None:
+        self._forks_slowly = forks_slowly
+        self._spawner: Spawner | None = None
+        self._exec_count = 0
         self.environment = dict(ENVIRONMENT)
         self.hidden_interpreters: dict[str, str] = {}
         """The new path of each interpreter that `allow_programs` has hidden."""
@@ -75,31 +84,32 @@ class Processes:
         is_interpreter: bool = True,
         takes_terminal: bool = False,
         user: pwd.struct_passwd | None = None,
+        is_waited_for: bool = False,
     ) -> Child:
-        """`user` is another one than the code's own."""
+        """`user` is another one than the code's own. `is_waited_for` marks an `exec`."""
         variables = self.environment | dict(env or {})
         if user is not None:
             variables |= _variables_of(user, variables["PATH"])
-
-        def before_exec() -> None:
-            set_mark(0, mark)
-            if takes_terminal:
-                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-
-        process = subprocess.Popen(
-            argv,
-            executable=self.hidden_interpreters.get(argv[0]) if is_interpreter else None,
-            cwd=cwd,
-            env=variables,
-            stdin=stdio[0],
-            stdout=stdio[1],
-            stderr=stdio[2],
-            user=USER_ID if user is None else user.pw_uid,
-            group=USER_ID if user is None else user.pw_gid,
-            extra_groups=[] if PRIVILEGED else None,
-            start_new_session=True,
-            preexec_fn=before_exec,
-        )
+        executable = self.hidden_interpreters.get(argv[0]) if is_interpreter else None
+        if is_waited_for and self._forks_slowly and user is None and not takes_terminal:
+            pid = self._spawn(Launch(list(argv), executable, cwd, variables, mark), stdio)
+            # After a failure, the usual way finds out what is wrong.
+            if pid is not None:
+                return self.adopt(pid)
+        # Python code in the child copies many pages, so only a terminal has any.
+        with _marking_children(mark):
+            process = subprocess.Popen(
+                argv,
+                executable=executable,
+                cwd=cwd,
+                env=variables,
+                stdin=stdio[0],
+                stdout=stdio[1],
+                stderr=stdio[2],
+                start_new_session=True,
+                preexec_fn=_take_terminal if takes_terminal else None,
+                **_identity_options(user),
+            )
         process.returncode = 0  # `_reap` waits for every child, so Popen must not.
         return self.adopt(process.pid)
 
@@ -157,15 +167,65 @@ class Processes:
         self._memory_kills_seen = kills
         return has_new_kills
 
+    def _spawn(self, launch: Launch, stdio: tuple[int, int, int]) -> int | None:
+        """Returns the process id, or None if no spawner has started the command."""
+        self._exec_count += 1
+        if self._spawner is None or self._spawner.has_ended:
+            self._start_spawner_if_due()
+            return None
+        try:
+            return self._spawner.spawn(launch, stdio)
+        except SpawnerDied:
+            for pid in _marked(launch.mark):
+                _signal(pid, signal.SIGKILL)
+            raise OSError(errno.EINTR, "it was killed as it started") from None
+
+    def _start_spawner_if_due(self) -> None:
+        has_failed = self._spawner is not None and not self._spawner.has_started
+        if self._exec_count > _EXECS_BEFORE_SPAWNER and not has_failed:
+            with suppress(OSError):
+                self._spawner = Spawner(self._note_exit)
+                _own_pids.add(self._spawner.pid)
+
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while True:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if pid == 0:
                     return
-                child = self._children.pop(pid, None)
-                if child is not None:
-                    child.exited.set_result(os.waitstatus_to_exitcode(status))
+                self._note_exit(pid, status)
+
+    def _note_exit(self, pid: int, status: int) -> None:
+        _own_pids.discard(pid)
+        child = self._children.pop(pid, None)
+        if child is not None:
+            child.exited.set_result(os.waitstatus_to_exitcode(status))
+
+
+@contextmanager
+def _marking_children(mark: int) -> Iterator[None]:
+    """A child inherits the mark that this program has as it forks."""
+    own_limits = resource.getrlimit(resource.RLIMIT_RSS)
+    set_mark(0, mark)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_RSS, own_limits)
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _identity_options(user: pwd.struct_passwd | None) -> dict[str, Any]:
+    """Popen uses vfork, which copies no pages, only if it has no user to switch to."""
+    if user is None and not PRIVILEGED:
+        return {}
+    return {
+        "user": USER_ID if user is None else user.pw_uid,
+        "group": USER_ID if user is None else user.pw_gid,
+        "extra_groups": [] if PRIVILEGED else None,
+    }
 
 
 def _variables_of(user: pwd.struct_passwd, path: str) -> dict[str, str]:
@@ -206,7 +266,8 @@ def has_other_processes(pids: set[int]) -> bool:
 
 
 def code_pids() -> Iterator[int]:
-    return (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return (pid for pid in pids if pid not in _own_pids)
 
 
 def _marked(mark: int) -> Iterator[int]:

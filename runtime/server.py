@@ -44,7 +44,7 @@ class Server:
         if PRIVILEGED and not own_kernel:
             forbid_user_namespaces()
         self._network = Network(channel)
-        self._processes = Processes()
+        self._processes = Processes(forks_slowly=PRIVILEGED and not own_kernel)
         self._processes.environment |= installers.ENVIRONMENT
         if HAS_ROOT:
             from .root import Sudo

@@ -37,7 +37,7 @@ class Commands:
     async def exec(self, stream: Stream, request: Exec) -> None:
         transcript = self._reporter.transcripts.begin()
         try:
-            command = start(self._processes, request.command)
+            command = start(self._processes, request.command, is_waited_for=True)
         except OSError as error:
             stream.write(Kind.STDERR, why_not_started(error))
             exit_code: int | None = exit_code_for(error)

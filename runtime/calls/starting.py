@@ -81,7 +81,13 @@ class Started(NamedTuple):
     resources: ExitStack
 
 
-def start(processes: Processes, command: Command, size: TerminalSize | None = None) -> Started:
+def start(
+    processes: Processes,
+    command: Command,
+    size: TerminalSize | None = None,
+    *,
+    is_waited_for: bool = False,
+) -> Started:
     """With `size`, it gets a terminal. Raises OSError."""
     mark = new_mark()
     with ExitStack() as resources:
@@ -101,6 +107,7 @@ def start(processes: Processes, command: Command, size: TerminalSize | None = No
                     is_interpreter=isinstance(command.args, str),
                     takes_terminal=size is not None,
                     user=pwd.getpwuid(0) if command.as_root else None,
+                    is_waited_for=is_waited_for,
                 )
         except OSError:
             streams.started(None)

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from agent_sandbox import Image, Policy, Sandbox
@@ -26,5 +28,18 @@ def sleepers():
         commands = sandbox.exec(script).stdout.splitlines()
         assert any("sandbox-init" in command for command in commands)
         return [command for command in commands if command.startswith(("sleep", "cat"))]
+
+    return find
+
+
+@pytest.fixture
+def spawner_of():
+    """Runs commands until gVisor's spawner starts them, and returns its process id."""
+
+    def find(sandbox):
+        deadline = time.monotonic() + 60
+        while (pid := int(sandbox.exec("echo $PPID").stdout)) == 1:
+            assert time.monotonic() < deadline, "the spawner did not start"
+        return pid
 
     return find

@@ -75,8 +75,11 @@ def test_the_guests_loopback_is_not_the_hosts(shared):
     assert result.error.name == "ConnectionRefusedError"
 
 
-def test_code_is_unprivileged_on_a_read_only_root(shared):
+def test_code_is_unprivileged_on_a_read_only_root(shared, backend, spawner_of):
+    if backend == "gvisor":
+        spawner_of(shared)
     assert shared.exec(["id", "-u"]).stdout == "1000\n"
+    assert shared.run_code("import os; os.getresuid()").value == "(1000, 1000, 1000)"
     assert shared.run_code("open('/usr/local/bin/x', 'w')").error.name in (
         "OSError",
         "PermissionError",
