@@ -20,6 +20,7 @@ from agent_sandbox._backends.registry import backend_named
 GROUPS = (
     "starts",
     "calls",
+    "heavy_calls",
     "tools",
     "transfers",
     "crowd",

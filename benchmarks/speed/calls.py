@@ -18,15 +18,18 @@ def trivial_call(sandbox):
 
 
 @contextmanager
-def _ipykernel():
+def ipykernel():
+    """Yields a function that runs code, and returns what it printed."""
     kernel, client = start_new_kernel(stderr=subprocess.DEVNULL)
 
-    def execute():
-        reply = client.execute_interactive("1 + 1", output_hook=lambda _: None)
+    def execute(code):
+        messages = []
+        reply = client.execute_interactive(code, output_hook=messages.append)
         expect(reply["content"]["status"], "ok")
+        return "".join(message["content"].get("text", "") for message in messages)
 
     try:
-        yield timed(execute)
+        yield execute
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
@@ -39,11 +42,12 @@ def rows():
         Sandbox(backend="gvisor", audit=Path(folder, "audit.jsonl")) as logged,
         Sandbox(backend="bubblewrap") as native,
         BareRunsc(Image.minimal(), Path(folder)).restore() as bare,
-        _ipykernel() as execute,
+        ipykernel() as execute,
     ):
         calls = map(trivial_call, (plain, logged, native))
         evaluate = timed(lambda: expect(bare.evaluate("1 + 1"), "2"))
-        figures = interleaved(*calls, evaluate, execute, rounds=20, batch=50)
+        in_jupyter = timed(lambda: execute("1 + 1"))
+        figures = interleaved(*calls, evaluate, in_jupyter, rounds=20, batch=50)
     ours, audited, without_gvisor, floor, jupyter = figures
     with peers.gvisor_sandbox() as peer:
         call = ("print(1 + 1)", "2\n")

@@ -71,7 +71,7 @@ def rows():
     def percent(value):
         return Figure(value, unit="% of a core")
 
-    yield Row("100 idle: memory of each (PSS)", memory, "100 of bare runsc", bare_memory, 2)
+    yield Row("100 idle: memory of each (PSS)", memory, "100 of bare runsc", bare_memory, 1.4)
     yield Row(
         "100 idle: the host process's threads",
         Figure(threads, unit=""),

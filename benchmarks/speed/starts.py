@@ -45,8 +45,8 @@ def _warm():
     rest = interleaved(*peers.first_results("print(1 + 1)", "2\n"), rounds=5)
     what = "warm pool: acquire and a first result"
     baseline = "`python -c pass`"
-    yield Row(what, warm, baseline, bare, 0.5, peers.named(rest))
-    yield Row("the same after 1.5 s of idleness", frozen, baseline, idle, 0.5)
+    yield Row(what, warm, baseline, bare, 0.3, peers.named(rest))
+    yield Row("the same after 1.5 s of idleness", frozen, baseline, idle, 0.3)
 
 
 def _cold():
@@ -65,10 +65,25 @@ def _cold():
         cold, restore, host = interleaved(ours, floor, _python("import pandas"), rounds=20)
     rest = interleaved(*peers.first_results(f"import pandas; print({_SUM})", "3\n"), rounds=5)
     what = "no pool: `Sandbox()` and a pandas result"
-    yield Row(what, cold, "bare `runsc restore`", restore, 1.25, peers.named(rest))
-    yield Row(what, cold, '`python -c "import pandas"`', host, 1)
+    yield Row(what, cold, "bare `runsc restore`", restore, 1.15, peers.named(rest))
+    yield Row(what, cold, '`python -c "import pandas"`', host, 0.6)
+
+
+def _fork():
+    with Sandbox(backend="gvisor") as parent:
+
+        def forked():
+            parent.run_code("answer = 2")  # Without a call between them, forks share a snapshot.
+            return _first_result(parent.fork, "answer", "2")
+
+        def fresh():
+            return _first_result(lambda: Sandbox(backend="gvisor"), "1 + 1", "2")
+
+        fork, start = interleaved(forked, fresh, rounds=15)
+    yield Row("a fork and its first result", fork, "a start with no pool", start, 1.3)
 
 
 def rows():
     yield from _warm()
     yield from _cold()
+    yield from _fork()
