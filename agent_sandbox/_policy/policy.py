@@ -136,8 +136,8 @@ class Policy(BaseModel):
     - If one sets `max_processes` or `allow_programs`, root is off, with a warning.
 
     **At the timeout**, the code is interrupted and that call's processes are killed. If it goes on,
-    the interpreter is killed after 2 more seconds, and the guest after 10. Building an image never
-    counts.
+    the interpreter is killed 2 seconds later, and at last the host ends the guest. Building an
+    image never counts.
 
     **The disk** holds `/workspace`, `/outputs`, `/tmp` and `/dev/shm`. It is a sparse file in the
     cache, and its files do not count as memory. Forks, checkpoints and saves include it. Once the
