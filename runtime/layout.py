@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-USER_ID = 1000
-# Without privileges the guest program is that user too, and the backend has made every mount.
+# Without privileges the guest program is the code's user too, and the backend has made every mount.
 PRIVILEGED = os.getuid() == 0
+USER_ID = 1000 if PRIVILEGED else os.getuid()
 HAS_ROOT = "root" in sys.argv[2:]
 """Whether the code may become root."""
 WORKSPACE = "/workspace"

@@ -67,6 +67,16 @@ class Server:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: stream.close())
 
+    async def preload(self, modules: list[str]) -> str | None:
+        """Returns what went wrong, if anything did."""
+        problem = await self._interpreters.preload(modules)
+        gc.collect()
+        gc.freeze()  # A collection would copy every page that the clones could share.
+        return problem and problem[:_MAX_PROBLEM_LENGTH]
+
+    def kill_largest(self) -> None:
+        self._processes.kill_largest()
+
     def _add_handlers(self) -> None:
         def add(request_type: type[RequestT], handler: Handler[RequestT]) -> None:
             self._handlers[request_type] = handler
@@ -122,11 +132,7 @@ class Server:
             await stream.drain()
 
     async def _preload(self, stream: Stream, request: messages.Preload) -> None:
-        problem = await self._interpreters.preload(request.modules)
-        if problem is not None:
-            problem = problem[:_MAX_PROBLEM_LENGTH]
-        gc.collect()
-        gc.freeze()  # A collection would copy every page that the clones could share.
+        problem = await self.preload(request.modules)
         stream.write_reply(request, messages.Preloaded(problem=problem))
 
     async def _warm_up(self, stream: Stream, request: messages.WarmUp) -> None:
@@ -240,10 +246,19 @@ def _failure(number: int | None, problem: str) -> Failure:
     return Failure(errno=number, problem=problem[-_MAX_PROBLEM_LENGTH:])
 
 
-async def serve(link: HostLink, *, own_kernel: bool) -> None:
+async def serve(
+    link: HostLink,
+    *,
+    own_kernel: bool,
+    prepare: Callable[[Server], Awaitable[None]] | None = None,
+) -> None:
+    """`prepare` runs before the host is heard."""
     broken = asyncio.Event()
     channel = GuestChannel(link)
-    channel.on_stream = Server(channel, own_kernel=own_kernel).accept
+    server = Server(channel, own_kernel=own_kernel)
+    if prepare is not None:
+        await prepare(server)
+    channel.on_stream = server.accept
     channel.on_broken = lambda _: broken.set()
     channel.listen()
     await broken.wait()

@@ -1,4 +1,4 @@
-"""What the container and Ray backends need around them: a base image, and a cluster."""
+"""What the container, Ray and Kubernetes backends need around them: an image, or a cluster."""
 
 import json
 import os
@@ -17,11 +17,13 @@ import pytest
 
 from agent_sandbox import Image
 from agent_sandbox._backends.container.engine import find_engine
+from agent_sandbox._backends.kubernetes.backend import Kubernetes
 from agent_sandbox._cache.cache import digest
 from agent_sandbox._images.base import base_layer
 from agent_sandbox._images.programs import program_layers
 from agent_sandbox._images.rootfs import build_rootfs
 from agent_sandbox._supervisor import procfs
+from tests.cluster.driver import REPOSITORY, KubernetesCluster
 from tests.socks_proxy import socks_proxy  # noqa: F401
 
 # Even with the dashboard and usage statistics off, Ray's API server asks for a cloud's metadata.
@@ -43,7 +45,8 @@ RAY_ADDRESS = "127.0.0.1:6379"
 def backend_services(request):
     """Sets up what the chosen backends need before any test uses them."""
     chosen = request.config.getoption("--backend") or ()
-    for backend, fixture in (("container", "container_base"), ("ray", "cluster")):
+    fixtures = {"container": "container_base", "ray": "cluster", "kubernetes": "kubernetes"}
+    for backend, fixture in fixtures.items():
         if backend in chosen:
             request.getfixturevalue(fixture)
 
@@ -165,3 +168,22 @@ def cluster():
             ray.shutdown()
             cluster.stop()
             shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    """The tests have only the permissions that the manifests give, and every image is pushed."""
+    cluster = KubernetesCluster()
+    prepare = Kubernetes.prepare
+
+    def push_and_prepare(backend, image, min_isolation=None):
+        cluster.push(image)
+        return prepare(backend, image, min_isolation)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENT_SANDBOX_KUBERNETES_IMAGE", REPOSITORY)
+        patch.setenv("KUBECONFIG", str(cluster.kubeconfig_for("app")))
+        patch.setattr(Kubernetes, "prepare", push_and_prepare)
+        cluster.apply_manifests()
+        cluster.push(Image.minimal())
+        yield cluster

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
 from agent_sandbox._backends.capabilities import Capabilities
+from agent_sandbox._backends.outages import Outages
 from agent_sandbox._bridge import first_of, in_background
 from agent_sandbox._images.image import Image
 from agent_sandbox._policy import Isolation, Policy
@@ -69,6 +70,8 @@ class Machine(ABC):
     process: GuestProcess
     isolation: Isolation | None = None
     """The isolation that it has once started. It is set only if the backend's is None."""
+    outages: Outages | None = None
+    """Set where the guest lives on while the connection to it is down."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources

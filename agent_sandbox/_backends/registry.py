@@ -44,3 +44,4 @@ register("bubblewrap", "agent_sandbox._backends.bubblewrap.backend")
 # Off Linux the engine runs in a virtual machine, which stands between the code and the host.
 register("container", "agent_sandbox._backends.container.backend", automatic_off_linux=True)
 register("ray", "agent_sandbox._ray.backend")
+register("kubernetes", "agent_sandbox._backends.kubernetes.backend")

@@ -9,6 +9,7 @@ from agent_sandbox._cli.audit import audit
 from agent_sandbox._cli.console import show_error
 from agent_sandbox._cli.doctor import doctor
 from agent_sandbox._cli.images import images
+from agent_sandbox._cli.kubernetes import kubernetes
 from agent_sandbox._cli.mcp import mcp
 from agent_sandbox._cli.mcp_wrap import mcp_wrap
 from agent_sandbox._cli.prepare import prepare
@@ -34,6 +35,7 @@ app.command()(prepare)
 app.command()(audit)
 app.add_typer(images)
 app.add_typer(store)
+app.add_typer(kubernetes)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Protocol
 
+from agent_sandbox._backends.outages import Outages
 from agent_sandbox._client.capture import Capture, LiveOutput, StreamName
 from agent_sandbox._client.clock import Clock
 from agent_sandbox._client.deadlines import DeadlineMissed
@@ -98,7 +99,7 @@ class Call:
         try:
             async with guest.request(request) as stream:
                 self.stream_id = stream.id
-                await self._exchange(stream, stdin)
+                await self._exchange(stream, stdin, guest.machine.outages)
         except SandboxLostError:
             self._loss_reason = guest.loss_reason
             self._ended = CallEnded(
@@ -134,7 +135,7 @@ class Call:
             notes=self._notes(status),
         )
 
-    async def _exchange(self, stream: Stream, stdin: bytes | None) -> None:
+    async def _exchange(self, stream: Stream, stdin: bytes | None, outages: Outages | None) -> None:
         feeding = None
         if stdin is not None and self._pipes is not None:
             feeding = asyncio.create_task(_feed(stream, self._pipes))
@@ -143,7 +144,7 @@ class Call:
                 stream.write(Kind.DATA, stdin)
             stream.write(Kind.DATA, b"")
         try:
-            async with self.clock.deadline(self._timeout + _GRACE_SECONDS):
+            async with self.clock.deadline(self._timeout + _GRACE_SECONDS, outages):
                 self._ended = await self._read_to_the_end(stream)
         except DeadlineMissed:
             self._ended = CallEnded(timed_out=True)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from agent_sandbox._backends.outages import Outages
 from agent_sandbox._client.deadlines import deadline
 
 
@@ -21,11 +22,11 @@ class Clock:
         return self._earlier_stops_seconds + present_stop
 
     @asynccontextmanager
-    async def deadline(self, seconds: float) -> AsyncIterator[None]:
+    async def deadline(self, seconds: float, outages: Outages | None = None) -> AsyncIterator[None]:
         """Raises DeadlineMissed once the clock has run for this long."""
         self._limit = _now() + seconds
         try:
-            async with deadline(seconds) as self._timer:
+            async with deadline(seconds, outages) as self._timer:
                 yield
         finally:
             self._timer = None

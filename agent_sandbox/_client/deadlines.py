@@ -6,7 +6,9 @@ without them.
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
+
+from agent_sandbox._backends.outages import Outages
 
 START_SECONDS = 120
 ANSWER_SECONDS = 60
@@ -19,10 +21,13 @@ class DeadlineMissed(Exception):
 
 
 @asynccontextmanager
-async def deadline(seconds: float) -> AsyncIterator[asyncio.Timeout]:
+async def deadline(
+    seconds: float, outages: Outages | None = None
+) -> AsyncIterator[asyncio.Timeout]:
     try:
         async with asyncio.timeout(seconds) as timer:
-            yield timer
+            with nullcontext() if outages is None else outages.postponing(timer):
+                yield timer
     except TimeoutError:
         if timer.expired():
             raise DeadlineMissed from None

@@ -154,7 +154,7 @@ class Guest:
         return lost_error(self._exit_reason or self.channel.broken or reason)
 
     async def ask(self, request: Request[Reply], *, seconds: float = ANSWER_SECONDS) -> Reply:
-        async with self.request(request) as stream, deadline(seconds):
+        async with self.request(request) as stream, deadline(seconds, self.machine.outages):
             return await receive_reply(stream, request.reply_type)
 
     @asynccontextmanager

@@ -187,7 +187,10 @@ async def list_folder(guest: Guest, path: str, *, recursive: bool) -> list[FileE
 @asynccontextmanager
 async def _transfer(guest: Guest, request: Request[Any]) -> AsyncIterator[_Transfer]:
     try:
-        async with guest.request(request) as stream, deadline(ANSWER_SECONDS) as timer:
+        async with (
+            guest.request(request) as stream,
+            deadline(ANSWER_SECONDS, guest.machine.outages) as timer,
+        ):
             yield _Transfer(stream, timer)
     except GuestRefused as refusal:
         remedy = _REMEDIES.get(refusal.errno, "")

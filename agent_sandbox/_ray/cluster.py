@@ -2,18 +2,17 @@
 
 import atexit
 import logging
-import math
 import os
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import ray
 
+from agent_sandbox import _settings
 from agent_sandbox._backends.base import Resources
 from agent_sandbox._bridge import after_fork
-from agent_sandbox._errors import BackendUnavailableError, InvalidArgumentError
+from agent_sandbox._errors import BackendUnavailableError
 from agent_sandbox._policy import MIB
 
 _WAIT_VARIABLE = "AGENT_SANDBOX_RAY_WAIT"
@@ -79,12 +78,7 @@ def require_a_node(size: Resources, refusals: Mapping[str, str]) -> None:
 
 
 def wait_seconds() -> float:
-    value = os.environ.get(_WAIT_VARIABLE) or _DEFAULT_WAIT_SECONDS
-    with suppress(ValueError):
-        seconds = float(value)
-        if 0 < seconds < math.inf:
-            return seconds
-    raise InvalidArgumentError(f"{_WAIT_VARIABLE} is {value!r}. Set it to a number of seconds.")
+    return _settings.seconds(_WAIT_VARIABLE, _DEFAULT_WAIT_SECONDS)
 
 
 def no_capacity_error(size: Resources, seconds: float) -> BackendUnavailableError:

@@ -67,7 +67,7 @@ class Forwards:
                 self._session.audit_log.operation("transfer", kind="connection", port=port),
                 guest.request(Connect(port=port)) as stream,
             ):
-                async with deadline(ANSWER_SECONDS):
+                async with deadline(ANSWER_SECONDS, guest.machine.outages):
                     await receive_reply(stream, Done)
                 await splice(stream, reader, writer)
 
