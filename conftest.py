@@ -134,6 +134,12 @@ def pytest_collection_modifyitems(config, items):
         only = item.get_closest_marker("only_on")
         if only and item.callspec.params["backend"] not in only.args:
             return False
+        # A pod's processes are on another host. tests/backends/test_kubernetes.py has these cases.
+        is_in_pod = (
+            "backend" in item.fixturenames and item.callspec.params["backend"] == "kubernetes"
+        )
+        if is_in_pod and "running_guests" in item.fixturenames:
+            return False
         return "backend" in item.fixturenames or not config.getoption("--guests-only")
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

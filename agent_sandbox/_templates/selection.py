@@ -203,7 +203,10 @@ async def _choose_and_build(key: TemplateKey) -> Template:
             return template
     if len(failures) == 1:
         raise failures[0]
-    raise BackendUnavailableError("\n".join(map(str, failures)))
+    lines = [str(failure) for failure in failures]
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        lines.append('This is a pod, so backend="kubernetes" can give each sandbox a pod too.')
+    raise BackendUnavailableError("\n".join(lines))
 
 
 def _is_probed(backend: Backend) -> bool:

@@ -16,6 +16,7 @@ MACHINES = {
     "bubblewrap": "agent_sandbox._backends.bubblewrap.backend:BubblewrapMachine",
     "container": "agent_sandbox._backends.container.backend:ContainerMachine",
     "ray": "agent_sandbox._ray.machine:RayMachine",
+    "kubernetes": "agent_sandbox._backends.kubernetes.machine:PodMachine",
 }
 
 

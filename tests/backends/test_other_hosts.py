@@ -18,8 +18,8 @@ import importlib, pathlib, agent_sandbox
 package = pathlib.Path(agent_sandbox.__file__).parent
 for path in sorted(package.rglob("*.py")):
     name = ".".join(path.relative_to(package).with_suffix("").parts).removesuffix("__init__")
-    # The frameworks and Ray are slow to import, and the other backends are Linux's own.
-    if not name.startswith(("integrations", "_ray", "_backends.bubb", "_backends.fire", "_backends.gvis")):
+    # The frameworks and the clusters' clients are slow to import. The other backends are Linux's.
+    if not name.startswith(("integrations", "_ray", "_backends.kube", "_backends.bubb", "_backends.fire", "_backends.gvis")):
         try:
             importlib.import_module(f"agent_sandbox.{name}".rstrip("."))
         except (ImportError, AttributeError):

@@ -23,12 +23,13 @@ def doctor(*arguments, **variables):
 
 @pytest.mark.slow
 @pytest.mark.contract
-@pytest.mark.only_on("gvisor", "bubblewrap", "container")
+@pytest.mark.only_on("gvisor", "bubblewrap", "container", "kubernetes")
 def test_every_check_passes_or_is_said_to_be_absent(backend):
     done = doctor("--backend", backend)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     absent = [name for name, row in done.rows.items() if row.startswith("absent")]
-    assert absent == ([] if backend == "gvisor" else ["kernel", "pause", "fork", "save"])
+    no_kernel = ["kernel"] if "(shared-kernel)" in done.rows["backend"] else []
+    assert absent == ([] if backend == "gvisor" else [*no_kernel, "pause", "fork", "save"])
     assert done.rows["result"].startswith(f"{1 + len(CHECKS) - len(absent)} passed, 0 failed")
     assert done.rows["backend"].startswith(backend)
 

@@ -10,10 +10,8 @@ from agent_sandbox._provision import debian
 
 
 def unpack_packages(into):
-    needs_backport = debian.codename() == "bookworm"
-    runsc = "runsc/bookworm-backports" if needs_backport else "runsc"
-    with debian.archive(backports=needs_backport) as archive:
-        for package in ("containerd", "runc", "containernetworking-plugins", runsc):
+    with debian.archive() as archive:
+        for package in ("containerd", "runc", "containernetworking-plugins"):
             archive.unpack(package, into)
 
 

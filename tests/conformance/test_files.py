@@ -66,7 +66,7 @@ def test_a_failure_is_the_fitting_built_in(shared, operation, kind):
 @pytest.mark.contract
 def test_the_guest_programs_folder_is_closed_to_the_code_where_it_is_another_user(shared, lacks):
     if "mounts" in lacks:
-        assert shared.exec("stat -c %u /run/sandbox").stdout == "1000\n"
+        assert shared.exec("stat -c %U /run/sandbox").stdout == "agent\n"
     else:
         with pytest.raises(PermissionError):
             shared.files.write("/run/sandbox/planted", "a")

@@ -16,12 +16,14 @@ pytestmark = pytest.mark.contract
 
 @pytest.fixture
 def isolation(backend):
+    pods_use_gvisor = os.environ.get("AGENT_SANDBOX_KUBERNETES_RUNTIME_CLASS") == "gvisor"
     return {
         "firecracker": "microvm",
         "gvisor": "userspace-kernel",
         "bubblewrap": "shared-kernel",
         "container": "shared-kernel",
         "ray": "userspace-kernel",  # the test cluster's nodes use gVisor
+        "kubernetes": "userspace-kernel" if pods_use_gvisor else "shared-kernel",
     }[backend]
 
 
@@ -29,9 +31,15 @@ def test_a_sandbox_says_which_isolation_it_has(shared, backend, isolation):
     assert (shared.backend, shared.isolation) == (backend, isolation)
 
 
-def test_the_guest_has_another_kernel_than_the_host_unless_it_says_that_it_shares_it(shared):
+def test_the_guest_has_another_kernel_than_the_host_unless_it_says_that_it_shares_it(
+    shared, request
+):
+    hosts = (platform.release(), platform.version())
+    if shared.backend == "kubernetes":
+        node = request.getfixturevalue("kubernetes")
+        hosts = (node.on_node("uname -r"), node.on_node("uname -v"))
     guest = shared.run_code("import os; os.uname().release, os.uname().version").value
-    is_the_hosts = ast.literal_eval(guest) == (platform.release(), platform.version())
+    is_the_hosts = ast.literal_eval(guest) == hosts
     assert is_the_hosts == (shared.isolation == "shared-kernel")
 
 
@@ -61,6 +69,7 @@ def test_the_guest_sees_none_of_the_hosts_processes(shared):
     assert "86399" not in commands
 
 
+@pytest.mark.only_on("firecracker", "gvisor", "bubblewrap", "container", "ray")
 def test_the_guest_has_no_network_card_and_no_route_out(shared):
     names = "[line.split(':')[0].strip() for line in open('/proc/net/dev') if ':' in line]"
     assert shared.run_code(names).value == "['lo']"
@@ -78,8 +87,10 @@ def test_the_guests_loopback_is_not_the_hosts(shared):
 def test_code_is_unprivileged_on_a_read_only_root(shared, backend, spawner_of):
     if backend == "gvisor":
         spawner_of(shared)
-    assert shared.exec(["id", "-u"]).stdout == "1000\n"
-    assert shared.run_code("import os; os.getresuid()").value == "(1000, 1000, 1000)"
+    user_id, name = shared.exec("id -u; id -un").stdout.split()
+    assert name == "agent"
+    assert int(user_id) > 1000 if backend == "kubernetes" else user_id == "1000"
+    assert shared.run_code("import os; os.getresuid()").value == repr((int(user_id),) * 3)
     assert shared.run_code("open('/usr/local/bin/x', 'w')").error.name in (
         "OSError",
         "PermissionError",

@@ -248,6 +248,7 @@ time.sleep(600)
     "first", ['exec("true")', pytest.param("pause()", marks=pytest.mark.needs("pause"))]
 )
 @pytest.mark.contract
+@pytest.mark.only_on("firecracker", "gvisor", "bubblewrap", "container", "ray")
 def test_guests_end_even_if_owner_and_supervisor_are_both_killed(start_owner, eventually, first):
     code = f'sandbox.{first}; print("up", sandbox._session.running_guest.machine.folder.parent, sep="\\n")'
     owner = start_owner(f"{code}; time.sleep(600)")

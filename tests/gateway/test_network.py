@@ -192,7 +192,7 @@ class Greeter(socketserver.StreamRequestHandler):
         self.wfile.write(self.rfile.read().upper())
 
 
-@pytest.mark.only_on("bubblewrap", "container")
+@pytest.mark.only_on("bubblewrap", "container", "kubernetes")
 def test_a_guest_that_cannot_stand_in_for_an_address_refuses_the_policy(make_sandbox, internet):
     with pytest.raises(BackendUnavailableError, match=r"bare IP address.*by its name"):
         make_sandbox(network=NETWORK).run_code("1")
