@@ -262,7 +262,7 @@ def test_a_pod_ends_by_itself_when_its_owners_whole_host_is_lost(kubernetes, eve
 def test_doctor_names_each_missing_permission(kubernetes):
     said = doctor(KUBECONFIG=str(kubernetes.kubeconfig_for("stranger")))
     assert "create pods, get pods" in said
-    assert "create pods/exec, list networkpolicies" in said
+    assert "create pods/exec, list events, list networkpolicies" in said
     assert "agent-sandbox kubernetes manifests" in said
 
 
@@ -308,6 +308,15 @@ def test_doctor_explains_a_missing_runtime_class():
     said = doctor(AGENT_SANDBOX_KUBERNETES_RUNTIME_CLASS="absent")
     assert 'RuntimeClass "absent" not found' in said
     assert "kubectl get runtimeclass" in said
+
+
+def test_doctor_explains_a_runtime_that_the_node_lacks(kubernetes):
+    with applied(kubernetes, "node.k8s.io/v1", "RuntimeClass", "kata", handler="kata"):
+        said = doctor(
+            AGENT_SANDBOX_KUBERNETES_RUNTIME_CLASS="kata",
+            AGENT_SANDBOX_KUBERNETES_WAIT_SECONDS="30",
+        )
+    assert 'no runtime for "kata" is configured' in said
 
 
 def test_an_application_in_a_pod_uses_its_own_token(kubernetes, tmp_path):

@@ -17,7 +17,8 @@ LINK = "link"
 MEMORY_MARGIN_MB = 128
 _LINK_MEMORY_MB = 96
 _LINK_USER = 65532
-_WRITABLE = ("/workspace", "/outputs", "/tmp", "/dev/shm")
+# Without its last slash, gVisor's shim would replace /dev/shm by a folder of no set size.
+_WRITABLE = {"workspace": "/workspace", "outputs": "/outputs", "tmp": "/tmp", "shm": "/dev/shm/"}
 _USER_IDS = range(1 << 20, 1 << 30)
 _NODE_FAULTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
@@ -75,8 +76,8 @@ class PodSpec:
         cpus = self.resources.cpus
         memory_mb = self.resources.memory_mb
         mounts: list[Json] = [
-            {"name": "files", "mountPath": path, "subPath": path.rpartition("/")[2]}
-            for path in _WRITABLE
+            {"name": "files", "mountPath": path, "subPath": name}
+            for name, path in _WRITABLE.items()
         ]
         mounts.append({"name": "run", "mountPath": "/run"})
         mounts.append({"name": "inputs", "mountPath": "/inputs", "readOnly": True})

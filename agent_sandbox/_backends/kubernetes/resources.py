@@ -30,6 +30,7 @@ _EXTENSIONS = "extensions.agents.x-k8s.io"
 PODS = Resource("", "v1", "pods", ("create", "get", "list", "delete", "deletecollection"))
 # A WebSocket is a GET, and from Kubernetes 1.35 on it needs `create` as well.
 EXEC = Resource("", "v1", "pods/exec", ("get", "create"))
+EVENTS = Resource("", "v1", "events", ("list",))
 NETWORK_POLICIES = Resource("networking.k8s.io", "v1", "networkpolicies", ("list",))
 WARM_POOLS = Resource(_EXTENSIONS, "v1beta1", "sandboxwarmpools", ("get",))
 CLAIMS = Resource(
@@ -40,5 +41,5 @@ CLAIMS = Resource(
 )
 SANDBOXES = Resource("agents.x-k8s.io", "v1beta1", "sandboxes", ("get",))
 
-FOR_PODS = (PODS, EXEC, NETWORK_POLICIES)
+FOR_PODS = (PODS, EXEC, EVENTS, NETWORK_POLICIES)
 FOR_WARM_POOLS = (WARM_POOLS, CLAIMS, SANDBOXES)

@@ -7,12 +7,13 @@ from agent_sandbox._backends.kubernetes import pod_status
 from agent_sandbox._backends.kubernetes.api import ApiError
 from agent_sandbox._backends.kubernetes.confinement import APPLY_MANIFESTS
 from agent_sandbox._backends.kubernetes.pods import Pod
-from agent_sandbox._backends.kubernetes.resources import Json
+from agent_sandbox._backends.kubernetes.resources import EVENTS, Json
 from agent_sandbox._backends.kubernetes.settings import RUNTIME_CLASS_VARIABLE, WAIT_VARIABLE
 from agent_sandbox._errors import BackendUnavailableError
 
 _FIRST_PAUSE_SECONDS = 0.02
 _MAX_PAUSE_SECONDS = 0.5
+_MAX_WARNING_LENGTH = 500
 
 
 async def wait_until_running(pod: Pod) -> Json:
@@ -34,13 +35,27 @@ async def wait_until_running(pod: Pod) -> Json:
                 return found
             obstacle = pod.why_missing if found is None else pod_status.why_pending(found)
         if loop.time() > give_up_at:
-            where = f"--namespace {pod.settings.namespace}"
             raise BackendUnavailableError(
-                f"its pod was still pending after {wait_seconds:g} s, because {obstacle}. See "
-                f"`kubectl get events {where}`. Make room in the cluster, or raise {WAIT_VARIABLE}."
+                f"its pod was still pending after {wait_seconds:g} s, because {obstacle}."
+                f"{await _latest_warning(pod)} If the cluster is only slow, raise {WAIT_VARIABLE}."
             )
         await asyncio.sleep(pause)
         pause = min(1.3 * pause, _MAX_PAUSE_SECONDS)
+
+
+async def _latest_warning(pod: Pod) -> str:
+    """Only the events tell of some faults, such as a runtime that the node does not have."""
+    selector = f"type=Warning,involvedObject.kind=Pod,involvedObject.name={pod.name}"
+    try:
+        events = await pod.api.request(
+            "GET", EVENTS.path(pod.settings.namespace), fieldSelector=selector
+        )
+    except ApiError:
+        return ""
+    if not events["items"]:
+        return ""
+    latest = max(events["items"], key=lambda event: event["metadata"]["creationTimestamp"])
+    return f" The cluster warns: {latest.get('message', '')[:_MAX_WARNING_LENGTH]!r}."
 
 
 def _runs(pod: Pod, found: Json | None) -> bool:
