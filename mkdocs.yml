@@ -66,6 +66,7 @@ nav:
       - rendering.md
       - audit.md
       - backends.md
+      - kubernetes.md
       - hosts.md
       - security.md
   - Reference:

@@ -1,9 +1,11 @@
 """`agent-sandbox kubernetes`: writes what a cluster needs. It contacts no cluster."""
 
+import os
 import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
@@ -18,11 +20,18 @@ from agent_sandbox._backends.kubernetes.settings import NAME, NAMESPACE_VARIABLE
 from agent_sandbox._cli import options
 from agent_sandbox._cli.console import showing_progress
 from agent_sandbox._errors import InvalidArgumentError
+from agent_sandbox._images.image import Image
 from agent_sandbox._policy import disk_in_memory_mb
 
 kubernetes = typer.Typer(
     name="kubernetes", help="Write a cluster's manifests and images.", no_args_is_help=True
 )
+
+
+FromPython = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:NAME", help="Import the Image from your application's code."),
+]
 
 
 @kubernetes.command("manifests")
@@ -38,6 +47,7 @@ def print_manifests(
     apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
+    from_python: FromPython = None,
 ) -> None:
     """Print a namespace, its permissions, a policy that denies all traffic, and a warm pool."""
     require_extra()
@@ -58,7 +68,7 @@ def print_manifests(
     policy = options.policy_from(policy_file)
     BACKEND.capabilities.require(needed_by(policy), BACKEND.title)
     resources = replace(Resources.of(policy), disk_mb=disk_in_memory_mb(policy))
-    image = options.image_from(packages, minimal, image_name, apt)
+    image = _image_from(from_python, options.image_from(packages, minimal, image_name, apt))
     spec = PodSpec(settings, tag_of(image), resources)
     objects = manifests(spec, account_namespace, account, warm)
     yaml.safe_dump_all(objects, sys.stdout, sort_keys=False)
@@ -71,10 +81,26 @@ def save_image(
     apt: options.AptPackages = None,
     packages: options.Packages = None,
     minimal: options.Minimal = False,
+    from_python: FromPython = None,
 ) -> None:
     """Build an image, write it as an OCI archive, and print the name to push it under."""
-    image = options.image_from(packages, minimal, image_name, apt)
+    image = _image_from(from_python, options.image_from(packages, minimal, image_name, apt))
     reference = f"{Settings.from_environment().repository}:{tag_of(image)}"
     with showing_progress("Building"):
         write_image(image, reference, archive)
     print(reference)
+
+
+def _image_from(python_name: str | None, described: Image) -> Image:
+    if python_name is None:
+        return described
+    if described != Image():
+        raise InvalidArgumentError("--from-python names a whole image. Leave its options out.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        image = resolve_name(python_name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InvalidArgumentError(f"--from-python cannot import {python_name}: {error}") from None
+    if not isinstance(image, Image):
+        raise InvalidArgumentError(f"--from-python {python_name} is not an Image.")
+    return image

@@ -140,7 +140,7 @@ def test_an_evicted_pod_is_lost_and_a_store_brings_its_files_back(
     earlier = set(pod_names(kubernetes))
 
     def evict(chunk):
-        if "evict me" in chunk.text:
+        if "evict me" in chunk:
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": first}}
             path = f"/api/v1/namespaces/{NAMESPACE}/pods/{first}/eviction"
             kubernetes.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))

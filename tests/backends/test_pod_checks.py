@@ -41,6 +41,15 @@ def command(*arguments):
     return subprocess.run(argv, capture_output=True, text=True)
 
 
+def test_a_pod_is_asked_for_with_no_token_no_capabilities_and_every_limit():
+    spec = pod()
+    assert spec["automountServiceAccountToken"] is False
+    for container in (*spec["initContainers"], *spec["containers"]):
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert guest(spec)["resources"]["limits"] == {"cpu": "1", "memory": "1024Mi"}
+    assert spec["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "128Mi"}
+
+
 def test_a_pod_may_differ_in_what_does_not_confine_it():
     actual = pod() | {"nodeSelector": {"pool": "sandboxes"}}
     guest(actual)["image"] = "localhost/mirror/sandbox:tag"
@@ -177,3 +186,16 @@ def test_skopeo_takes_the_archive(tmp_path):
     with tarfile.open(tmp_path / "copy" / layer["digest"].removeprefix("sha256:")) as files:
         assert {member.uid for member in files} == {0}
         assert files.getmember("./usr/sbin/sandbox-attach").mode == 0o755
+
+
+def test_an_image_can_be_named_in_the_applications_code(tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text(
+        "from agent_sandbox import Image\nIMAGE = Image(preload=['json'])\nNAME = 'x'"
+    )
+    monkeypatch.chdir(tmp_path)
+    options = ["manifests", "--service-account=shop:backend", "--warm=1", "--from-python"]
+    assert f":{tag_of(Image(preload=['json']))}\n" in command(*options, "shop:IMAGE").stdout
+    for wrong in (["shop:NAME"], ["shop:ABSENT"], ["absent:IMAGE"], ["shop:IMAGE", "--minimal"]):
+        done = command(*options, *wrong)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert "--from-python" in done.stderr and "Traceback" not in done.stderr
