@@ -15,6 +15,8 @@ PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 # The code that may import an extra's packages, by how its path starts.
 USERS = {
+    "_backends/kubernetes": "kubernetes",
+    "_cli/kubernetes": "kubernetes",
     "integrations/langchain": "langchain",
     "integrations/_langchain": "langchain",
     "integrations/deepagents": "deepagents",

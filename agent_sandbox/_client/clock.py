@@ -11,7 +11,8 @@ from agent_sandbox._client.deadlines import deadline
 class Clock:
     def __init__(self) -> None:
         self._timer: asyncio.Timeout | None = None
-        self._limit = 0.0
+        self._seconds_left = 0.0
+        """What was left of the deadline when the clock stopped."""
         self._stops = 0
         self._stopped_at = 0.0
         self._earlier_stops_seconds = 0.0
@@ -24,7 +25,7 @@ class Clock:
     @asynccontextmanager
     async def deadline(self, seconds: float, outages: Outages | None = None) -> AsyncIterator[None]:
         """Raises DeadlineMissed once the clock has run for this long."""
-        self._limit = _now() + seconds
+        self._seconds_left = seconds
         try:
             async with deadline(seconds, outages) as self._timer:
                 yield
@@ -35,6 +36,10 @@ class Clock:
     def stopped(self) -> Iterator[None]:
         if not self._stops:
             self._stopped_at = _now()
+            # An outage may have moved the deadline, so it is read from the timer.
+            when = None if self._timer is None else self._timer.when()
+            if when is not None:
+                self._seconds_left = when - self._stopped_at
             self._set_timer(None)
         self._stops += 1
         try:
@@ -42,7 +47,7 @@ class Clock:
         finally:
             if self._stops == 1:
                 self._earlier_stops_seconds = self.stopped_seconds
-                self._set_timer(self._limit + self._earlier_stops_seconds)
+                self._set_timer(_now() + self._seconds_left)
             self._stops -= 1
 
     def _set_timer(self, when: float | None) -> None:

@@ -1,6 +1,7 @@
 """Finds out what the pod was really given: which kernel, and whether a network."""
 
 import ctypes
+import ipaddress
 import os
 import select
 import socket
@@ -9,7 +10,8 @@ from contextlib import ExitStack, suppress
 from typing import Literal
 
 _KUBELET_PORT = 10250
-_CONNECT_SECONDS = 1.0
+# This is long enough for a lost first packet to be sent again.
+_CONNECT_SECONDS = 2.0
 # A network plugin may apply its policy a little after the pod has started.
 _SETTLE_SECONDS = 10.0
 _SYSLOG_READ_ALL = 3
@@ -31,11 +33,14 @@ def kernel() -> Literal["gvisor", "kata", "unknown"]:
 
 def reachable_address() -> str | None:
     """Try the two addresses that every cluster has: its API server's and the node's."""
-    api_server = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
-    node = os.environ["NODE_ADDRESS"], _KUBELET_PORT
+    addresses = [(os.environ["NODE_ADDRESS"], _KUBELET_PORT)]
+    # Some clusters put a name here, which a pod without DNS cannot look up.
+    with suppress(ValueError):
+        api_server = str(ipaddress.ip_address(os.environ["KUBERNETES_SERVICE_HOST"]))
+        addresses.insert(0, (api_server, int(os.environ["KUBERNETES_SERVICE_PORT"])))
     settled_at = time.monotonic() + _SETTLE_SECONDS
     while True:
-        reached = _first_to_accept([api_server, node])
+        reached = _first_to_accept(addresses)
         if reached is None:
             return None
         if time.monotonic() > settled_at:

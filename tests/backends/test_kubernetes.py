@@ -244,7 +244,6 @@ def test_a_killed_owners_pod_is_deleted(kubernetes, eventually):
 def test_a_pod_ends_by_itself_when_its_owners_whole_host_is_lost(kubernetes, eventually):
     variables = {
         "AGENT_SANDBOX_KUBERNETES_LEASE_SECONDS": "20",
-        "AGENT_SANDBOX_KUBERNETES_WAIT_SECONDS": "120",
     }
     with owner_of_a_pod(**variables) as (owner, name):
         pod = kubernetes.get("pod", name)
@@ -254,7 +253,7 @@ def test_a_pod_ends_by_itself_when_its_owners_whole_host_is_lost(kubernetes, eve
     eventually(lambda: not kubernetes.pids_on_node(pod), seconds=120)
     eventually(lambda: kubernetes.get("pod", name)["status"]["phase"] == "Succeeded")
     # The next application to ask for a pod removes the record, once it is old enough.
-    kubernetes.kubectl("annotate", "--overwrite", "pod", name, "agent-microvm/wait-seconds=1")
+    time.sleep(21)
     doctor(AGENT_SANDBOX_KUBERNETES_IMAGE="localhost/absent")
     eventually(lambda: name not in pod_names(kubernetes))
 
@@ -274,7 +273,7 @@ def test_the_manifests_allow_nothing_beyond_the_namespaces_pods(kubernetes):
     assert not may("create", "pods", "-n", "default")
     assert not may("get", "secrets", "-n", NAMESPACE)
     assert not may("delete", "networkpolicies", "-n", NAMESPACE)
-    argv = ["kubectl", "run", "root", "--image=localhost/pause:1", "--privileged", "-n", NAMESPACE]
+    argv = ["kubectl", "run", "root", "--image=localhost/pause:1", "-n", NAMESPACE]
     assert "violates PodSecurity" in subprocess.run(argv, capture_output=True, text=True).stderr
 
 

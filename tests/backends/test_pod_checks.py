@@ -71,6 +71,8 @@ CHANGES = {
     ),
     "privileged": lambda spec: guest(spec)["securityContext"].update(privileged=True),
     "volumeMounts": lambda spec: guest(spec)["volumeMounts"][-1].pop("readOnly"),
+    "env": lambda spec: guest(spec).update(envFrom=[{"secretRef": {"name": "keys"}}]),
+    "lifecycle": lambda spec: guest(spec).update(lifecycle={"postStart": {}}),
     "restartPolicy": lambda spec: guest(spec).pop("restartPolicy"),
 }
 

@@ -13,6 +13,7 @@ import pytest
 from agent_sandbox._backends.kubernetes.inputs import InputSender
 from agent_sandbox._backends.kubernetes.link_stream import GuestEnded, LinkStream
 from agent_sandbox._backends.outages import Outages
+from agent_sandbox._client.clock import Clock
 from agent_sandbox._client.deadlines import DeadlineMissed, deadline
 from agent_sandbox._protocol.codec import ProtocolError, encode_message
 from agent_sandbox._protocol.frames import MAX_PAYLOAD, Kind, encode
@@ -198,3 +199,14 @@ async def test_outages_postpone_a_deadline_but_not_for_ever():
             timer.reschedule(0)
             await asyncio.sleep(60)
     assert delays == [60, 100, 100]
+
+
+async def test_a_host_tool_does_not_undo_a_postponement():
+    outages = Outages(max_seconds=100)
+    clock = Clock()
+    async with clock.deadline(1000, outages):
+        first = clock._timer.when()
+        outages.record(60)
+        with clock.stopped():
+            assert clock._timer.when() is None
+        assert clock._timer.when() >= first + 60

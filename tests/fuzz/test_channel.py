@@ -151,7 +151,7 @@ def test_any_answer_to_a_call_makes_a_sound_result(pieces):
     async def play(ours):
         never = asyncio.get_running_loop().create_future()
         machine = SimpleNamespace(
-            close=lambda: asyncio.sleep(0), process=SimpleNamespace(exited=never)
+            close=lambda: asyncio.sleep(0), process=SimpleNamespace(exited=never), outages=None
         )
         guest = Guest(machine)
         call = Call(Policy(max_output_bytes=16))

@@ -2,39 +2,36 @@
 
 import asyncio
 import json
-import os
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlencode
+from weakref import WeakSet
 
 import aiohttp
-from kubernetes.aio import config
-from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 
+from agent_sandbox._backends.kubernetes.credentials import NoCredentials, authorization, new_client
 from agent_sandbox._backends.kubernetes.resources import PODS, Json
-from agent_sandbox._backends.kubernetes.settings import CONTEXT_VARIABLE
 from agent_sandbox._bridge import after_fork
-from agent_sandbox._errors import BackendUnavailableError
 
 _REQUEST_SECONDS = 20
 _MAX_MESSAGE_LENGTH = 1000
 _EXEC_PROTOCOL = "v4.channel.k8s.io"
-_DEFAULT_KUBECONFIG = "~/.kube/config"
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 
 
 class ApiError(Exception):
     """`status` is the HTTP status, or None if the server did not answer."""
 
-    def __init__(self, status: int | None, message: str) -> None:
+    def __init__(self, status: int | None, message: str, reason: str = "") -> None:
         super().__init__(message[:_MAX_MESSAGE_LENGTH])
         self.status = status
+        self.reason = reason
 
     @property
     def is_transient(self) -> bool:
-        return self.status is None or self.status == 429 or self.status >= 500
+        return self.status is None or self.status in (409, 429) or self.status >= 500
 
 
 class Api:
@@ -44,6 +41,8 @@ class Api:
         self._kubeconfig = kubeconfig
         self._context = context
         self._client: RESTClientObject | None = None
+        self._execs: dict[RESTClientObject, WeakSet[aiohttp.ClientWebSocketResponse]] = {}
+        """Each client's exec streams. A client that was replaced is kept while one is open."""
         self._loading = asyncio.Lock()
         self._clock_offset = timedelta()
 
@@ -54,14 +53,15 @@ class Api:
     async def request(
         self, method: str, path: str, body: Json | None = None, **query: str | int
     ) -> Json:
+        client = await self._current_client()
         try:
-            return await self._request(method, path, body, query)
+            return await self._request(client, method, path, body, query)
         except ApiError as error:
             if error.status != 401:
                 raise
-        # A token from a credential plugin expires, and loading the kubeconfig gets a new one.
-        await self._renew_credentials()
-        return await self._request(method, path, body, query)
+        # Tokens and certificates expire, and loading the kubeconfig again gets new ones.
+        client = await self._current_client(expired=client)
+        return await self._request(client, method, path, body, query)
 
     async def find(self, path: str) -> Json | None:
         try:
@@ -75,16 +75,17 @@ class Api:
         self, namespace: str, pod: str, container: str, command: Sequence[str]
     ) -> aiohttp.ClientWebSocketResponse:
         """Call this after a request, which has made the session and renewed the credentials."""
-        client = await self._loaded_client()
+        client = await self._current_client()
         query = {"container": container, "command": command, "stdin": "true", "stdout": "true"}
         path = f"{PODS.path(namespace, pod)}/exec?{urlencode(query, doseq=True)}"
-        assert client.pool_manager is not None
+        if client.pool_manager is None:
+            raise ApiError(401, "the credentials were being renewed")
         try:
             async with asyncio.timeout(3 * _REQUEST_SECONDS):
-                return await client.pool_manager.ws_connect(
+                socket = await client.pool_manager.ws_connect(
                     client.configuration.host + path,
                     protocols=[_EXEC_PROTOCOL],
-                    headers=await _authorization(client),
+                    headers=await authorization(client),
                     server_hostname=client.configuration.tls_server_name,
                     proxy=client.proxy,
                     proxy_headers=client.proxy_headers,
@@ -93,17 +94,23 @@ class Api:
             raise ApiError(error.status, f"an exec was answered with HTTP {error.status}") from None
         except _NETWORK_ERRORS as error:
             raise _no_answer(client, error) from None
+        self._execs.setdefault(client, WeakSet()).add(socket)
+        return socket
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.close()
+        for client in self._execs:
+            await client.close()
 
     async def _request(
-        self, method: str, path: str, body: Json | None, query: Mapping[str, str | int]
+        self,
+        client: RESTClientObject,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: Mapping[str, str | int],
     ) -> Json:
-        client = await self._loaded_client()
         url = client.configuration.host + path + (f"?{urlencode(query)}" if query else "")
-        headers = await _authorization(client)
+        headers = await authorization(client)
         if method == "PATCH":
             headers["Content-Type"] = "application/merge-patch+json"
         try:
@@ -119,43 +126,26 @@ class Api:
         except ValueError:
             raise ApiError(response.status, f"HTTP {response.status}: {content!r}") from None
         if response.status >= 300:
-            raise ApiError(response.status, answer.get("message") or f"HTTP {response.status}")
+            message = answer.get("message") or f"HTTP {response.status}"
+            raise ApiError(response.status, message, answer.get("reason", ""))
         return answer
 
-    async def _loaded_client(self) -> RESTClientObject:
+    async def _current_client(self, expired: RESTClientObject | None = None) -> RESTClientObject:
         async with self._loading:
-            if self._client is None:
-                self._client = await self._new_client()
+            if self._client is None or self._client is expired:
+                await self._close_unused_clients()
+                try:
+                    self._client = await new_client(self._kubeconfig, self._context)
+                except NoCredentials as error:
+                    raise ApiError(401, str(error)) from None
+                self._execs[self._client] = WeakSet()
             return self._client
 
-    async def _renew_credentials(self) -> None:
-        """The session stays, since the open exec streams are in it."""
-        client = await self._loaded_client()
-        client.configuration = (await self._new_client()).configuration
-
-    async def _new_client(self) -> RESTClientObject:
-        # Each exec stream keeps a connection, so their number has no bound here.
-        configuration = Configuration()
-        configuration.connection_pool_maxsize = 0
-        kubeconfig = self._kubeconfig or os.path.expanduser(_DEFAULT_KUBECONFIG)
-        has_kubeconfig = self._kubeconfig or self._context or os.path.exists(kubeconfig)
-        try:
-            if has_kubeconfig:
-                await config.load_kube_config(kubeconfig, self._context, configuration)  # type: ignore[no-untyped-call]
-            else:
-                config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-            return RESTClientObject(configuration)
-        except Exception as error:  # A broken file fails in the client with any kind of error.
-            source = kubeconfig if has_kubeconfig else f"{kubeconfig}, nor from a pod's own token"
-            raise BackendUnavailableError(
-                f"it has no credentials from {source} ({error}). Check KUBECONFIG and "
-                f"{CONTEXT_VARIABLE}, or run in a pod that has a service account."
-            ) from None
-
-
-async def _authorization(client: RESTClientObject) -> dict[str, str]:
-    credentials = await client.configuration.auth_settings()
-    return {each["key"]: each["value"] for each in credentials.values() if each["value"]}
+    async def _close_unused_clients(self) -> None:
+        for client, execs in list(self._execs.items()):
+            if client is not self._client and all(each.closed for each in execs):
+                del self._execs[client]
+                await client.close()
 
 
 def _no_answer(client: RESTClientObject, error: Exception) -> ApiError:

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from datetime import datetime
 
+from agent_sandbox._backends.kubernetes import pod_status
 from agent_sandbox._backends.kubernetes.api import Api, ApiError
 from agent_sandbox._backends.kubernetes.pods import WAIT_ANNOTATION
 from agent_sandbox._backends.kubernetes.resources import CLAIMS, OWNER_LABEL, PODS, Json
@@ -18,6 +19,7 @@ from agent_sandbox._bridge import after_fork, in_background
 from agent_sandbox._supervisor.client import supervisor
 
 _SWEEP_SECONDS = 60
+_KEEP_ENDED_SECONDS = 20
 
 
 class Owner:
@@ -69,8 +71,10 @@ async def sweep(api: Api, namespace: str) -> None:
 
 
 def _is_abandoned(pod: Json, now: datetime) -> bool:
-    """A living owner has given up on a pod, or has read why it ended, by the end of its wait."""
+    """A living owner gives up on a pod by the end of its wait, and soon reads why one has ended."""
     metadata = pod["metadata"]
+    if ended_at := pod_status.ended_at(pod):
+        return (now - ended_at).total_seconds() > _KEEP_ENDED_SECONDS
     age = now - datetime.fromisoformat(metadata["creationTimestamp"])
     wait_seconds = float(metadata.get("annotations", {}).get(WAIT_ANNOTATION, "inf"))
     return age.total_seconds() > wait_seconds

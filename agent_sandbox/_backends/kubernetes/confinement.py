@@ -11,7 +11,13 @@ from agent_sandbox._errors import BackendUnavailableError
 
 _SHARING = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
 _SAME_IN_POD = ("runtimeClassName", "automountServiceAccountToken", "restartPolicy")
-_SAME_IN_CONTAINER = ("restartPolicy", "volumeMounts", "terminationMessagePath")
+_SAME_IN_CONTAINER = (
+    "restartPolicy",
+    "args",
+    "lifecycle",
+    "volumeMounts",
+    "terminationMessagePath",
+)
 _SAME_IN_SECURITY_CONTEXT = (
     "privileged",
     "procMount",
@@ -21,6 +27,7 @@ _SAME_IN_SECURITY_CONTEXT = (
     "capabilities",
     "seccompProfile",
 )
+_FURTHER_NETWORKS = "k8s.v1.cni.cncf.io/networks"
 APPLY_MANIFESTS = "Apply what `agent-sandbox kubernetes manifests` prints."
 
 
@@ -31,6 +38,14 @@ def require_confinement(actual: Json, wanted: Json) -> None:
         raise BackendUnavailableError(
             f"its pod differs from the one that was asked for, in {differences}. Exempt the "
             "namespace from the webhook that changes pods, or restore the warm pool's template."
+        )
+
+
+def require_one_network(annotations: Mapping[str, str]) -> None:
+    """Network policies do not cover the further networks that Multus attaches."""
+    if _FURTHER_NETWORKS in annotations:
+        raise BackendUnavailableError(
+            f"the annotation {_FURTHER_NETWORKS} gives its pod a network of its own. Remove it."
         )
 
 
@@ -70,9 +85,16 @@ def _differences(actual: Json, wanted: Json) -> Iterator[str]:
         fields += _differing(context, ours["securityContext"], _SAME_IN_SECURITY_CONTEXT)
         if _limits(theirs) != _limits(ours):
             fields.append("limits")
+        if _is_given_a_secret(theirs):
+            fields.append("env")
         if name == GUEST and theirs.get("command") != ours["command"]:
             fields.append("command")
         yield from (f"the {name} container's {field}" for field in fields)
+
+
+def _is_given_a_secret(container: Json) -> bool:
+    sources = [variable.get("valueFrom", {}) for variable in container.get("env", [])]
+    return "envFrom" in container or any("secretKeyRef" in source for source in sources)
 
 
 def _differing(actual: Json, wanted: Json, fields: tuple[str, ...]) -> Iterator[str]:

@@ -26,6 +26,8 @@ _MAX_RETRY_SECONDS = 2.0
 _STATUS_SECONDS = 10.0
 _STDIN = b"\0"
 _STDOUT = b"\1"
+_STATUS = b"\3"
+_MAX_STATUS_BYTES = 500
 
 
 class Connection:
@@ -106,14 +108,21 @@ class Connection:
             in_background(_close(socket))
 
     async def _read(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        async for message in socket:
-            if message.type is not aiohttp.WSMsgType.BINARY:
-                return
-            if message.data[:1] == _STDOUT and len(message.data) > 1:
-                self._has_heard = True
-                self._stream.feed(message.data[1:])
+        with suppress(aiohttp.ClientError, OSError):
+            async for message in socket:
+                if message.type is not aiohttp.WSMsgType.BINARY:
+                    return
+                self._take(channel=message.data[:1], data=message.data[1:])
                 # Buffered messages arrive without a wait, and other sandboxes need their turn.
                 await asyncio.sleep(0)
+
+    def _take(self, channel: bytes, data: bytes) -> None:
+        if channel == _STDOUT and data:
+            self._has_heard = True
+            self._stream.feed(data)
+        elif channel == _STATUS and data:
+            status = data[:_MAX_STATUS_BYTES].decode(errors="replace")
+            self.last_failure = f"its exec ended with {status!r}"
 
     async def _write(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         with suppress(aiohttp.ClientError, OSError):

@@ -66,11 +66,11 @@ class PodProcess:
         self._end(Exit())
 
     async def _end_with(self, connection: Connection) -> None:
-        outcome = Exit(reason="its connection failed")
         try:
             outcome = await connection.run()
-        finally:
-            self._end(outcome)
+        except Exception as error:
+            outcome = Exit(reason=f"its connection failed with {error!r}")
+        self._end(outcome)
 
     def _end(self, outcome: Exit) -> None:
         if not self._is_ending:
@@ -158,6 +158,7 @@ class PodMachine(Machine):
 
     async def _require_confinement(self, pod: Json) -> None:
         confinement.require_confinement(pod["spec"], self._spec.as_json())
+        confinement.require_one_network(pod["metadata"].get("annotations", {}))
         namespace = self._spec.settings.namespace
         policies = await self._api.request("GET", NETWORK_POLICIES.path(namespace))
         confinement.require_no_traffic(policies["items"], pod["metadata"].get("labels", {}))
@@ -170,9 +171,10 @@ class PodMachine(Machine):
                 await first_of(self._stream.ready, self.process.exited)
         if self._stream.ready.done():
             return self._stream.ready.result()
+        state = "its pod runs"
         if self.process.exited.done():
-            raise MachineFailed(self.process.exited.result().reason or "it ran out of memory")
-        raise MachineFailed(f"its pod runs, but {connection.last_failure}")
+            state = self.process.exited.result().reason or "it ran out of memory"
+        raise MachineFailed(f"{state}, and {connection.last_failure}")
 
     def _accept(self, ready: LinkReady) -> Isolation:
         if ready.tag != self._spec.tag:

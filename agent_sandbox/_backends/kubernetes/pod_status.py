@@ -1,6 +1,7 @@
 """Reads from a pod's status whether it runs, why it waits, and why it has ended."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from agent_sandbox._backends.kubernetes.pod_spec import LINK
 from agent_sandbox._backends.kubernetes.resources import Json
@@ -51,6 +52,11 @@ def ending(pod: Json | None) -> Exit | None:
         log = "\n".join(each.get("message", "") for each in terminated)
         return Exit(reason="its pod ended", log=log)
     return None
+
+
+def ended_at(pod: Json) -> datetime | None:
+    times = [each["finishedAt"] for each in _states(pod, "terminated") if each.get("finishedAt")]
+    return max(map(datetime.fromisoformat, times), default=None)
 
 
 def _containers(pod: Json) -> list[Json]:

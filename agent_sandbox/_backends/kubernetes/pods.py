@@ -22,6 +22,7 @@ from agent_sandbox._backends.kubernetes.resources import (
 WAIT_ANNOTATION = "agent-microvm/wait-seconds"
 _POD_NAME_ANNOTATION = "agents.x-k8s.io/pod-name"
 _RENEWALS_PER_LEASE = 4
+_CREATE_PAUSES = (0.1, 0.5, 2.0)
 
 
 class Pod(ABC):
@@ -43,17 +44,23 @@ class Pod(ABC):
         return self.resource.path(self.settings.namespace, self._object_name)
 
     async def create(self, owner: str) -> None:
-        """This may be repeated if the answer was lost."""
         body = self._body()
         body["apiVersion"] = self.resource.api_version
         metadata = body.setdefault("metadata", {})
         metadata["name"] = self._object_name
         metadata["labels"] = {GUEST_LABEL: "true", OWNER_LABEL: owner}
-        try:
-            await self.api.request("POST", self.resource.path(self.settings.namespace), body)
-        except ApiError as error:
-            if error.status != 409:
-                raise
+        collection = self.resource.path(self.settings.namespace)
+        # Creations conflict over a quota's count, and an answer may be lost.
+        for pause in (*_CREATE_PAUSES, None):
+            try:
+                await self.api.request("POST", collection, body)
+                return
+            except ApiError as error:
+                if error.reason == "AlreadyExists":
+                    return
+                if pause is None or not error.is_transient:
+                    raise
+            await asyncio.sleep(pause)
 
     @property
     def has_existed(self) -> bool:

@@ -58,10 +58,16 @@ class Settings:
             namespace=_matching(NAMESPACE_VARIABLE, NAME, "a namespace's name") or "agent-microvm",
             runtime_class=_matching(RUNTIME_CLASS_VARIABLE, NAME, "a runtime class's name"),
             context=os.environ.get(CONTEXT_VARIABLE) or None,
-            kubeconfig=os.environ.get("KUBECONFIG") or None,
+            kubeconfig=_kubeconfig(),
             wait_seconds=_settings.seconds(WAIT_VARIABLE, 300),
             lease_seconds=lease_seconds,
         )
+
+
+def _kubeconfig() -> str | None:
+    """The paths are made absolute, since the clean-up after a kill runs in another folder."""
+    paths = filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep))
+    return os.pathsep.join(os.path.abspath(os.path.expanduser(path)) for path in paths) or None
 
 
 def _matching(variable: str, pattern: str, wanted: str) -> str | None:

@@ -8,7 +8,11 @@ from agent_sandbox._backends.kubernetes.api import ApiError
 from agent_sandbox._backends.kubernetes.confinement import APPLY_MANIFESTS
 from agent_sandbox._backends.kubernetes.pods import Pod
 from agent_sandbox._backends.kubernetes.resources import EVENTS, Json
-from agent_sandbox._backends.kubernetes.settings import RUNTIME_CLASS_VARIABLE, WAIT_VARIABLE
+from agent_sandbox._backends.kubernetes.settings import (
+    CONTEXT_VARIABLE,
+    RUNTIME_CLASS_VARIABLE,
+    WAIT_VARIABLE,
+)
 from agent_sandbox._errors import BackendUnavailableError
 
 _FIRST_PAUSE_SECONDS = 0.02
@@ -77,15 +81,15 @@ def _runs(pod: Pod, found: Json | None) -> bool:
 
 def explain(error: ApiError) -> BackendUnavailableError:
     message = str(error).rstrip(".")
-    if "quota" in message:
+    if error.status == 403 and "quota" in message:
         remedy = "Raise the namespace's quota, close other sandboxes, or lower memory_mb."
     elif "RuntimeClass" in message:
         remedy = f"Set {RUNTIME_CLASS_VARIABLE} to one that `kubectl get runtimeclass` lists."
     elif error.status == 401:
-        remedy = "Log in to the cluster again."
+        remedy = f"Log in to the cluster, and check KUBECONFIG and {CONTEXT_VARIABLE}."
     elif error.status in (403, 404):
         remedy = APPLY_MANIFESTS
     else:
         remedy = "Check that `kubectl` works with the same credentials."
-    subject = "" if error.status is None else "the cluster refused: "
+    subject = "" if error.status in (None, 401) else "the cluster refused: "
     return BackendUnavailableError(f"{subject}{message}. {remedy}")
