@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..layout import USER_ID
 from . import main
-from .main import EXIT, NO_PROCESS, NUMBER
+from .main import EXIT, NO_PROCESS, NUMBER, RECEIPT
 
 _CONTINUE_SECONDS = 0.1
 _READ_BYTES = 512 * EXIT.size
@@ -69,21 +69,23 @@ class Spawner:
             # It must not take the next request for the rest of this one.
             self._requests.close()
             return None
-        (pid,) = NUMBER.unpack(self._receive_reply())
+        if not self._receive(len(RECEIPT)):
+            return None
+        reply = self._receive(NUMBER.size)
+        if not reply:
+            raise SpawnerDied
+        (pid,) = NUMBER.unpack(reply)
         return None if pid == NO_PROCESS else int(pid)
 
-    def _receive_reply(self) -> bytes:
+    def _receive(self, size: int) -> bytes:
+        """Empty if the spawner has ended."""
         while True:
             try:
-                reply = self._requests.recv(NUMBER.size)
+                return self._requests.recv(size)
             except TimeoutError:
                 os.kill(self.pid, signal.SIGCONT)  # The code may have stopped it.
-                continue
             except ConnectionResetError:
-                reply = b""
-            if not reply:
-                raise SpawnerDied
-            return reply
+                return b""
 
     def _read_exits(self) -> None:
         with suppress(BlockingIOError):

@@ -1,7 +1,8 @@
 """The spawner itself: a script that runs as root, with the code's user id as its argument.
 
 Its standard input is a socket. Each request there is a size with three descriptors, and then a
-`Launch` of that size. The reply is a process id. Its standard output gets each command's end.
+`Launch` of that size. It replies with `RECEIPT`, and then with a process id. Its standard output
+gets each command's end.
 """
 
 import marshal
@@ -17,6 +18,7 @@ import sys
 NUMBER = struct.Struct("i")
 EXIT = struct.Struct("ii")
 NO_PROCESS = 0
+RECEIPT = b"."
 _READ_BYTES = 4096
 _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
@@ -51,6 +53,7 @@ def _answer(requests: socket.socket, user_id: int) -> None:
         if not part:
             raise SystemExit
         request += part
+    requests.sendall(RECEIPT)
     try:
         pid = _start(request, stdio, user_id)
     except (OSError, ValueError):
