@@ -1,7 +1,4 @@
-"""Keeps the code from making a user namespace, in a kernel that has no switch for that.
-
-In its own namespace the code could mount, and so get around `disk_mb` and `allow_programs`.
-"""
+"""System call filters for two protections that Linux has and gVisor lacks."""
 
 import ctypes
 import errno
@@ -11,6 +8,8 @@ import struct
 # gVisor accepts only its own architecture's system call numbers, so no others need filtering.
 _CLONE_AND_UNSHARE = {"x86_64": (56, 272), "aarch64": (220, 97)}
 _CLONE3 = 435
+# These are kill, tkill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo and pidfd_open.
+_SIGNALLING = {"x86_64": (62, 200, 234, 129, 297, 434), "aarch64": (129, 130, 131, 138, 240, 434)}
 _NEW_USER_NAMESPACE = 0x1000_0000
 _LOAD = 0x20
 _IF_EQUAL = 0x15
@@ -25,6 +24,7 @@ _FILTER = 2
 
 
 def forbid_user_namespaces() -> None:
+    """In its own namespace the code could mount, and get around `disk_mb` and `allow_programs`."""
     clone, unshare = _CLONE_AND_UNSHARE[os.uname().machine]
     # A jump skips the first number of instructions if it holds, and the second if not.
     program = (
@@ -38,6 +38,26 @@ def forbid_user_namespaces() -> None:
         (_RETURN, 0, 0, _FAIL | errno.EPERM),
         (_RETURN, 0, 0, _FAIL | errno.ENOSYS),
     )
+    _install(program)
+
+
+def forbid_signals_to_init() -> None:
+    """Where the code is the guest program's own user, a stray `pkill` would end the sandbox."""
+    numbers = _SIGNALLING[os.uname().machine]
+    tests = [(_IF_EQUAL, len(numbers) - index, 0, number) for index, number in enumerate(numbers)]
+    program = (
+        (_LOAD, 0, 0, _SYSCALL_NUMBER),
+        *tests,
+        (_RETURN, 0, 0, _ALLOW),
+        (_LOAD, 0, 0, _FIRST_ARGUMENT),
+        (_IF_EQUAL, 1, 0, 1),
+        (_RETURN, 0, 0, _ALLOW),
+        (_RETURN, 0, 0, _FAIL | errno.EPERM),
+    )
+    _install(program)
+
+
+def _install(program: tuple[tuple[int, int, int, int], ...]) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     sock_fprog = struct.pack("HP", len(program), ctypes.addressof(code))
     libc = ctypes.CDLL(None, use_errno=True)

@@ -8,6 +8,7 @@ import sys
 
 from agent_sandbox._protocol.pod_link import MAX_PROBLEM_LENGTH
 
+from ..confinement.seccomp import forbid_signals_to_init
 from ..host_link import StdioLink
 from ..layout import PRIVATE, USER_ID
 from ..server import Server, serve
@@ -17,6 +18,7 @@ from .memory import MemoryWatch
 
 async def serve_in_pod(memory_mb: int) -> None:
     _keep_code_out_of_the_log()
+    forbid_signals_to_init()
     with open(MANIFEST, "rb") as file:
         manifest = json.load(file)
     for name, accounts in manifest["accounts"].items():
