@@ -190,7 +190,9 @@ def privileges(trial: Trial) -> str:
     )
     user, _, root = _printed(trial.sandbox, code).partition(" ")
     seen = f"the code is user {user}, on a {root} root"
-    _expect((user, root) == ("1000", "read-only"), seen)
+    # Each pod has a user id of its own.
+    is_ours = user != "0" if trial.backend.name == "kubernetes" else user == "1000"
+    _expect(is_ours and root == "read-only", seen)
     return seen
 
 
