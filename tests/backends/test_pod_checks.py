@@ -135,12 +135,22 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
         Sandbox(backend="kubernetes").run_code("1")
 
 
-@pytest.mark.parametrize("content", [None, "", "not: [yaml", "current-context: gone"])
-def test_a_bad_kubeconfig_is_named(tmp_path, content):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "missing"),
+        ("", "no current-context"),
+        ("token: [made-up", "line 1"),
+        ("current-context: gone", "contexts"),
+    ],
+)
+def test_a_bad_kubeconfig_is_named_and_not_quoted(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "kubeconfig").write_text(content)
-    with pytest.raises(BackendUnavailableError, match=f"no credentials from {tmp_path}"):
+    with pytest.raises(BackendUnavailableError, match=f"no credentials from {tmp_path}") as caught:
         Sandbox(backend="kubernetes").run_code("1")
+    assert cause in str(caught.value)
+    assert "made-up" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

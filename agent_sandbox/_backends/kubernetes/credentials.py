@@ -3,7 +3,6 @@
 import asyncio
 import os
 import urllib.request
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import yaml
@@ -52,14 +51,15 @@ async def _load_kubeconfig(paths: str, context: str | None, into: Configuration)
         raise ValueError("its user has no token or certificate, or its credential plugin failed")
 
 
-def _current_context(paths: str) -> str | None:
+def _current_context(paths: str) -> str:
     """Of several files, kubectl believes the first, and the client would believe the last."""
-    for path in map(Path, paths.split(os.pathsep)):
-        if path.is_file() and (settings := yaml.safe_load(path.read_bytes())):
-            context: str | None = settings.get("current-context")
-            if context:
-                return context
-    return None
+    for path in filter(os.path.isfile, paths.split(os.pathsep)):
+        # An error in a stream does not quote its line, which may hold a token.
+        with open(path, "rb") as file:
+            settings = yaml.safe_load(file) or {}
+        if context := settings.get("current-context"):
+            return str(context)
+    raise ValueError("it is missing, or has no current-context")
 
 
 def _client_for(configuration: Configuration) -> RESTClientObject:
