@@ -28,12 +28,20 @@ async def check_cluster(settings: Settings) -> tuple[str, bool]:
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _MIN_VERSION:
             oldest = ".".join(map(str, _MIN_VERSION))
             raise BackendUnavailableError(f"the cluster is {version}. Upgrade it to {oldest}.")
-        has_warm_pools = await api.find(f"/apis/{WARM_POOLS.api_version}") is not None
+        has_warm_pools = await serves_warm_pools(settings)
         needed = FOR_PODS + FOR_WARM_POOLS if has_warm_pools else FOR_PODS
         await _require_permissions(api, settings.namespace, needed)
     except ApiError as error:
         raise explain(error) from None
     return version, has_warm_pools
+
+
+async def serves_warm_pools(settings: Settings) -> bool:
+    api = shared_api(settings.kubeconfig, settings.context)
+    try:
+        return await api.find(f"/apis/{WARM_POOLS.api_version}") is not None
+    except ApiError as error:
+        raise explain(error) from None
 
 
 async def _require_permissions(api: Api, namespace: str, resources: tuple[Resource, ...]) -> None:

@@ -37,7 +37,7 @@ class Kubernetes(Backend):
         return f"{version}, {agent_sandbox} Agent Sandbox, in the namespace {settings.namespace}"
 
     def prepare(self, image: Image, min_isolation: Isolation | None = None) -> Launcher:
-        from agent_sandbox._backends.kubernetes.access import check_cluster
+        from agent_sandbox._backends.kubernetes.access import serves_warm_pools
         from agent_sandbox._backends.kubernetes.images import tag_of
         from agent_sandbox._backends.kubernetes.machine import PodLauncher
 
@@ -47,8 +47,7 @@ class Kubernetes(Backend):
                 "a pod without a runtime class shares its node's kernel, and the policy's "
                 f"min_isolation is {min_isolation!r}. Name a class in {RUNTIME_CLASS_VARIABLE}."
             )
-        _, has_warm_pools = run(check_cluster(settings))
-        return PodLauncher(settings, tag_of(image), may_claim=has_warm_pools)
+        return PodLauncher(settings, tag_of(image), may_claim=run(serves_warm_pools(settings)))
 
 
 def require_extra() -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -17,6 +19,8 @@ from agent_sandbox._bridge import first_of, in_background
 from agent_sandbox._protocol.codec import ProtocolError
 from agent_sandbox._protocol.frames import MAX_PAYLOAD
 from agent_sandbox._supervisor.client import Exit
+
+T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 3.0
 # A connection can die without a sign, as when a load balancer forgets it.
@@ -38,33 +42,27 @@ class Connection:
         self._stream = stream
         self._outages = outages
         self._has_heard = False
-        self._silent_seconds = 0.0
         self._is_stale = asyncio.Event()
 
     async def run(self) -> Exit:
         """Return once the guest is lost."""
-        tasks = [asyncio.create_task(work) for work in (self._stay_connected(), self._keep_time())]
-        try:
-            await first_of(*tasks)
-            return next(task.result() for task in tasks if task.done())
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await _race(self._stay_connected(), self._keep_time())
 
     async def _keep_time(self) -> Exit:
         """Silence is counted in heartbeats, so that a stall of this host is not taken for it."""
         lease_seconds = self._pod.settings.lease_seconds
+        silent_seconds = 0.0
         await asyncio.wait([self._stream.ready])
-        while self._silent_seconds < lease_seconds:
+        while silent_seconds < lease_seconds:
             self._has_heard = False
             self._stream.send_heartbeat()
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._has_heard:
-                self._silent_seconds = 0.0
+                silent_seconds = 0.0
                 continue
-            self._silent_seconds += HEARTBEAT_SECONDS
+            silent_seconds += HEARTBEAT_SECONDS
             self._outages.record(HEARTBEAT_SECONDS)
-            if self._silent_seconds % _SILENT_SECONDS == 0:
+            if silent_seconds % _SILENT_SECONDS == 0:
                 self._is_stale.set()
         self.is_out_of_reach = True
         return Exit(
@@ -95,16 +93,9 @@ class Connection:
         socket = await pod.api.open_exec(pod.settings.namespace, pod.name, LINK, [ATTACH])
         self._is_stale.clear()
         self._stream.start_connection()
-        jobs = (self._read(socket), self._write(socket), self._wait_until_stale())
-        tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            await first_of(*tasks)
-            for task in tasks:
-                if task.done():
-                    task.result()
+            await _race(self._read(socket), self._write(socket), self._is_stale.wait())
         finally:
-            for task in tasks:
-                task.cancel()
             in_background(_close(socket))
 
     async def _read(self, socket: aiohttp.ClientWebSocketResponse) -> None:
@@ -132,9 +123,6 @@ class Connection:
                 for start in range(0, len(output), MAX_PAYLOAD):
                     await socket.send_bytes(_STDIN + output[start : start + MAX_PAYLOAD])
 
-    async def _wait_until_stale(self) -> None:
-        await self._is_stale.wait()
-
     async def _why_guest_ended(self) -> Exit:
         """The kubelet reports a container's end a moment after it happens."""
         with suppress(ApiError, TimeoutError):
@@ -144,6 +132,18 @@ class Connection:
                         return ended
                     await asyncio.sleep(0.25)
         return Exit(reason="its guest program ended")
+
+
+async def _race(*jobs: Coroutine[Any, Any, T]) -> T:
+    """Return or raise as the first job to end does, and cancel the others."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await first_of(*tasks)
+        results = [task.result() for task in tasks if task.done()]
+        return results[0]
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _close(socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from agent_sandbox._atomic import atomic_write
-from agent_sandbox._backends.kubernetes.oci_archive import write_archive
+from agent_sandbox._backends.kubernetes.oci_archive import add_file, write_archive
 from agent_sandbox._cache.cache import digest, progress, section, writing_cache
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._errors import host_files
@@ -54,8 +54,8 @@ def _write_layer(rootfs: RootFS, tag: str, path: Path) -> None:
     attach = interpreter_line + (runtime_folder() / "pod/attach.py").read_bytes()
     with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as layer:
         layer.add(rootfs.tree, ".", filter=_for_pod)
-        _add_file(layer, _MANIFEST, json.dumps(manifest).encode(), 0o644)
-        _add_file(layer, ATTACH, attach, 0o755)
+        add_file(layer, f".{_MANIFEST}", io.BytesIO(json.dumps(manifest).encode()))
+        add_file(layer, f".{ATTACH}", io.BytesIO(attach), 0o755)
         closed = tarfile.TarInfo(f".{CLOSED_FOLDER}")
         closed.type = tarfile.DIRTYPE
         closed.mode = 0o700
@@ -76,10 +76,3 @@ def _for_pod(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.linkname = f"../run/sandbox/{name}"
         member.size = 0
     return member
-
-
-def _add_file(layer: tarfile.TarFile, path: str, content: bytes, mode: int) -> None:
-    member = tarfile.TarInfo(f".{path}")
-    member.size = len(content)
-    member.mode = mode
-    layer.addfile(member, io.BytesIO(content))

@@ -37,20 +37,22 @@ def write_archive(
             "io.containerd.image.name": reference,
             "org.opencontainers.image.ref.name": reference,
         }
-        _add_file(archive, "index.json", _json_file({"schemaVersion": 2, "manifests": [manifest]}))
-        _add_file(archive, "oci-layout", _json_file({"imageLayoutVersion": "1.0.0"}))
+        add_file(archive, "index.json", _json_file({"schemaVersion": 2, "manifests": [manifest]}))
+        add_file(archive, "oci-layout", _json_file({"imageLayoutVersion": "1.0.0"}))
 
 
 def _add_blob(
     archive: tarfile.TarFile, media_type: str, file: io.BufferedReader | io.BytesIO
 ) -> _Descriptor:
     digest = hashlib.file_digest(file, "sha256").hexdigest()
-    size = _add_file(archive, f"blobs/sha256/{digest}", file)
+    size = add_file(archive, f"blobs/sha256/{digest}", file)
     return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": size}
 
 
-def _add_file(archive: tarfile.TarFile, name: str, file: IO[bytes]) -> int:
+def add_file(archive: tarfile.TarFile, name: str, file: IO[bytes], mode: int = 0o644) -> int:
+    """Returns the file's size."""
     member = tarfile.TarInfo(name)
+    member.mode = mode
     member.size = file.seek(0, io.SEEK_END)
     file.seek(0)
     archive.addfile(member, file)
