@@ -92,6 +92,11 @@ class Server:
         add(messages.CheckIdle, self._check_idle)
         add(messages.CheckJobs, self._check_jobs)
         add(messages.RelieveMemory, self._relieve_memory)
+        if self._own_kernel:
+            from . import balloon
+
+            add(messages.CheckMemory, balloon.check)
+            add(messages.AwaitBalloon, balloon.wait)
         add(messages.RunCode, self._interpreters.run)
         add(messages.Exec, self._commands.exec)
         add(messages.ReportOutputsAgain, self._reporter.report_outputs_again)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
 from agent_sandbox._backends.capabilities import Capabilities
+from agent_sandbox._backends.layers import LayeredFile
 from agent_sandbox._backends.outages import Outages
 from agent_sandbox._bridge import first_of, in_background
 from agent_sandbox._images.image import Image
@@ -136,8 +137,11 @@ class Snapshottable(ABC):
         """How much of the host's disk the guest's own disk takes now."""
 
     @abstractmethod
-    async def snapshot(self, into: Path) -> None:
-        """Write the state of a guest whose channel is quiet, its disk and inputs, for `start`."""
+    async def snapshot(self, into: Path) -> LayeredFile | None:
+        """Write the state of a guest whose channel is quiet, its disk and inputs, for `start`.
+
+        It may leave one file in layers, in a subfolder. `start` needs that file made whole.
+        """
 
     @abstractmethod
     async def continue_after_snapshot(self) -> ByteStream:
@@ -177,6 +181,22 @@ class Freezable(ABC):
     @abstractmethod
     def set_frozen(self, frozen: bool) -> None:
         """Does not wait. What a frozen guest is sent waits for it, and its clocks run on."""
+
+
+class HasBalloon(ABC):
+    """A machine that keeps the memory which its guest has freed, until a balloon takes it."""
+
+    @abstractmethod
+    def private_mb(self) -> int:
+        """How much of the host's memory it has for itself."""
+
+    @abstractmethod
+    def can_inflate(self) -> bool:
+        """Whether the balloon may be used now. This may block."""
+
+    @abstractmethod
+    async def set_balloon(self, size_mb: int) -> None:
+        """Ask the guest's kernel to hand over that much in all. Does not wait for it."""
 
 
 class SupervisedLimits(ABC):

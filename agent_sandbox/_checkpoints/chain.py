@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_sandbox._backends.layers import LayeredFile
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._cache.pruning import building
 from agent_sandbox._checkpoints import shared
 from agent_sandbox._checkpoints.checkpoint import INPUTS, MEMORY, Checkpoint
+from agent_sandbox._checkpoints.layered import Layered
 from agent_sandbox._checkpoints.packing import Packer, packs_worth_keeping
 from agent_sandbox._checkpoints.page_trees import Damaged, Entry, Pack, Tree, contents_of, scan
 from agent_sandbox._checkpoints.unpacking import unpack
@@ -30,12 +32,14 @@ class Parts:
         files: Members of the `state` tree besides the memory, by name.
         inputs: A folder of the staged inputs.
         snapshot: The folder of a backend's snapshot.
+        layered: The file of that snapshot which is in layers.
     """
 
     template: Template
     files: dict[str, Path] = field(default_factory=dict)
     inputs: Path | None = None
     snapshot: Path | None = None
+    layered: LayeredFile | None = None
 
 
 class _Known(NamedTuple):
@@ -105,17 +109,21 @@ class Chain:
     def _write_trees(self, checkpoint: Checkpoint, parts: Parts) -> None:
         in_use: list[_Known] = []
         members = dict(parts.files)
+        layered = None
         if parts.inputs is not None:
             checkpoint.inputs = self._write_inputs({INPUTS: parts.inputs}, in_use)
         if checkpoint.memory is not None and parts.snapshot is not None:
             contents = contents_of(parts.snapshot)
+            if parts.layered is not None:
+                contents.pop(parts.layered.name, None)
+                layered = Layered(f"{MEMORY}-{parts.layered.name}", parts.layered, self._base)
             volume = {name: path for name, path in contents.items() if name.startswith(INPUTS)}
             if volume:
                 checkpoint.memory.volume = self._write_inputs(volume, in_use)
             for name in contents.keys() - volume.keys():
                 members[f"{MEMORY}-{name}"] = contents[name]
         self._inputs = in_use
-        self._state = self._write_tree(scan(members), self._inputs)
+        self._state = self._write_tree(scan(members), self._inputs, layered)
         checkpoint.state = self._state.name
 
     def _write_inputs(self, tops: Mapping[str, Path], in_use: list[_Known]) -> str:
@@ -126,12 +134,14 @@ class Chain:
         in_use.append(known or self._write_tree(files, candidates))
         return in_use[-1].name
 
-    def _write_tree(self, files: Mapping[Entry, Path], inputs: list[_Known]) -> _Known:
+    def _write_tree(
+        self, files: Mapping[Entry, Path], inputs: list[_Known], layered: Layered | None = None
+    ) -> _Known:
         earlier = {pack for known in inputs for pack in known.pages}
         if self._state is not None:
             earlier |= packs_worth_keeping(self._state.pages)
         index = None if self._base is None else shared.index_of(self._base)
-        tree = self._packer.pack(files, earlier, index)
+        tree = self._packer.pack(files, earlier, index, layered)
         name = tree.write(self._objects, self.conversation.folder)
         return _Known(name, tree.entries, tree.pages_by_pack())
 

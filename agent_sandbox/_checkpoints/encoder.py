@@ -18,6 +18,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from typing import IO, TypedDict
 
 if sys.version_info >= (3, 14):
@@ -50,6 +51,8 @@ class Job(TypedDict):
     learn: list[tuple[int, str]]
     """For each source to add to the index, a file of its pages' hashes."""
     files: list[str]
+    ranges: dict[str, list[tuple[int, int]]]
+    """For a file of which only parts are wanted: each one's first page, and its count of pages."""
     number: int
     """That of the new pack, or of the first file."""
     pack: str | None
@@ -177,7 +180,8 @@ def run(job: Job) -> Report:
             parts = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2)]
             pack = _Pack(stack.enter_context(open(job["pack"], "wb")), *parts)
         for offset, path in enumerate(job["files"]):
-            for first, pages in _chunks(path):
+            ranges = job["ranges"].get(path)
+            for first, pages in _chunks(path) if ranges is None else _chunks_within(path, ranges):
                 hashes = [_hash(page) for page in pages]
                 digest.update(b"|".join(hashes) + b"\n")
                 if pack is None:
@@ -223,6 +227,17 @@ def _chunks(path: str) -> Iterator[tuple[int, list[bytes]]]:
                 pages = [data[start : start + PAGE] for start in range(0, len(data), PAGE)]
                 pages[-1] = pages[-1].ljust(PAGE, b"\0")
             yield first, pages
+            first += len(pages)
+
+
+def _chunks_within(path: str, ranges: list[tuple[int, int]]) -> Iterator[tuple[int, list[bytes]]]:
+    """As if the file were those pages alone."""
+    numbers = (number for start, count in ranges for number in range(start, start + count))
+    first = 0
+    with open(path, "rb", buffering=0) as file:
+        while chunk := list(islice(numbers, _CHUNK_PAGES)):
+            pages = [os.pread(file.fileno(), PAGE, number * PAGE) for number in chunk]
+            yield first, [page.ljust(PAGE, b"\0") for page in pages]
             first += len(pages)
 
 

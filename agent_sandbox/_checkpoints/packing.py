@@ -14,6 +14,7 @@ from pathlib import Path
 
 from agent_sandbox._checkpoints import encoder
 from agent_sandbox._checkpoints.encoder import EXTENT, ZEROS, Job, Report, zstd
+from agent_sandbox._checkpoints.layered import Layered, Plan, Stored
 from agent_sandbox._checkpoints.page_trees import (
     Damaged,
     Entry,
@@ -45,9 +46,14 @@ class Packer:
         self._sources: dict[int, Source] | None = None
         """What the index holds. None if it must be made again."""
         self._next_number = 1
+        self._stored: Stored | None = None
 
     def pack(
-        self, files: Mapping[Entry, Path], earlier: Iterable[Pack] = (), base: Path | None = None
+        self,
+        files: Mapping[Entry, Path],
+        earlier: Iterable[Pack] = (),
+        base: Path | None = None,
+        layered: Layered | None = None,
     ) -> Tree:
         """The tree may use pages of the `earlier` packs, and of the snapshot indexed in `base`."""
         sources = self._sources if base == self._base else None
@@ -55,6 +61,13 @@ class Packer:
         if sources is None:
             sources = self._start_index(base)
         job = self._job(files, sources, set(earlier))
+        entries = list(files)
+        plan = None
+        if layered is not None:
+            plan = Plan(layered, self._stored, sources)
+            entries.insert(0, layered.entry)
+            job["ranges"] = plan.ranges
+            job["files"] = [*job["ranges"], *job["files"]]
         try:
             report = run_encoder(job)
             if report["pages"]:
@@ -66,12 +79,15 @@ class Packer:
             for path in self._scratch.iterdir():
                 if path != self._index:
                     path.unlink()
+        if plan is not None:
+            self._stored, extents = plan.finish(extents)
         self._sources = sources
         used = {number for number, _, _ in EXTENT.iter_unpack(extents)} - {ZEROS}
-        return Tree(list(files), {number: sources[number] for number in sorted(used)}, extents)
+        return Tree(entries, {number: sources[number] for number in sorted(used)}, extents)
 
     def _start_index(self, base: Path | None) -> dict[int, Source]:
         self._base = base
+        self._stored = None
         self._index.unlink(missing_ok=True)
         names = []
         if base is not None:
@@ -102,6 +118,7 @@ class Packer:
             forget=forget,
             learn=learn,
             files=[str(path) for entry, path in files.items() if entry.kind == "file"],
+            ranges={},
             number=self._take_number(),
             pack=str(self._scratch / "pack"),
             extents=str(self._scratch / "extents"),

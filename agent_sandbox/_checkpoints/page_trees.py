@@ -77,8 +77,11 @@ class Tree:
 
     def pages_by_pack(self) -> Counter[Pack]:
         """How many pages the tree takes from each pack."""
-        pages: Counter[Pack] = Counter()
+        by_number: Counter[int] = Counter()
         for number, _, count in EXTENT.iter_unpack(self.extents):
+            by_number[number] += count
+        pages: Counter[Pack] = Counter()
+        for number, count in by_number.items():
             if isinstance(source := self.sources.get(number), Pack):
                 pages[source] += count
         return pages

@@ -87,7 +87,8 @@ class PackedSnapshot:
         scratch = self.folder / "scratch"
         scratch.mkdir()
         chain = Chain(self._store.conversation, scratch, is_shared=False)
-        chain.write(self._checkpoint, Parts(snapshot.template, snapshot=snapshot.folder))
+        parts = Parts(snapshot.template, snapshot=snapshot.folder, layered=snapshot.layered)
+        chain.write(self._checkpoint, parts)
         shutil.rmtree(scratch)
         self.size = sum(disk_use(self.folder).values())
 

@@ -114,6 +114,7 @@ def _index(folder: Path, into: Path) -> str:
         forget=[],
         learn=[],
         files=[str(path) for path in files.values()],
+        ranges={},
         number=1,
         pack=None,
         extents=str(into / "extents"),

@@ -1,5 +1,6 @@
 """The state of a sandbox that is in use, on the host's disk: as its backend wrote it."""
 
+import asyncio
 import errno
 import shutil
 from dataclasses import replace
@@ -8,8 +9,9 @@ from typing import Self
 
 from agent_sandbox._backends.base import Machine, MachineFailed, Snapshottable
 from agent_sandbox._backends.capabilities import Capability
+from agent_sandbox._backends.layers import LayeredFile
 from agent_sandbox._bridge import in_background, in_thread, run_to_completion
-from agent_sandbox._cache.cache import writing_cache
+from agent_sandbox._cache.cache import disk_use, writing_cache
 from agent_sandbox._cache.pins import Pin
 from agent_sandbox._client.deadlines import (
     ANSWER_SECONDS,
@@ -36,6 +38,10 @@ class Snapshot:
         self.folder = new_private_folder()
         self.template = replace(template, snapshot=self.folder)
         self.added_input_bytes = added_input_bytes
+        self.layered: LayeredFile | None = None
+        """A file that the folder lacks until `complete` is called."""
+        self._folders = [self.folder]
+        self._completing = asyncio.Lock()
         self._references = 1
 
     @classmethod
@@ -45,14 +51,28 @@ class Snapshot:
         snapshot = cls(template, guest.added_input_bytes)
         try:
             _check_free_space(snapshot.folder, guest.machine)
-            await _write(guest, snapshot.folder)
+            if layered := await _write(guest, snapshot.folder):
+                snapshot._folders.append(new_private_folder())
+                snapshot.layered = layered.moved_to(snapshot._folders[-1])
         except BaseException:
             snapshot.release()
             raise
         return snapshot
 
+    async def complete(self) -> None:
+        """Put every file into the folder. A checkpoint does without, and reads the layers."""
+        async with self._completing:
+            if self.layered is not None and not (self.folder / self.layered.name).exists():
+                with writing_cache():
+                    await run_to_completion(in_thread(self.layered.write_into, self.folder))
+
+    def disk_bytes(self) -> int:
+        """Blocks."""
+        return sum(size for folder in self._folders for size in disk_use(folder).values())
+
     async def restore(self, on_stream: OnStream) -> Guest:
         """Its processes are running, and may open streams as soon as it is connected."""
+        await self.complete()
         guest = await self.template.restore(on_stream)
         guest.added_input_bytes = self.added_input_bytes
         return guest
@@ -69,7 +89,8 @@ class Snapshot:
         self._references -= 1
         if not self._references:
             self._pin.release()
-            in_background(in_thread(shutil.rmtree, self.folder, True))
+            for folder in self._folders:
+                in_background(in_thread(shutil.rmtree, folder, True))
 
 
 class LatestSnapshot:
@@ -116,9 +137,10 @@ def _check_free_space(folder: Path, machine: Machine) -> None:
         )
 
 
-async def _write(guest: Guest, into: Path) -> None:
+async def _write(guest: Guest, into: Path) -> LayeredFile | None:
     machine = guest.machine
     assert isinstance(machine, Snapshottable)
+    layered = None
     failure: Exception | None = None
     try:
         async with deadline(ANSWER_SECONDS):
@@ -126,7 +148,7 @@ async def _write(guest: Guest, into: Path) -> None:
         async with deadline(SNAPSHOT_SECONDS):
             try:
                 with writing_cache():
-                    await machine.snapshot(into)
+                    layered = await machine.snapshot(into)
             except (MachineFailed, SandboxError) as error:
                 failure = error
         async with deadline(ANSWER_SECONDS):
@@ -134,7 +156,7 @@ async def _write(guest: Guest, into: Path) -> None:
     except (MachineFailed, ChannelBroken, DeadlineMissed, OSError) as error:
         raise await guest.lose(f"its snapshot failed ({_describe(failure or error)})") from None
     if failure is None:
-        return
+        return layered
     if guest.lost:
         raise await guest.lose("its snapshot failed")
     if isinstance(failure, OSError) and failure.errno in (errno.EMFILE, errno.ENFILE):

@@ -27,8 +27,10 @@ from agent_sandbox._protocol.frames import Kind
 from agent_sandbox._protocol.messages import (
     MAX_MESSAGE_BYTES_TO_GUEST,
     Attach,
+    AwaitBalloon,
     CheckIdle,
     CheckJobs,
+    CheckMemory,
     Connect,
     Done,
     Failure,
@@ -47,8 +49,10 @@ OnStream = Callable[[Stream], object] | None
 MAX_REQUESTS = 2048
 # These have no end that a snapshot or a pause could wait for.
 _LONG_LIVED = (Spawn, Attach, Connect)
+# These are sent only to an idle guest, and leave it so.
+_IDLE_CHORES = (CheckIdle, CheckMemory, AwaitBalloon)
 # The application did not ask for these, so they neither keep a sandbox alive nor use its quota.
-_HOUSEKEEPING = (RelieveMemory, CheckIdle, CheckJobs)
+_HOUSEKEEPING = (RelieveMemory, CheckJobs, *_IDLE_CHORES)
 _NEVER_REFUSED = (Kill, *_HOUSEKEEPING)
 _MAX_PROBLEM_LENGTH = 2000
 _CHECK_JOBS_SECONDS = 5.0
@@ -74,13 +78,15 @@ class Guest:
         """Its own while it is warm, and then its sandbox's."""
         self.on_change: Callable[[], object] = lambda: None
         """Called when `lost` or `is_paused` has changed."""
+        self.on_use: Callable[[], object] = lambda: None
+        """Called before it is sent a request, paused or snapshotted."""
         self.added_input_bytes = 0
         self.is_paused = False
         self._relieving_memory: asyncio.Task[Done] | None = None
         self._freezer: IdleFreezer | None = None
         self._open_requests = 0
         self._open_calls = 0
-        self._idle_check_messages = 0
+        self._discounted_messages = 0
         self._calls_ended = asyncio.Event()
         self._exclusive = asyncio.Lock()
 
@@ -130,7 +136,16 @@ class Guest:
     @property
     def message_count(self) -> int:
         """How many have passed that could have changed it."""
-        return self.channel.messages - self._idle_check_messages
+        return self.channel.messages - self._discounted_messages
+
+    @property
+    def is_between_calls(self) -> bool:
+        """Whether it is running, and has nothing under way but processes and connections."""
+        return not (self._open_calls or self._exclusive.locked() or self.is_paused)
+
+    def discount_exchange(self) -> None:
+        """Leave a request and its reply out of `message_count`, since they changed nothing."""
+        self._discounted_messages += 2
 
     def connect(self, byte_stream: ByteStream) -> None:
         self.byte_stream = byte_stream
@@ -185,6 +200,7 @@ class Guest:
     @asynccontextmanager
     async def exclusive(self) -> AsyncIterator[None]:
         """Wait until no call is under way, and make new ones wait until the block ends."""
+        self.on_use()
         while True:
             async with self._exclusive:
                 if not self._open_calls:
@@ -212,7 +228,7 @@ class Guest:
                 status = await self.ask(CheckJobs())
         except TimeoutError:
             return True
-        self._idle_check_messages += 2
+        self.discount_exchange()
         return status.has_jobs
 
     async def pause(self) -> None:
@@ -242,7 +258,7 @@ class Guest:
 
     async def _admit(self, request: Request[Reply]) -> None:
         """Return once the guest can take the request."""
-        if not isinstance(request, CheckIdle):
+        if not isinstance(request, _IDLE_CHORES):
             self._thaw()
         if self.is_paused or self._exclusive.locked():
             await self.resume()
@@ -259,6 +275,7 @@ class Guest:
         self.on_change()
 
     def _thaw(self) -> None:
+        self.on_use()
         if self._freezer is not None:
             self._freezer.thaw()
 
@@ -271,7 +288,7 @@ class Guest:
         if self.is_paused:
             return True
         status = await self.ask(CheckIdle())
-        self._idle_check_messages += 2
+        self.discount_exchange()
         return status.is_idle
 
     def _relieve_memory(self) -> None:

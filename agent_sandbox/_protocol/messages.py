@@ -198,6 +198,22 @@ class CheckJobs(Request[JobStatus]):
     """Ask whether the code has left a process or a thread at work."""
 
 
+class MemoryStatus(ToHost):
+    used_mb: Size
+    spare_mb: Size
+    """How much a balloon may take."""
+
+
+class CheckMemory(Request[MemoryStatus]):
+    """Ask how much of the guest's memory is in use."""
+
+
+class AwaitBalloon(Request[Done]):
+    """Answer once the balloon has this size, or has stopped growing."""
+
+    size_mb: int
+
+
 class RelieveMemory(Request[Done]):
     """Kill the largest of the code's processes."""
 

@@ -149,6 +149,7 @@ class Checkpoints:
         backend = parts.template.backend
         if capture.snapshot is not None and isinstance(backend, SnapshotBackend):
             parts.snapshot = capture.snapshot.folder
+            parts.layered = capture.snapshot.layered
             capture.checkpoint.memory = StoredMemory(
                 backend=backend.name,
                 conditions=conditions_of(backend),

@@ -17,10 +17,10 @@ from agent_sandbox._audit.audit_log import AuditLog
 from agent_sandbox._audit.events import policy_fields
 from agent_sandbox._backends.capabilities import Capability
 from agent_sandbox._bridge import in_background, in_thread
-from agent_sandbox._cache.cache import disk_use
 from agent_sandbox._checkpoints.snapshots import LatestSnapshot, Snapshot
 from agent_sandbox._client.activity import Activity
 from agent_sandbox._client.guest import Guest
+from agent_sandbox._client.reclaim import reclaim_when_idle
 from agent_sandbox._client.state_loss import StateLoss
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._errors import SandboxClosedError, SandboxError, file_error
@@ -241,7 +241,7 @@ class Lifecycle:
             packed = await PackedSnapshot.of(snapshot)
         except (SandboxError, OSError) as error:
             logger.debug("A suspended sandbox keeps its whole snapshot: %s", error)
-            return sum((await in_thread(disk_use, snapshot.folder)).values())
+            return await in_thread(snapshot.disk_bytes)
         finally:
             snapshot.release()
         if self._restore_from is not snapshot or self._state is not State.SUSPENDED:
@@ -352,6 +352,7 @@ class Lifecycle:
         guest.on_change = lambda: self._follow_guest(guest)
         guest.activity = self.activity
         guest.freeze_when_idle()
+        reclaim_when_idle(guest)
         exited = guest.machine.process.exited
         exited.add_done_callback(lambda _: self._emit_end(guest))
         if self._expires_at < math.inf:

@@ -43,6 +43,8 @@ async def save(session: Session, given_path: object, files_only: object) -> None
         async with session.use(), session.audit_log.operation("save", host_path=path):
             snapshot = await _capture(session, files, files_only)
             try:
+                if snapshot is not None:
+                    await snapshot.complete()
                 await run_to_completion(in_thread(_write, path, session, snapshot, files))
             finally:
                 if snapshot is not None:

@@ -52,6 +52,18 @@ class SupervisedProcess:
         """Stop or continue the kernel whose limits are enforced."""
         self._send(SetFrozen(frozen=frozen))
 
+    def private_bytes(self) -> int:
+        """The memory of the process itself that no file backs."""
+        from agent_sandbox._supervisor import procfs
+
+        return 0 if self._pid is None else procfs.unbacked_bytes(self._pid)
+
+    def count_mappings(self) -> int | None:
+        """None if this process may not look."""
+        from agent_sandbox._supervisor import procfs
+
+        return None if self._pid is None else procfs.count_mappings(self._pid)
+
     def kill(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)

@@ -57,6 +57,14 @@ def share_of_unbacked_bytes(pid: int) -> int:
     return share * 1024 if share else unbacked_bytes(pid)
 
 
+def count_mappings(pid: int) -> int | None:
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as mappings:
+            return sum(1 for _ in mappings)
+    except OSError:
+        return None
+
+
 def _kibibytes(path: str, names: tuple[bytes, ...]) -> int:
     try:
         with open(path, "rb") as lines:

@@ -4,6 +4,7 @@ A backend without snapshots has a template too, from which each guest starts afr
 """
 
 import asyncio
+import shutil
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from agent_sandbox._backends.base import (
     SupervisedLimits,
 )
 from agent_sandbox._backends.capabilities import Capability
+from agent_sandbox._bridge import in_thread
 from agent_sandbox._cache.cache import cached, check, digest, progress
 from agent_sandbox._cache.pins import BuiltEntry, Pin, was_deleted
 from agent_sandbox._cache.pruning import building
@@ -151,7 +153,9 @@ async def _boot_and_snapshot(launcher: Launcher, resources: Resources, into: Pat
             await guest.channel.quiesce()
         assert isinstance(machine, Snapshottable)
         async with deadline(SNAPSHOT_SECONDS):
-            await machine.snapshot(into)
+            if layered := await machine.snapshot(into):
+                await in_thread(layered.write_into, into)
+                await in_thread(shutil.rmtree, layered.folder)
     except START_FAILURES as error:
         raise await explain_start_failure(error, machine, "a guest did not boot") from None
     finally:

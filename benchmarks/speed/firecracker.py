@@ -15,12 +15,14 @@ from measure import Figure, Row, expect, pss_mb, timed
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
 from agent_sandbox._backends.firecracker import confinement, machine
+from agent_sandbox._checkpoints import snapshots
 from agent_sandbox._supervisor import procfs
 from agent_sandbox._templates import selection
 
 _ROUNDS = 3
 _BATCH = 7
 _CLONES = 20
+_RECLAIM_SECONDS = 10
 _FLOOR = Path(__file__).parents[2] / "scripts/firecracker-floor"
 _SMALL = {"policy": Policy(memory_mb=256), "image": Image.minimal(), "backend": "firecracker"}
 
@@ -72,6 +74,44 @@ def _idle_clones():
         return Figure.of(map(pss_mb, guests), "MB")
 
 
+def _checkpoints():
+    """The seconds that each takes in all, and those for which its snapshot stops the guest."""
+
+    async def write(guest, into):
+        began = time.perf_counter()
+        layered = await untimed(guest, into)
+        stopped.append(time.perf_counter() - began)
+        return layered
+
+    untimed = snapshots._write
+    whole = []
+    stopped = []
+    with Sandbox(**_SMALL) as sandbox, mock.patch.object(snapshots, "_write", write):
+        for number in range(_BATCH + 1):
+            sandbox.run_code(f"x = {number}")
+            began = time.perf_counter()
+            checkpoint = sandbox.checkpoint()
+            whole.append(time.perf_counter() - began)
+        sandbox.run_code("del x")
+        sandbox.restore(checkpoint)
+        expect(sandbox.run_code("x").value, str(_BATCH))
+    return whole[1:], stopped[1:]
+
+
+def _memory_before_and_after():
+    with Sandbox(**_SMALL | {"policy": Policy(memory_mb=256, timeout=600)}) as sandbox:
+        expect(sandbox.run_code("1 + 1").value, "2")
+        (supervisor,) = procfs.children(os.getpid())
+        (vmm,) = procfs.children(supervisor)
+        before = pss_mb(vmm)
+        expect(sandbox.run_code("big = b'x' * 200_000_000; len(big)").value, "200000000")
+        expect(pss_mb(vmm) > 200, True)
+        sandbox.run_code("del big")
+        time.sleep(_RECLAIM_SECONDS)
+        expect(sandbox.run_code("1 + 1").value, "2")
+        return before, pss_mb(vmm)
+
+
 def rows():
     files = Path(os.environ["AGENT_SANDBOX_FIRECRACKER"]).parent
     command = [sys.executable, _FLOOR, "run", files, f"--restores={_BATCH}"]
@@ -79,6 +119,9 @@ def rows():
     confined = []
     warm = []
     resumes = []
+    checkpoints = []
+    stops = []
+    memories = []
     floors = []
     for _ in range(_ROUNDS):
         with _without_jail():
@@ -86,18 +129,29 @@ def rows():
             resumes += _resumes()
         confined += _first_results()
         warm += _from_a_pool()
+        whole, stopped = _checkpoints()
+        checkpoints += whole
+        stops += stopped
+        memories.append(_memory_before_and_after())
         floors.append(json.loads(subprocess.check_output(command)))
     restore = Figure(1000 * statistics.median(floor["restore_s"] for floor in floors))
     boot = Figure(1000 * statistics.median(floor["cold_boot_s"] for floor in floors))
     how = "jailed" if os.geteuid() == 0 else "in namespaces"
     start = "`Sandbox()` and a first result"
-    yield Row(f"{start}, no jail", Figure.of(bare), "raw restore", restore, 1.5)
-    yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw restore", restore)
+    yield Row(f"{start}, no jail", Figure.of(bare), "raw restore", restore, 1.4)
+    yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw restore", restore, 2.5)
     yield Row(f"{start}, {how} (the default)", Figure.of(confined), "raw cold boot", boot, 0.2)
     yield Row(
         f"warm pool: acquire and a first result, {how}", Figure.of(warm), "raw restore", restore
     )
     yield Row("resume and a result", Figure.of(resumes), "raw restore", restore, 0.25)
+    full = Figure(1000 * statistics.median(floor["snapshot_s"] for floor in floors))
+    yield Row(
+        "a checkpoint after a trivial call", Figure.of(checkpoints), "raw full snapshot", full, 0.1
+    )
+    yield Row("the snapshot in it", Figure.of(stops), "raw full snapshot", full, 0.1)
+    before, after = (Figure.of(sizes, "MB") for sizes in zip(*memories, strict=True))
+    yield Row("memory (PSS) after freeing 200 MB", after, "before taking them", before, 2)
     bound = Figure(15, unit="MB")
     with _without_jail():
         yield Row(

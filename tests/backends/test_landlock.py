@@ -138,7 +138,7 @@ def test_without_namespaces_the_vmm_reaches_no_other_file_or_socket(
 
     # For the guest's port 5001 it connects to this name, which leads out of its folder.
     other = listen(tmp_path, "other")
-    (machine.folder / "vsock_5001").symlink_to(tmp_path / "other")
+    (machine._root / "vsock_5001").symlink_to(tmp_path / "other")
     dial = """
 import ctypes, socket, struct
 with socket.socket(40) as vsock:

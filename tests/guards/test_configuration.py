@@ -9,7 +9,7 @@ import pytest
 from agent_sandbox._backends.base import Resources
 from agent_sandbox._backends.container import backend as container
 from agent_sandbox._backends.firecracker.binary import Binaries
-from agent_sandbox._backends.firecracker.confinement import Jail, Namespaces
+from agent_sandbox._backends.firecracker.confinement import Jail, Landlock, Namespaces
 from agent_sandbox._backends.firecracker.machine import FirecrackerMachine
 from agent_sandbox._backends.gvisor import backend as gvisor
 from agent_sandbox._bridge import run
@@ -77,9 +77,14 @@ def test_a_microvm_is_given_its_size_one_writable_drive_and_no_network_card():
         *drives,
         "/drives/disk",
         "/vsock",
+        "/balloon",
         "/actions",
     ]
-    assert calls["/machine-config"] == {"vcpu_count": 2, "mem_size_mib": 300}
+    assert calls["/machine-config"] == {
+        "vcpu_count": 2,
+        "mem_size_mib": 300,
+        "track_dirty_pages": True,
+    }
     assert [calls[drive]["is_read_only"] for drive in drives] == [True] * 5
 
 
@@ -90,6 +95,12 @@ def test_a_vmm_is_given_an_empty_network_with_root_and_without(tmp_path):
     assert Jail(binaries, tmp_path / "jailed").needs_empty_network
     (tmp_path / "own").mkdir()
     assert "--net" in Namespaces(binaries, tmp_path / "own").command()
+
+
+def test_a_vmms_folder_is_not_the_one_that_holds_its_disk_and_layers(tmp_path):
+    for kind in (Jail, Namespaces, Landlock):
+        folder = tmp_path / kind.__name__
+        assert folder in kind(Binaries(tmp_path, tmp_path, ""), folder).root.parents
 
 
 def test_a_container_is_given_its_limits_no_network_and_no_privileges(monkeypatch):

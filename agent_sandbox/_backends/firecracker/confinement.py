@@ -20,14 +20,19 @@ _ARGUMENTS = ("--api-sock", API_SOCKET, "--level", "Warn")
 
 
 class Confinement(ABC):
-    """Gives one VMM a root folder. Every path that the VMM is given is relative to it."""
+    """Gives one VMM a root folder. Every path that the VMM is given is relative to it.
+
+    The rest of the machine's folder is out of its reach.
+    """
 
     needs_empty_network = False
+    root_path = "root"
 
     def __init__(self, binaries: Binaries, folder: Path) -> None:
         self._binaries = binaries
         self._folder = folder
-        self.root = folder
+        self.root = folder / self.root_path
+        self.root.mkdir(parents=True)
 
     @abstractmethod
     def command(self) -> list[str | Path]:
@@ -41,12 +46,11 @@ class Jail(Confinement):
     """Upstream's jailer: a chroot, a mount namespace and a user id that nothing else has."""
 
     needs_empty_network = True
+    root_path = "firecracker/vm/root"
 
     def __init__(self, binaries: Binaries, folder: Path) -> None:
         super().__init__(binaries, folder)
         self._uid = host.unused_uid()
-        self.root = folder / "firecracker/vm/root"
-        self.root.mkdir(parents=True)
 
     def command(self) -> list[str | Path]:
         argv: list[str | Path] = [str(self._binaries.jailer), "--id", "vm"]

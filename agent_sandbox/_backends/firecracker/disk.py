@@ -4,12 +4,10 @@ A snapshot holds only the parts that have been written, and a map of where they 
 that handles snapshots takes time for the disk's size. All of this blocks.
 """
 
-import errno
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
+from agent_sandbox._backends import sparse
 from agent_sandbox._backends.firecracker import drives
 from agent_sandbox._policy import MIB
 from agent_sandbox._provision.tools import run_tool
@@ -39,10 +37,10 @@ def create(disk: Path, disk_mb: int) -> None:
 def save(disk: Path, disk_mb: int, snapshot: Path) -> None:
     """The guest must be paused."""
     with disk.open("rb") as source, (snapshot / _DATA).open("xb") as target:
-        parts = list(_written_parts(source.fileno(), disk_mb * MIB))
+        parts = list(sparse.written_parts(source.fileno(), disk_mb * MIB))
         position = 0
         for start, size in parts:
-            _copy(source.fileno(), start, target.fileno(), position, size)
+            sparse.copy(source.fileno(), start, target.fileno(), position, size)
             position += size
     (snapshot / _MAP).write_text(json.dumps(parts))
 
@@ -52,32 +50,5 @@ def restore(snapshot: Path, disk: Path, disk_mb: int) -> None:
         target.truncate(disk_mb * MIB)
         position = 0
         for start, size in json.loads((snapshot / _MAP).read_text()):
-            _copy(source.fileno(), position, target.fileno(), start, size)
+            sparse.copy(source.fileno(), position, target.fileno(), start, size)
             position += size
-
-
-def _written_parts(fd: int, limit: int) -> Iterator[tuple[int, int]]:
-    """The start and size of each. A VMM that was broken into may have made the file longer."""
-    end = 0
-    while True:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            return
-        if start >= limit:
-            return
-        end = min(os.lseek(fd, start, os.SEEK_HOLE), limit)
-        yield start, end - start
-
-
-def _copy(source: int, start: int, target: int, position: int, size: int) -> None:
-    """The kernel copies, and shares the blocks where the file system can."""
-    while size:
-        done = os.copy_file_range(source, target, size, start, position)
-        if not done:
-            raise OSError(errno.EIO, "the guest's disk is cut short")
-        start += done
-        position += done
-        size -= done

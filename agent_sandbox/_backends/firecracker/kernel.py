@@ -28,7 +28,7 @@ UPSTREAM = {
     }.items()
 }
 _VARIABLE = "AGENT_SANDBOX_KERNEL"
-_DRIVERS = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "overlay")
+_DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_balloon", "vmw_vsock_virtio_transport", "overlay")
 _SUFFIX_BY_MAGIC = {b"\x28\xb5": ".zst", b"\xfd\x37": ".xz", b"\x1f\x8b": ".gz"}
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from agent_sandbox._backends import host
 from agent_sandbox._backends.base import (
+    HasBalloon,
     Launcher,
     Machine,
     MachineFailed,
@@ -22,13 +23,15 @@ from agent_sandbox._backends.base import (
     SupervisedLimits,
     SwapsVolumes,
 )
-from agent_sandbox._backends.firecracker import disk, drives
+from agent_sandbox._backends.firecracker import disk, drives, memory
 from agent_sandbox._backends.firecracker.api import Api
 from agent_sandbox._backends.firecracker.binary import find_binaries
 from agent_sandbox._backends.firecracker.confinement import API_SOCKET, LISTENER, best_confinement
 from agent_sandbox._backends.firecracker.kernel import find_kernel
+from agent_sandbox._backends.layers import LayeredFile
 from agent_sandbox._bridge import in_thread, run_to_completion
 from agent_sandbox._images.runtime import INIT
+from agent_sandbox._policy import MIB
 from agent_sandbox._protocol.byte_stream import ByteStream, SocketStream
 from agent_sandbox._protocol.messages import Volume
 from agent_sandbox._provision.tools import ToolFailed
@@ -37,13 +40,17 @@ from agent_sandbox._supervisor.messages import EnforceDiskLimit
 
 _VSOCK = "vsock"
 _DISK = "disk"
-_SNAPSHOT_FILES = ("state", "memory")
+_SNAPSHOT_FILES = ("state", memory.NAME)
+# Each gap that the balloon makes is a mapping, and a process dies if it has 65,530 of them.
+_MAX_MAPPINGS = 10_000
 # Each slot's name: that of its drive, and of its file in the jail and in a snapshot.
 _VOLUMES = ("inputs", "inputs_1", "inputs_2", "inputs_3")
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd "
     # Huge pages would have a clone copy 2 MiB of the shared snapshot for each byte that it writes.
-    f"transparent_hugepage=never init={INIT} -- vsock"
+    "transparent_hugepage=never "
+    # Otherwise the balloon would write to each page that it takes, and so to the next snapshot.
+    f"init_on_alloc=0 init={INIT} -- vsock"
 )
 
 
@@ -72,7 +79,9 @@ class FirecrackerLauncher(Launcher):
         return FirecrackerMachine(self, resources)
 
 
-class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, SwapsVolumes):
+class FirecrackerMachine(
+    Machine, Snapshottable, Pausable, HasBalloon, SupervisedLimits, SwapsVolumes
+):
     process: SupervisedProcess
     volume_slots = len(_VOLUMES)
     packs_volumes = True
@@ -98,6 +107,8 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
         self._listener.setblocking(False)
         self._jail.grant_write_access(self._root / LISTENER)
         self._link_files(snapshot)
+        version = self._launcher.binaries.version
+        self._memory = memory.Memory(self.folder, self.resources.memory_mb * MIB, snapshot, version)
         await run_to_completion(in_thread(self._make_disk, snapshot))
 
         self.process = supervisor().spawn(
@@ -141,12 +152,13 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
                 (self._root / name).unlink(missing_ok=True)
                 await in_thread(self._volumes[name].unlink)
 
-    async def snapshot(self, into: Path) -> None:
+    async def snapshot(self, into: Path) -> LayeredFile:
+        kind = await in_thread(self._memory.begin_snapshot)
         await self._api.call("PATCH", "/vm", state="Paused")
         # These names differ from the files that it was restored from, which other guests map.
         paths = {"snapshot_path": "next-state", "mem_file_path": "next-memory"}
-        await self._api.call("PUT", "/snapshot/create", **paths)
-        await in_thread(self._take_snapshot_files, into)
+        await self._api.call("PUT", "/snapshot/create", snapshot_type=kind, **paths)
+        return await in_thread(self._take_snapshot_files, into)
 
     async def continue_after_snapshot(self) -> ByteStream:
         for name in _SNAPSHOT_FILES:
@@ -165,6 +177,16 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
 
     async def resume(self) -> None:
         await self.process.send_signal(signal.SIGCONT)
+
+    def private_mb(self) -> int:
+        return self.process.private_bytes() // MIB
+
+    def can_inflate(self) -> bool:
+        mappings = self.process.count_mappings()
+        return mappings is not None and mappings < _MAX_MAPPINGS
+
+    async def set_balloon(self, size_mb: int) -> None:
+        await self._api.call("PATCH", "/balloon", amount_mib=size_mb)
 
     def _link_files(self, snapshot: Path | None) -> None:
         """Give the VMM its drives, and either a snapshot or a kernel."""
@@ -198,7 +220,7 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
         self._connection.close()
         return SocketStream(self._connection.enter_context(guest))
 
-    def _take_snapshot_files(self, into: Path) -> None:
+    def _take_snapshot_files(self, into: Path) -> LayeredFile:
         """Every clone maps these. They are checked once they are out of the VMM's reach."""
         for name in _SNAPSHOT_FILES:
             taken = into / name
@@ -211,7 +233,9 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
         for name, volume in self._volumes.items():
             if volume.exists():
                 os.link(volume, into / name)
+        layered = self._memory.end_snapshot(into / memory.NAME, into)
         disk.save(self._disk, self.resources.disk_mb, into)
+        return layered
 
     async def _wait_for_api(self, path: str) -> None:
         """On a slow host, polling takes the CPU that the VMM needs, so it starts late and slows."""
@@ -229,15 +253,25 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
         self._launcher.last_start_seconds = time.monotonic() - started if polled else 0
 
     async def _restore(self) -> None:
-        memory = {"backend_type": "File", "backend_path": "memory"}
         await self._api.call(
-            "PUT", "/snapshot/load", snapshot_path="state", mem_backend=memory, resume_vm=True
+            "PUT",
+            "/snapshot/load",
+            snapshot_path="state",
+            mem_backend={"backend_type": "File", "backend_path": memory.NAME},
+            enable_diff_snapshots=True,
+            resume_vm=True,
         )
 
     async def _boot(self) -> None:
         call = self._api.call
         size = self.resources
-        await call("PUT", "/machine-config", vcpu_count=size.cpus, mem_size_mib=size.memory_mb)
+        await call(
+            "PUT",
+            "/machine-config",
+            vcpu_count=size.cpus,
+            mem_size_mib=size.memory_mb,
+            track_dirty_pages=True,
+        )
         arguments = f"{BOOT_ARGUMENTS} root" if size.has_root else BOOT_ARGUMENTS
         boot_source = {"kernel_image_path": "vmlinux", "boot_args": arguments}
         if "initrd" in self._launcher.kernel.files:
@@ -249,4 +283,5 @@ class FirecrackerMachine(Machine, Snapshottable, Pausable, SupervisedLimits, Swa
         writable = {"is_root_device": False, "is_read_only": False}
         await call("PUT", f"/drives/{_DISK}", drive_id=_DISK, path_on_host=_DISK, **writable)
         await call("PUT", "/vsock", guest_cid=3, uds_path=_VSOCK)
+        await call("PUT", "/balloon", amount_mib=0, deflate_on_oom=True)
         await call("PUT", "/actions", action_type="InstanceStart")

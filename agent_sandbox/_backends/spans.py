@@ -1,0 +1,60 @@
+"""Where the pages of a file are. A list of spans is in order, and none overlaps another."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple
+
+PAGE = 4096
+
+_START = attrgetter("start")
+
+
+class Span(NamedTuple):
+    """`pages` pages from the file's page `start` on, which `source` has from its `first` on."""
+
+    start: int
+    pages: int
+    source: int
+    first: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.pages
+
+
+def overlay(lower: list[Span], upper: Iterable[Span]) -> list[Span]:
+    """The upper spans, and what they leave of the lower ones."""
+    result = []
+    position = 0
+    for span in upper:
+        result += _between(lower, position, span.start)
+        result.append(span)
+        position = span.end
+    if lower:
+        result += _between(lower, position, lower[-1].end)
+    return result
+
+
+def within(spans: list[Span], areas: Iterable[Span]) -> list[Span]:
+    """The parts of the spans that those areas cover."""
+    return [part for area in areas for part in _between(spans, area.start, area.end)]
+
+
+def _between(spans: list[Span], start: int, end: int) -> list[Span]:
+    if start >= end:
+        return []
+    low = bisect_right(spans, start, key=_START)
+    if low and spans[low - 1].end > start:
+        low -= 1
+    found = spans[low : bisect_left(spans, end, key=_START)]
+    if found:
+        found[0] = _trimmed(found[0], start, end)
+        found[-1] = _trimmed(found[-1], start, end)
+    return found
+
+
+def _trimmed(span: Span, start: int, end: int) -> Span:
+    start = max(start, span.start)
+    end = min(end, span.end)
+    return Span(start, end - start, span.source, span.first + start - span.start)
