@@ -1,5 +1,7 @@
 """Many agents use many sandboxes while guests are killed at random. Exits 1 on any fault.
 
+Each call uses memory and the disk. Some also use host tools, checkpoints or a store.
+
 python benchmarks/soak.py
 python benchmarks/soak.py --backend firecracker --sandboxes 200
 """
@@ -19,13 +21,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from leaks import Leaks, adopting_orphans, descriptors, supervisors
 
-from agent_sandbox import Allow, Image, Policy, Pool, Result, Sandbox, SandboxError, scope
+from agent_sandbox import Allow, Image, Policy, Pool, Result, Sandbox, SandboxError, Store, scope
 from agent_sandbox._agents.calls import Call
 from agent_sandbox._agents.runs import APPLICATION
 from agent_sandbox._agents.tool import CodeTool
@@ -36,7 +39,18 @@ WARM_UP_ROUNDS = 3
 # Some growth after the warm-up is normal: the allocator keeps freed memory, and caches fill.
 MAX_GROWTH_MIB = 16
 MAX_GROWTH_OF_OBJECTS = 0.01
-STEP = "history = globals().get('history', '') + {token!r}; print({token!r}); history"
+STEP = """
+token = globals().get('echo', str)({token!r})
+history = globals().get('history', '') + token
+with open('history', 'a+') as file:
+    file.write(token)
+    file.seek(0)
+    on_disk = file.read()
+print(token)
+history if on_disk == history else f'{{history}} in memory but {{on_disk}} on the disk'"""
+# Its sandbox has less memory than this, so the file can only be on the disk.
+FILL_DISK = "head -c 300M /dev/zero >big && wc -c <big; rm big"
+FILLED = "314572800"
 
 
 class Footprint(NamedTuple):
@@ -84,7 +98,11 @@ class Tally:
 class TokenHistory:
     """What one sandbox must hold: every token that it was given since its last announced loss."""
 
-    def __init__(self, tally: Tally, possible: frozenset[str] = frozenset({""})) -> None:
+    def __init__(
+        self, tally: Tally, possible: frozenset[str] = frozenset({""}), *, is_stored: bool = False
+    ) -> None:
+        """With a store, a loss takes it back to an earlier call, and not always to the start."""
+        self.is_stored = is_stored
         self.tally = tally
         self.possible = possible
         self.must_announce_loss = False
@@ -97,18 +115,30 @@ class TokenHistory:
             self.tally.require(held in expected, f"held {held!r}, and not one of {expected}")
             self.possible = frozenset({held})
         if result.state_lost:  # The loss may have come just after the answer.
-            self.possible |= {""}
+            self.possible |= self._after_a_loss()
 
     def echo(self, sandbox: Sandbox, token: str) -> None:
         self._check(sandbox.exec(["echo", token]), token)
+
+    def fill_disk(self, sandbox: Sandbox) -> None:
+        self._check(sandbox.exec(FILL_DISK), FILLED)
+        self.tally.count("large files")
+
+    def _after_a_loss(self) -> frozenset[str]:
+        if not self.is_stored:
+            return frozenset({""})
+        ends = ((held, end) for held in self.possible for end in range(len(held)))
+        return frozenset({"", *(held[: end + 1] for held, end in ends if held[end] == ";")})
 
     def _check(self, result: Result, token: str) -> Result:
         tally = self.tally
         expected = f"{token}\n"
         tally.count("calls")
+        for _ in result.tool_calls:
+            tally.count("calls of a host tool")
         if result.state_lost:
             tally.count("losses announced")
-            self.possible = self.possible | {""} if result.ok else frozenset({""})
+            self.possible = self._after_a_loss() | (self.possible if result.ok else frozenset())
         tally.require(result.state_lost or not self.must_announce_loss, "a loss went unannounced")
         # In the moment before its guest ends, a call may fail as any code can.
         self.must_announce_loss = not (result.ok or result.state_lost)
@@ -117,14 +147,23 @@ class TokenHistory:
         return result
 
 
+def echo(text: str) -> str:
+    return text
+
+
 class Soak:
-    def __init__(self, options: argparse.Namespace, pool: Pool, scratch: Path) -> None:
+    def __init__(
+        self, options: argparse.Namespace, pool: Pool, scratch: Path, store: Store
+    ) -> None:
         self.options = options
         self.pool = pool
         self.scratch = scratch
         self.tally = Tally()
         self.sandbox_options = sandbox_options_for(options)
-        self.tool = CodeTool(**self.sandbox_options, pool=pool, max_tokens=200, model=len)
+        self.store = store
+        new_tool = partial(CodeTool, **self.sandbox_options, pool=pool, max_tokens=200, model=len)
+        self.tool = new_tool()
+        self.stored_tool = new_tool(store=store, tools=[echo])
 
     def agent(self, number: int) -> None:
         """One sandbox's life. The seed fixes what it does, though not whom its kills hit."""
@@ -141,8 +180,13 @@ class Soak:
 
         self.tally.count("sandboxes")
         way = number % 4
+        if number % 16 == 0:
+            self.converse(self.stored_tool, f"user-{number}", paced())
+            self.store.delete(f"user-{number}")
+            self.tally.count("stored conversations")
+            return
         if way == 0:
-            self.converse(f"user-{number}" if rng.random() < 0.5 else None, paced())
+            self.converse(self.tool, f"user-{number}" if rng.random() < 0.5 else None, paced())
             return
         sandbox = None
         for _ in range(5):
@@ -150,7 +194,7 @@ class Soak:
                 sandbox = (
                     self.pool.acquire(**self.sandbox_options)
                     if way == 1
-                    else Sandbox(**self.sandbox_options)
+                    else Sandbox(**self.sandbox_options, tools=[echo] if way == 2 else [])
                 )
                 break
         assert sandbox is not None, "five starts in a row failed"
@@ -159,13 +203,13 @@ class Soak:
         finally:
             sandbox.close()
 
-    def converse(self, key: str | None, tokens: Iterator[str]) -> None:
+    def converse(self, tool: CodeTool, key: str | None, tokens: Iterator[str]) -> None:
         def run_code(code: str) -> Result:
-            call = self.tool.parse({"code": code}, APPLICATION)
+            call = tool.parse({"code": code}, APPLICATION)
             assert isinstance(call, Call)
             return call.finish(Allow()).result
 
-        history = TokenHistory(self.tally)
+        history = TokenHistory(self.tally, is_stored=tool is self.stored_tool)
         with scope(key) as conversation:
             for token in tokens:
                 with self.tally.allowing_errors():
@@ -187,6 +231,10 @@ class Soak:
                 elif roll < 0.006:
                     sandbox.pause()
                     self.tally.count("pauses")
+                elif roll < 0.009:
+                    self.go_back(sandbox, history, token)
+                elif roll < 0.01:
+                    history.fill_disk(sandbox)
                 elif roll < 0.05:
                     self.transfer(sandbox, history, token, rng.randbytes(rng.randrange(1 << 19)))
 
@@ -197,6 +245,17 @@ class Soak:
             TokenHistory(self.tally, history.possible).step(copy.run_code, f"fork-of-{token}")
         finally:
             copy.close()
+
+    def go_back(self, sandbox: Sandbox, history: TokenHistory, token: str) -> None:
+        checkpoint = sandbox.checkpoint()
+        earlier = history.possible
+        history.step(sandbox.run_code, f"undone-{token}")
+        # A restore that fails may leave either state.
+        history.possible |= earlier
+        sandbox.restore(checkpoint)
+        history.possible = earlier
+        history.must_announce_loss = False
+        self.tally.count("restores")
 
     def transfer(self, sandbox: Sandbox, history: TokenHistory, token: str, data: bytes) -> None:
         sandbox.files.write(token, data)
@@ -239,8 +298,8 @@ def soak(options: argparse.Namespace, scratch: Path) -> tuple[Tally, list[Footpr
         private_folder = first._session.running_guest.machine.folder.parent
     leaks = Leaks(private_folder, scratch)
     footprints = []
-    with Pool(warm=2, max_live=options.agents) as pool:
-        run = Soak(options, pool, scratch)
+    with Pool(warm=2, max_live=options.agents) as pool, tempfile.TemporaryDirectory() as stored:
+        run = Soak(options, pool, scratch, Store(stored))
         for round_number in range(ROUNDS):
             first = options.sandboxes * round_number // ROUNDS
             last = options.sandboxes * (round_number + 1) // ROUNDS
@@ -248,6 +307,7 @@ def soak(options: argparse.Namespace, scratch: Path) -> tuple[Tally, list[Footpr
                 list(agents.map(run.agent, range(first, last)))
             footprints.append(run.at_rest())
             print(f"{last} sandboxes: {footprints[-1]}", file=sys.stderr)
+        run.tally.require(not run.store.conversations(), "a deleted conversation is still stored")
     return run.tally, footprints, leaks.found()
 
 

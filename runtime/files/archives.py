@@ -1,13 +1,14 @@
 """The writable folders as a tar stream, for the portable part of a save or a checkpoint."""
 
 import errno
+import io
 import os
 import zlib
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
-from agent_sandbox._protocol.messages import Done, PackFiles, UnpackFiles
+from agent_sandbox._protocol.messages import Done, FileSize, PackFiles, UnpackFiles
 from agent_sandbox._protocol.stream import Stream
 
 from ..layout import WRITABLE
@@ -20,10 +21,19 @@ _PAGE = 4096
 # Less than a block of the archive, so that no step goes past a page's start.
 _PADDING = " " * 500
 _MIN_ALIGNED_BYTES = 4 * _PAGE
+# This much is packed sooner than a child is forked, whose pages would swell a checkpoint too.
+_MAX_BYTES_WITHOUT_A_CHILD = 64 * 1024
 
 
 async def pack(stream: Stream, request: PackFiles) -> None:
-    await children.send_from(partial(_pack, request.max_bytes), stream)
+    few_files = io.BytesIO()
+    try:
+        _pack(min(request.max_bytes, _MAX_BYTES_WITHOUT_A_CHILD), few_files)
+    except OSError:
+        await children.send_from(partial(_pack, request.max_bytes), stream)
+    else:
+        stream.write_message(FileSize(size=0))
+        await stream.send(few_files.getvalue())
     stream.write_reply(request, Done())
 
 
