@@ -7,6 +7,7 @@ from glob import glob
 from agent_sandbox._protocol.messages import MIB, AwaitBalloon, CheckMemory, Done, MemoryStatus
 from agent_sandbox._protocol.stream import Stream
 
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 _POLL_SECONDS = 0.1
 _MAX_POLLS_WITHOUT_GROWTH = 20
 # Near its reserve the kernel would drop its cache of files, which the next call needs.
@@ -17,7 +18,7 @@ _MAX_FREE_BLOCKS = 10_000
 
 async def check(stream: Stream, request: CheckMemory) -> None:
     kibibytes = _counters("/proc/meminfo")
-    free = kibibytes["MemFree:"]
+    free = kibibytes["MemFree:"] + _pages_held_by_processors() * _PAGE // 1024
     spare = 0
     if glob("/sys/bus/virtio/drivers/virtio_balloon/virtio*") and _free_blocks() < _MAX_FREE_BLOCKS:
         with open("/proc/sys/vm/min_free_kbytes") as reserve:
@@ -40,7 +41,13 @@ async def wait(stream: Stream, request: AwaitBalloon) -> None:
 def _balloon_mb() -> int:
     events = _counters("/proc/vmstat")
     pages = events.get("balloon_inflate", 0) - events.get("balloon_deflate", 0)
-    return pages * os.sysconf("SC_PAGE_SIZE") // MIB
+    return pages * _PAGE // MIB
+
+
+def _pages_held_by_processors() -> int:
+    """Each keeps a list of pages that were just freed, which `MemFree` leaves out."""
+    with open("/proc/zoneinfo") as lines:
+        return sum(int(line.split()[1]) for line in lines if line.lstrip().startswith("count:"))
 
 
 def _free_blocks() -> int:

@@ -14,7 +14,7 @@ import gateway
 from measure import Figure, Row, expect, pss_mb, timed
 
 from agent_sandbox import Image, Policy, Pool, Sandbox
-from agent_sandbox._backends.firecracker import confinement, machine
+from agent_sandbox._backends.firecracker import confinement, machine, memory
 from agent_sandbox._checkpoints import snapshots
 from agent_sandbox._supervisor import procfs
 from agent_sandbox._templates import selection
@@ -74,7 +74,7 @@ def _idle_clones():
         return Figure.of(map(pss_mb, guests), "MB")
 
 
-def _checkpoints():
+def _checkpoints(count):
     """The seconds that each takes in all, and those for which its snapshot stops the guest."""
 
     async def write(guest, into):
@@ -87,14 +87,14 @@ def _checkpoints():
     whole = []
     stopped = []
     with Sandbox(**_SMALL) as sandbox, mock.patch.object(snapshots, "_write", write):
-        for number in range(_BATCH + 1):
+        for number in range(count + 1):
             sandbox.run_code(f"x = {number}")
             began = time.perf_counter()
             checkpoint = sandbox.checkpoint()
             whole.append(time.perf_counter() - began)
         sandbox.run_code("del x")
         sandbox.restore(checkpoint)
-        expect(sandbox.run_code("x").value, str(_BATCH))
+        expect(sandbox.run_code("x").value, str(count))
     return whole[1:], stopped[1:]
 
 
@@ -129,11 +129,13 @@ def rows():
             resumes += _resumes()
         confined += _first_results()
         warm += _from_a_pool()
-        whole, stopped = _checkpoints()
+        whole, stopped = _checkpoints(_BATCH)
         checkpoints += whole
         stops += stopped
         memories.append(_memory_before_and_after())
         floors.append(json.loads(subprocess.check_output(command)))
+    with mock.patch.object(memory.Memory, "_can_read_diffs", lambda _: False):
+        without_diffs, _ = _checkpoints(2)
     restore = Figure(1000 * statistics.median(floor["restore_s"] for floor in floors))
     boot = Figure(1000 * statistics.median(floor["cold_boot_s"] for floor in floors))
     how = "jailed" if os.geteuid() == 0 else "in namespaces"
@@ -146,9 +148,9 @@ def rows():
     )
     yield Row("resume and a result", Figure.of(resumes), "raw restore", restore, 0.25)
     full = Figure(1000 * statistics.median(floor["snapshot_s"] for floor in floors))
-    yield Row(
-        "a checkpoint after a trivial call", Figure.of(checkpoints), "raw full snapshot", full, 0.1
-    )
+    what = "a checkpoint after a trivial call"
+    yield Row(what, Figure.of(checkpoints), "raw full snapshot", full, 0.1)
+    yield Row(what, Figure.of(checkpoints), "with a full snapshot", Figure.of(without_diffs))
     yield Row("the snapshot in it", Figure.of(stops), "raw full snapshot", full, 0.1)
     before, after = (Figure.of(sizes, "MB") for sizes in zip(*memories, strict=True))
     yield Row("memory (PSS) after freeing 200 MB", after, "before taking them", before, 2)
