@@ -6,7 +6,7 @@ import pytest
 from agents import Runner, SQLiteSession
 
 from agent_sandbox import scope
-from agent_sandbox.integrations._openai_agents import _compat
+from agent_sandbox.integrations._openai_agents import _client_compat, _compat
 from agent_sandbox.integrations.openai_agents import SandboxClient, sandbox_tool
 
 
@@ -24,7 +24,7 @@ from agent_sandbox.integrations.openai_agents import SandboxClient, sandbox_tool
     ],
 )
 def test_the_installed_release_has_every_name(name, probe_again):
-    probe = getattr(_compat, name)
+    probe = (vars(_compat) | vars(_client_compat))[name]
     warnings = probe_again(probe)
     assert probe.passes() and not warnings()
 
@@ -73,7 +73,7 @@ async def test_where_the_session_is_not_found_the_next_turn_is_told(
 
 def test_a_client_warns_of_a_hook_that_is_gone(options, probe_again, monkeypatch):
     monkeypatch.delattr("agents.sandbox.session.BaseSandboxSession._shutdown_backend")
-    warnings = probe_again(_compat.client_probe)
+    warnings = probe_again(_client_compat.client_probe)
     SandboxClient(**options)
     SandboxClient(**options)
     (warning,) = warnings()

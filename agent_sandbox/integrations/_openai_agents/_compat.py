@@ -1,4 +1,4 @@
-"""Every private name of the OpenAI Agents SDK that the integration depends on.
+"""The private names of the OpenAI Agents SDK that the tools depend on.
 
 The SDK has no public id for a run, and with tracing off it has no callback for a run's end. It
 tells a tool neither the run's session nor the call's place in the model's message. Those two are
@@ -14,11 +14,9 @@ import copy
 import gc
 import inspect
 import sys
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -36,14 +34,6 @@ from agents import (
     run_context,
 )
 from agents.mcp import MCPServer, MCPUtil
-from agents.sandbox import Manifest
-from agents.sandbox.session import (
-    BaseSandboxClient,
-    BaseSandboxSession,
-    SandboxSession,
-    SandboxSessionState,
-)
-from agents.sandbox.types import ExecResult, User
 from agents.tool_context import ToolContext
 from agents.tracing import AgentSpanData, spans
 
@@ -70,10 +60,6 @@ _CALL_VARIABLES = {"self", "task_state", "func_tool", "tool_call", "tool_context
 def _has_span_links() -> bool:
     kinds = (spans.NoOpSpan, spans.SpanImpl)
     return all(hasattr(kind, "_prev_span_token") for kind in kinds)
-
-
-def _has_method(kind: type, name: str) -> Callable[[], bool]:
-    return lambda: hasattr(kind, name)
 
 
 def _code_with(variables: set[str], functions: Mapping[str, object]) -> frozenset[CodeType]:
@@ -103,7 +89,7 @@ def _calls_have_order() -> bool:
     return "order" in state.__annotations__
 
 
-def _has_names(module: str, *names: str) -> Callable[[], bool]:
+def has_names(module: str, *names: str) -> Callable[[], bool]:
     return lambda: all(hasattr(import_module(module), name) for name in names)
 
 
@@ -161,7 +147,7 @@ pause_probe = Probe(
     "openai-agents",
     "code cannot pause for approval, and its calls of tools that need one are denied",
     {
-        "agent_tool_state": _has_names(
+        "agent_tool_state": has_names(
             "agents.agent_tool_state",
             "consume_agent_tool_run_result",
             "get_agent_tool_state_scope",
@@ -180,50 +166,13 @@ tools_probe = Probe(
     "openai-agents",
     "its own tools cannot be passed as `tools`",
     {
-        "agents.tool": _has_names(
+        "agents.tool": has_names(
             "agents.tool", "invoke_function_tool", "set_function_tool_failure_error_function"
         ),
-        "evaluate_function_tool_approval": _has_names(
+        "evaluate_function_tool_approval": has_names(
             "agents.util._approvals", "evaluate_function_tool_approval"
         ),
         "FunctionTool._mcp_tool_binding": _has_tool_fields("_mcp_tool_binding", "_agent_instance"),
-    },
-)
-command_probe = Probe(
-    "openai-agents",
-    "a gate's Ask about a SandboxAgent's command is a denial",
-    {
-        "shell_tool": _has_names(
-            "agents.sandbox.capabilities.tools.shell_tool",
-            "_resolve_shell",
-            "_resolve_workdir_command",
-        ),
-        "_prepare_exec_command": _has_method(BaseSandboxSession, "_prepare_exec_command"),
-    },
-)
-_CLIENT_METHODS = (
-    "_validate_manifest_for_create",
-    "_wrap_session",
-    "_deserialize_session_state_payload",
-)
-_SESSION_METHODS = (
-    "_ensure_backend_started",
-    "_shutdown_backend",
-    "_after_start_failed",
-    "_exec_internal",
-    "_validate_path_access",
-    "_persist_workspace_skip_relpaths",
-    "_set_start_state_preserved",
-    "_can_reuse_restorable_snapshot_workspace",
-    "_after_start",
-)
-client_probe = Probe(
-    "openai-agents",
-    "SandboxClient's sessions may fail, or stay open until they expire",
-    {
-        **{name: _has_method(BaseSandboxClient, name) for name in _CLIENT_METHODS},
-        **{name: _has_method(BaseSandboxSession, name) for name in _SESSION_METHODS},
-        "SandboxSession._inner": lambda: "_inner" in SandboxSession.__annotations__,
     },
 )
 
@@ -475,89 +424,3 @@ def mcp_source(tool: FunctionTool) -> tuple[MCPServer, Any] | None:
     if isinstance(function, partial) and len(function.args) == 2:
         return function.args[0], function.args[1]
     return None
-
-
-def command_of(tool: Any, arguments: Any) -> list[str]:
-    """What an ExecCommandTool will have its session run."""
-    module = import_module("agents.sandbox.capabilities.tools.shell_tool")
-    line = module._resolve_workdir_command(
-        session=tool.session,
-        workspace_scope=tool.workspace_scope,
-        command=arguments.cmd,
-        workdir=arguments.workdir,
-    )
-    shell = module._resolve_shell(arguments.shell, arguments.login)
-    return list(tool.session._prepare_exec_command(line, shell=shell, user=tool.user))
-
-
-def unwrapped(session: object) -> object:
-    return getattr(session, "_inner", session)
-
-
-class SessionBase(BaseSandboxSession):
-    """The SDK's session, with names of our own for its private hooks and helpers."""
-
-    @abstractmethod
-    async def _start_sandbox(self) -> bool:
-        """Returns whether the sandbox has the files that this session left."""
-
-    @abstractmethod
-    async def _workspace_is_ready(self) -> None: ...
-
-    @abstractmethod
-    async def _close_sandbox(self) -> None: ...
-
-    @abstractmethod
-    async def _run_command(self, command: list[str], timeout: float | None) -> ExecResult: ...
-
-    async def _checked_path(self, path: Path, *, for_write: bool = False) -> str:
-        return str(await self._validate_path_access(path, for_write=for_write))
-
-    def _argv(
-        self, command: Sequence[str | Path], shell: bool | list[str], user: str | User | None
-    ) -> list[str]:
-        return self._prepare_exec_command(*command, shell=shell, user=user)
-
-    def _paths_not_to_persist(self) -> set[Path]:
-        return self._persist_workspace_skip_relpaths()
-
-    async def _ensure_backend_started(self) -> None:
-        self._has_its_files = await self._start_sandbox()
-        if self._has_its_files:
-            self._set_start_state_preserved(True)
-
-    async def _can_reuse_restorable_snapshot_workspace(self) -> bool:
-        # Another branch of the session may have written the SDK's snapshot since.
-        return self._has_its_files
-
-    async def _after_start(self) -> None:
-        await self._workspace_is_ready()
-
-    async def _shutdown_backend(self) -> None:
-        await self._close_sandbox()
-
-    async def _after_start_failed(self) -> None:
-        await self._close_sandbox()
-
-    async def _exec_internal(
-        self, *command: str | Path, timeout: float | None = None
-    ) -> ExecResult:
-        return await self._run_command([str(word) for word in command], timeout)
-
-
-def validate_manifest(client: BaseSandboxClient[None], manifest: Manifest) -> Manifest:
-    return client._validate_manifest_for_create(manifest)
-
-
-def wrap_session(client: BaseSandboxClient[None], session: SessionBase) -> SandboxSession:
-    return client._wrap_session(session)
-
-
-async def shut_down(session: SandboxSession) -> None:
-    await session._inner._shutdown_backend()
-
-
-def deserialize_state(
-    payload: Mapping[str, object], kind: type[SandboxSessionState]
-) -> SandboxSessionState:
-    return BaseSandboxClient._deserialize_session_state_payload(payload, kind)

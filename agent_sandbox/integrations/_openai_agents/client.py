@@ -37,7 +37,7 @@ from agent_sandbox._sandbox import files
 from agent_sandbox._sandbox.execution import exec_command
 from agent_sandbox._sandbox.session import Session
 from agent_sandbox.integrations._openai_agents import (
-    _compat,
+    _client_compat,
     client_approvals,
     host_tools,
     runs,
@@ -92,7 +92,7 @@ class SandboxClient(BaseSandboxClient[None]):
             )
         self._config = ToolConfig("session", policy, options)
         self._locator = Locator(self._current_context)
-        _compat.client_probe.passes()
+        _client_compat.client_probe.passes()
 
     def configure_tools(self, tools: ShellToolSet | FilesystemToolSet) -> None:
         """Make the gate's `Ask` pause a run, as in `Shell(configure_tools=client.configure_tools)`.
@@ -101,14 +101,14 @@ class SandboxClient(BaseSandboxClient[None]):
             tools: Those of a `Shell` or a `Filesystem` capability, which are changed in place.
         """
         tool = tools.exec_command if isinstance(tools, ShellToolSet) else tools.apply_patch
-        session = _compat.unwrapped(tool.session)
+        session = _client_compat.unwrapped(tool.session)
         if isinstance(session, _Session):
             client_approvals.ask_through(tools, session.call_context)
 
     def _current_context(self) -> CallContext:
         for loop in list(_loops):
             runtime = runs.current_runner(loop).sandbox_runtime
-            session = _compat.unwrapped(getattr(runtime, "current_session", None))
+            session = _client_compat.unwrapped(getattr(runtime, "current_session", None))
             if isinstance(session, _Session) and session.call_context.tool is self._config:
                 return session.running_context()
         raise InvalidArgumentError(
@@ -135,7 +135,7 @@ class SandboxClient(BaseSandboxClient[None]):
         Raises:
             InvalidArgumentError: If the manifest names another root, or users or groups.
         """
-        manifest = _compat.validate_manifest(self, manifest or Manifest())
+        manifest = _client_compat.validate_manifest(self, manifest or Manifest())
         saved = resolve_snapshot(snapshot, os.urandom(16).hex())
         return await self.resume(_State(manifest=manifest, snapshot=saved))
 
@@ -159,7 +159,7 @@ class SandboxClient(BaseSandboxClient[None]):
                 "groups, and the agent's run_as, unset."
             )
         _loops.add(asyncio.get_running_loop())
-        return _compat.wrap_session(self, _Session(self._config, state))
+        return _client_compat.wrap_session(self, _Session(self._config, state))
 
     async def delete(self, session: SandboxSession) -> SandboxSession:
         """Close a session's sandbox.
@@ -170,7 +170,7 @@ class SandboxClient(BaseSandboxClient[None]):
         Returns:
             The same session.
         """
-        await _compat.shut_down(session)
+        await _client_compat.shut_down(session)
         return session
 
     def deserialize_session_state(self, payload: dict[str, object]) -> SandboxSessionState:
@@ -182,10 +182,10 @@ class SandboxClient(BaseSandboxClient[None]):
         Returns:
             A state that `resume` takes.
         """
-        return _compat.deserialize_state(payload, _State)
+        return _client_compat.deserialize_state(payload, _State)
 
 
-class _Session(_compat.SessionBase):
+class _Session(_client_compat.SessionBase):
     """To routing, a session is one agent's run, which is active while the session is started."""
 
     def __init__(self, config: ToolConfig, state: SandboxSessionState) -> None:

@@ -18,7 +18,7 @@ from agents.tool_context import ToolContext
 from agent_sandbox._agents.call_context import CallContext
 from agent_sandbox._agents.operations import exec_request
 from agent_sandbox._gate import Ask, GateRequest
-from agent_sandbox.integrations._openai_agents import _compat, pauses
+from agent_sandbox.integrations._openai_agents import _client_compat, pauses
 
 
 class _Approval(NamedTuple):
@@ -44,7 +44,7 @@ def ask_through(tools: ShellToolSet | FilesystemToolSet, session: CallContext) -
         return
     if isinstance(tools, FilesystemToolSet):
         _ask_about_patches(tools.apply_patch, session)
-    elif _compat.command_probe.passes():
+    elif _client_compat.command_probe.passes():
         _ask_about_commands(tools.exec_command, session)
 
 
@@ -56,7 +56,7 @@ def _ask_about_commands(tool: Any, session: CallContext) -> None:
         if await _holds(own_need, context, given, call_id):
             return True
         try:
-            command = _compat.command_of(tool, tool.args_model.model_validate(given))
+            command = _client_compat.command_of(tool, tool.args_model.model_validate(given))
         except (ValueError, SandboxError):
             # The tool tells the model what is wrong with its arguments.
             return False
@@ -69,7 +69,7 @@ def _ask_about_commands(tool: Any, session: CallContext) -> None:
         if pauses.is_approved(context, arguments):
             try:
                 given = tool.args_model.model_validate_json(arguments)
-                approval = _Approval(session, _compat.command_of(tool, given))
+                approval = _Approval(session, _client_compat.command_of(tool, given))
             except (ValueError, SandboxError):
                 approval = None
         with _in_force(approval):
