@@ -39,6 +39,10 @@ class LayeredFile:
     version: object
     earlier_version: object
 
+    @property
+    def used_bytes(self) -> int:
+        return sum(span.pages for span in self.spans) * PAGE
+
     def layer(self, number: int) -> Path:
         return self.folder / str(number)
 
@@ -97,7 +101,7 @@ class Layers:
         file.rename(self._folder / str(self._last_number + 1))
         self._last_number += 1
         self._written[self._last_number] = sum(span.pages for span in spans)
-        self._spans = overlay(self._spans, spans)
+        self._spans = list(overlay(self._spans, spans))
 
     def _compact(self) -> None:
         """Keep the layers few, and within about twice the size of the pages in use."""

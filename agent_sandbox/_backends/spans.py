@@ -1,7 +1,7 @@
 """Where the pages of a file are. A list of spans is in order, and none overlaps another."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -23,17 +23,22 @@ class Span(NamedTuple):
         return self.start + self.pages
 
 
-def overlay(lower: list[Span], upper: Iterable[Span]) -> list[Span]:
+def overlay(lower: Iterable[Span], upper: Iterable[Span]) -> Iterator[Span]:
     """The upper spans, and what they leave of the lower ones."""
-    result = []
-    position = 0
+    remaining = iter(lower)
+    below = next(remaining, None)
     for span in upper:
-        result += _between(lower, position, span.start)
-        result.append(span)
-        position = span.end
-    if lower:
-        result += _between(lower, position, lower[-1].end)
-    return result
+        while below is not None and below.start < span.end:
+            if below.start < span.start:
+                yield _trimmed(below, 0, span.start) if below.end > span.start else below
+            if below.end > span.end:
+                below = _trimmed(below, span.end, below.end)
+            else:
+                below = next(remaining, None)
+        yield span
+    if below is not None:
+        yield below
+        yield from remaining
 
 
 def within(spans: list[Span], areas: Iterable[Span]) -> list[Span]:
@@ -42,8 +47,6 @@ def within(spans: list[Span], areas: Iterable[Span]) -> list[Span]:
 
 
 def _between(spans: list[Span], start: int, end: int) -> list[Span]:
-    if start >= end:
-        return []
     low = bisect_right(spans, start, key=_START)
     if low and spans[low - 1].end > start:
         low -= 1

@@ -1,6 +1,7 @@
 """Stores a file that is in layers, and reads only the pages whose place is not known already."""
 
-from collections.abc import Iterator, Mapping
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,30 +27,26 @@ class Layered(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Where one version's pages are, among the sources of a packer's index."""
+    """Where one version's pages are, among the sources of a packer's index.
+
+    Memory that repeats one page has an extent for each, so they stay packed.
+    """
 
     version: object
-    spans: list[Span]
+    extents: bytes
 
 
 class Plan:
     def __init__(
         self, layered: Layered, earlier: Stored | None, sources: Mapping[int, Source]
     ) -> None:
-        self._file = file = layered.file
-        if earlier is not None and earlier.version is file.earlier_version:
-            changed = (span._replace(source=_UNKNOWN) for span in file.changed)
-            self._known = overlay(earlier.spans, changed)
-        else:
-            origin = _source_of_origin(layered, sources)
-            self._known = [
-                span._replace(source=origin if span.source == ORIGIN else _UNKNOWN)
-                for span in file.spans
-            ]
+        self._file = layered.file
+        self._earlier = earlier
+        self._origin = _source_of_origin(layered, sources)
         # The pages of a pack that is no longer kept must be stored again too.
-        usable = {ZEROS, *sources}
-        unknown = (span for span in self._known if span.source not in usable)
-        self._to_read = by_source(within(file.spans, unknown))
+        self._usable = set(sources)
+        unknown = (span for span in self._known() if span.source not in self._usable)
+        self._to_read = by_source(within(self._file.spans, unknown))
 
     @property
     def ranges(self) -> dict[str, list[tuple[int, int]]]:
@@ -61,24 +58,56 @@ class Plan:
 
     def finish(self, encoded: bytes) -> tuple[Stored, bytes]:
         """Returns the tree's extents too: this file's in place of those of its ranges."""
-        placed = []
-        offset = 0
-        source = first = count = 0
+        rest = memoryview(encoded)
+        parts: list[Iterator[Span]] = [
+            (span for span in self._known() if span.source in self._usable)
+        ]
         for spans in self._to_read.values():
-            for start, pages, _, _ in spans:
-                while pages:
-                    if not count:
-                        source, first, count = EXTENT.unpack_from(encoded, offset)
-                        offset += EXTENT.size
-                    step = min(pages, count)
-                    placed.append(Span(start, step, source, first))
-                    start += step
-                    pages -= step
-                    first += step
-                    count -= step
-        whole = list(_joined(overlay(self._known, sorted(placed))))
-        extents = b"".join(_extents(whole, self._file.size // PAGE))
-        return Stored(self._file.version, whole), extents + encoded[offset:]
+            size = _size_of_extents(rest, sum(span.pages for span in spans))
+            parts.append(_placed(spans, rest[:size]))
+            rest = rest[size:]
+        extents = bytearray()
+        for extent in _extents(_joined(heapq.merge(*parts)), self._file.size // PAGE):
+            extents += extent
+        return Stored(self._file.version, bytes(extents)), bytes(extents + rest)
+
+    def _known(self) -> Iterator[Span]:
+        """Where the pages were last stored. Those that are left out are empty."""
+        file = self._file
+        earlier = self._earlier
+        if earlier is not None and earlier.version is file.earlier_version:
+            stored = _placed([Span(0, file.size // PAGE, _UNKNOWN, 0)], earlier.extents)
+            return overlay(stored, (span._replace(source=_UNKNOWN) for span in file.changed))
+        return (
+            span._replace(source=self._origin if span.source == ORIGIN else _UNKNOWN)
+            for span in file.spans
+        )
+
+
+def _size_of_extents(extents: memoryview, pages: int) -> int:
+    """How many of the first bytes describe that many pages."""
+    size = 0
+    while pages > 0:
+        pages -= EXTENT.unpack_from(extents, size)[2]
+        size += EXTENT.size
+    return size
+
+
+def _placed(areas: list[Span], extents: bytes | memoryview) -> Iterator[Span]:
+    """Lay the extents over those areas in turn, and leave out the empty pages."""
+    remaining = EXTENT.iter_unpack(extents)
+    source = first = count = 0
+    for start, pages, _, _ in areas:
+        while pages:
+            if not count:
+                source, first, count = next(remaining)
+            step = min(pages, count)
+            if source != ZEROS:
+                yield Span(start, step, source, first)
+            start += step
+            pages -= step
+            first += step
+            count -= step
 
 
 def _source_of_origin(layered: Layered, sources: Mapping[int, Source]) -> int:
@@ -91,12 +120,10 @@ def _source_of_origin(layered: Layered, sources: Mapping[int, Source]) -> int:
     return _UNKNOWN
 
 
-def _joined(spans: list[Span]) -> Iterator[Span]:
-    """Leave out the empty pages, and join the spans that follow each other in their source."""
+def _joined(spans: Iterable[Span]) -> Iterator[Span]:
+    """Join the spans that follow each other in their source."""
     start = pages = source = first = 0
     for span in spans:
-        if span.source == ZEROS:
-            continue
         if (span.source, span.start, span.first) == (source, start + pages, first + pages):
             pages += span.pages
             continue
@@ -107,7 +134,7 @@ def _joined(spans: list[Span]) -> Iterator[Span]:
         yield Span(start, pages, source, first)
 
 
-def _extents(spans: list[Span], end: int) -> Iterator[bytes]:
+def _extents(spans: Iterable[Span], end: int) -> Iterator[bytes]:
     position = 0
     for start, pages, source, first in spans:
         if position < start:

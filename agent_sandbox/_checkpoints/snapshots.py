@@ -50,7 +50,7 @@ class Snapshot:
         template.backend.capabilities.require([Capability.SNAPSHOTS], template.backend.title)
         snapshot = cls(template, guest.added_input_bytes)
         try:
-            _check_free_space(snapshot.folder, guest.machine)
+            _check_free_space(snapshot.folder, _largest_snapshot_of(guest.machine))
             if layered := await _write(guest, snapshot.folder):
                 snapshot._folders.append(new_private_folder())
                 snapshot.layered = layered.moved_to(snapshot._folders[-1])
@@ -63,6 +63,7 @@ class Snapshot:
         """Put every file into the folder. A checkpoint does without, and reads the layers."""
         async with self._completing:
             if self.layered is not None and not (self.folder / self.layered.name).exists():
+                _check_free_space(self.folder, self.layered.used_bytes)
                 with writing_cache():
                     await run_to_completion(in_thread(self.layered.write_into, self.folder))
 
@@ -125,14 +126,17 @@ class LatestSnapshot:
             await guest.set_paused(was_paused)
 
 
-def _check_free_space(folder: Path, machine: Machine) -> None:
-    """A guest may not survive a snapshot that fails, so the likely cause is ruled out first."""
+def _largest_snapshot_of(machine: Machine) -> int:
     assert isinstance(machine, Snapshottable)
-    needed_mb = machine.resources.memory_mb + machine.disk_bytes() // MIB
-    if shutil.disk_usage(folder).free < needed_mb * MIB + _BYTES_BESIDES_MEMORY:
+    return machine.resources.memory_mb * MIB + machine.disk_bytes()
+
+
+def _check_free_space(folder: Path, needed: int) -> None:
+    """A guest may not survive a snapshot that fails, so the likely cause is ruled out first."""
+    if shutil.disk_usage(folder).free < needed + _BYTES_BESIDES_MEMORY:
         raise file_error(
             errno.ENOSPC,
-            f"A snapshot may need {needed_mb} MiB, and the disk of {folder.parents[2]} has too "
+            f"A snapshot may need {needed // MIB} MiB, and the disk of {folder.parents[2]} has too "
             "little left. Free some space there. The sandbox is unharmed.",
         )
 

@@ -16,6 +16,7 @@ from agent_sandbox._protocol.messages import AwaitBalloon, CheckMemory, Done
 
 _RECLAIM_AFTER_SECONDS = 1.0
 _WORTHWHILE_MB = 32
+_CHECK_SECONDS = 5
 _MAX_INFLATED_SECONDS = 120
 _RETRY_SECONDS = 0.1
 
@@ -63,7 +64,12 @@ class _Reclaimer:
     async def _reclaim(self, used: asyncio.Future[None]) -> None:
         if not self._is_idle(used):
             return
-        status = await self._guest.ask(CheckMemory())
+        try:
+            # A guest that is slow to answer is busy, which is no reason to end it.
+            async with asyncio.timeout(_CHECK_SECONDS):
+                status = await self._guest.ask(CheckMemory())
+        except TimeoutError:
+            return
         self._guest.discount_exchange()
         private_mb = self._machine.private_mb()
         if self._overhead_mb is not None:
@@ -94,10 +100,10 @@ class _Reclaimer:
         return is_full
 
     async def _deflate(self) -> None:
-        """A guest that is left with its balloon has less than `memory_mb`, so it is ended."""
-        async with deadline(ANSWER_SECONDS):
-            while not self._guest.lost:
-                with suppress(MachineFailed):
+        """It must not keep the balloon, so a passing shortage of descriptors is waited out."""
+        while not self._guest.lost:
+            with suppress(MachineFailed):
+                async with deadline(ANSWER_SECONDS):
                     await self._machine.set_balloon(0)
-                    return
-                await asyncio.sleep(_RETRY_SECONDS)
+                return
+            await asyncio.sleep(_RETRY_SECONDS)

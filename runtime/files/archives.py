@@ -4,8 +4,10 @@ import errno
 import io
 import os
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, BinaryIO
 
 from agent_sandbox._protocol.messages import Done, FileSize, PackFiles, UnpackFiles
@@ -21,25 +23,43 @@ _PAGE = 4096
 # Less than a block of the archive, so that no step goes past a page's start.
 _PADDING = " " * 500
 _MIN_ALIGNED_BYTES = 4 * _PAGE
-# This much is packed sooner than a child is forked, whose pages would swell a checkpoint too.
-_MAX_BYTES_WITHOUT_A_CHILD = 64 * 1024
+_FEW_ENTRIES = 32
+_FEW_BYTES = 256 * 1024
 
 
 async def pack(stream: Stream, request: PackFiles) -> None:
-    few_files = io.BytesIO()
-    try:
-        _pack(min(request.max_bytes, _MAX_BYTES_WITHOUT_A_CHILD), few_files)
-    except OSError:
+    small = _pack_if_small(request.max_bytes)
+    if small is None:
         await children.send_from(partial(_pack, request.max_bytes), stream)
     else:
         stream.write_message(FileSize(size=0))
-        await stream.send(few_files.getvalue())
+        await stream.send(small)
     stream.write_reply(request, Done())
 
 
 async def unpack(stream: Stream, request: UnpackFiles) -> None:
     await children.receive_into(_unpack, stream)
     stream.write_reply(request, Done())
+
+
+def _pack_if_small(max_bytes: int) -> bytes | None:
+    """A few files are packed sooner than a child is forked, whose pages swell a checkpoint too."""
+    archive = io.BytesIO()
+    with suppress(OSError):
+        if len(list(islice(_entries(WRITABLE), _FEW_ENTRIES))) < _FEW_ENTRIES:
+            _pack(min(max_bytes, _FEW_BYTES), archive)
+            return archive.getvalue()
+    return None
+
+
+def _entries(folders: Iterable[str]) -> Iterator[str]:
+    """Unlike `os.walk`, this does not first list the whole of a folder."""
+    for folder in folders:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                yield entry.path
+                if entry.is_dir(follow_symlinks=False):
+                    yield from _entries([entry.path])
 
 
 def _pack(max_bytes: int, pipe: BinaryIO) -> None:

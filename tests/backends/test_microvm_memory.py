@@ -1,9 +1,12 @@
 """What a real Firecracker writes for a checkpoint, and gives back when the code frees memory."""
 
+import asyncio
+
 import pytest
 
 from agent_sandbox._backends.firecracker.machine import FirecrackerMachine
 from agent_sandbox._backends.spans import PAGE
+from agent_sandbox._client import reclaim
 from agent_sandbox._policy import MIB
 
 pytestmark = pytest.mark.only_on("firecracker")
@@ -40,10 +43,13 @@ def test_freed_memory_goes_back_to_the_host_and_the_code_can_take_it_again(sandb
     assert sandbox.run_code(f"{TAKE}; sum(kept)", timeout=300).value == "49985001"
 
 
-def test_a_fork_that_interrupts_the_balloon_has_all_of_its_memory(sandbox, eventually):
-    sandbox.run_code(f"{TAKE}; del big", timeout=300)
+def test_a_fork_that_interrupts_the_balloon_has_all_of_its_memory(sandbox, eventually, monkeypatch):
+    # As if the guest never said that its balloon is full.
+    monkeypatch.setattr(reclaim, "receive_reply", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(reclaim, "_MAX_INFLATED_SECONDS", 10**6)
+    sandbox.run_code("len(b'x' * (64 << 20))", timeout=300)
     machine = sandbox._session.running_guest.machine
-    eventually(lambda: machine.private_mb() < 130, seconds=200)
+    eventually(lambda: machine.private_mb() < 40, seconds=200)
     with sandbox.fork() as child:
         counters = "grep -E 'balloon_(in|de)flate' /proc/vmstat"
 

@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 
 from agent_sandbox._backends import layers, sparse
+from agent_sandbox._backends.base import MachineFailed
 from agent_sandbox._backends.firecracker import memory
 from agent_sandbox._backends.spans import PAGE
 from agent_sandbox._checkpoints import packing, shared
@@ -94,10 +95,9 @@ def test_no_change_is_lost_with_a_snapshot_that_failed(vmm):
     assert vmm.kinds == ["Diff", "Full", "Diff"]
 
 
-def test_what_a_vmm_writes_past_the_end_of_its_memory_is_left_out(vmm):
-    vmm.change(3)
-    layered = vmm.snapshot(extra=b"x" * 9 * PAGE)
-    assert vmm.whole(layered) == b"".join(vmm.pages)
+def test_a_snapshot_that_is_larger_than_the_memory_is_refused(vmm):
+    with pytest.raises(MachineFailed, match="wrong size"):
+        vmm.snapshot(extra=b"x" * 9 * PAGE)
 
 
 def test_a_firecracker_whose_diffs_are_faulty_writes_it_all(tmp_path):

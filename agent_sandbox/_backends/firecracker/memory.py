@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from agent_sandbox._backends import sparse
+from agent_sandbox._backends.base import MachineFailed
 from agent_sandbox._backends.layers import LayeredFile, Layers
 
 NAME = "memory"
@@ -17,6 +18,7 @@ class Memory:
 
     def __init__(self, folder: Path, size: int, snapshot: Path | None, version: str) -> None:
         self._folder = folder
+        self._size = size
         self._layers = Layers(folder / "layers", size, snapshot and snapshot / NAME)
         self._is_faulty = version.partition("-")[0] in _FAULTY_VERSIONS
         self._has_every_change = True
@@ -30,6 +32,8 @@ class Memory:
         return "Diff" if self._is_diff else "Full"
 
     def end_snapshot(self, written: Path, into: Path) -> LayeredFile:
+        if written.stat().st_size != self._size:
+            raise MachineFailed("its snapshot's memory has the wrong size")
         if self._is_diff:
             self._layers.add(written)
         else:
