@@ -43,9 +43,11 @@ class Entry:
     def record(self) -> cache.Record:
         return cache.Record.of(self.path)
 
-    @cached_property
-    def files(self) -> dict[int, int]:
-        """The bytes that each of its inodes takes. An entry never changes, so it is walked once."""
+    def read_files(self) -> dict[int, int]:
+        """The bytes that each of its inodes takes. An entry never changes, so it is walked once.
+
+        The answer is kept on the disk, since all of a full cache's would take hundreds of MB.
+        """
         stored = self.path.with_suffix(cache.USAGE_SUFFIX)
         try:
             status = self.path.stat()
@@ -84,8 +86,19 @@ def entries() -> list[Entry]:
 
 def size(entries: Iterable[Entry]) -> int:
     """Return the bytes that these entries take on disk, counting a shared file once."""
-    by_inode = {inode: used for entry in entries for inode, used in entry.files.items()}
-    return sum(by_inode.values())
+    total, _ = _size_and_references(entries)
+    return total
+
+
+def _size_and_references(entries: Iterable[Entry]) -> tuple[int, Counter[int]]:
+    """Also return how many of the entries have each inode."""
+    total = 0
+    references: Counter[int] = Counter()
+    for entry in entries:
+        files = entry.read_files()
+        total += sum(used for inode, used in files.items() if inode not in references)
+        references.update(files.keys())
+    return total, references
 
 
 def gibibytes(variable: str, default: float) -> float:
@@ -115,16 +128,16 @@ def shrink(to_bytes: float, *, spare_seconds: float = 0) -> list[Entry]:
     candidates = [entry for entry in all_entries if entry.last_used <= spared_since]
     if all(entry.in_use for entry in candidates):
         return []
-    references = Counter(inode for entry in all_entries for inode in entry.files)
-    total = size(all_entries)
+    total, references = _size_and_references(all_entries)
     removed = []
     for entry in candidates:
         if total <= to_bytes:
             break
+        files = entry.read_files()
         if entry.remove():
             removed.append(entry)
-            references.subtract(entry.files.keys())
-            total -= sum(used for inode, used in entry.files.items() if not references[inode])
+            references.subtract(files.keys())
+            total -= sum(used for inode, used in files.items() if not references[inode])
     return removed
 
 

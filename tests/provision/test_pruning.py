@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -96,6 +97,26 @@ def test_a_file_that_entries_share_counts_once_and_until_the_last_goes(use):
     assert pruning.shrink(2.5 * MIB) == []
     pruning.shrink(1.5 * MIB)
     assert keys() == {"d"}
+
+
+def test_pruning_holds_a_shared_file_in_memory_once_and_not_for_each_entry(use):
+    def peak_of_pruning():
+        pruning.size(pruning.entries())  # The walks are not what is measured.
+        tracemalloc.start()
+        assert pruning.shrink(pruning.size(pruning.entries()[:1]) * 3 // 2) == []
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    def link(entry):
+        shutil.copytree(first, entry, copy_function=os.link, dirs_exist_ok=True)
+
+    first = use("first", lambda entry: [(entry / str(n)).write_text("x") for n in range(1000)])
+    use("second", link)
+    with_two = peak_of_pruning()
+    for number in range(10):
+        use(f"copy{number}", link)
+    assert peak_of_pruning() < 1.5 * with_two
 
 
 def test_nothing_is_walked_while_nothing_can_be_pruned(use, walked, monkeypatch):
