@@ -99,7 +99,7 @@ def _checkpoints(count):
 
 
 def _memory_before_and_after():
-    with Sandbox(**_SMALL | {"policy": Policy(memory_mb=256, timeout=600)}) as sandbox:
+    with Sandbox(**_SMALL | {"policy": Policy(memory_mb=512, timeout=600)}) as sandbox:
         expect(sandbox.run_code("1 + 1").value, "2")
         (supervisor,) = procfs.children(os.getpid())
         (vmm,) = procfs.children(supervisor)
