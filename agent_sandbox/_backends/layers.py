@@ -5,14 +5,13 @@ links to the layers, and takes time only for the pages that have changed. All of
 """
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from agent_sandbox._backends import sparse
-from agent_sandbox._backends.spans import PAGE, Span, overlay
+from agent_sandbox._backends.spans import PAGE, Span, by_source, overlay
 
 ORIGIN = 0
 """The number of the layer that the guest was restored from."""
@@ -76,10 +75,10 @@ class Layers:
 
     def add(self, changes: Path) -> None:
         """Take over a file of the pages that have changed, with holes for the others."""
-        self._add(changes, self._written_spans(changes, self._last_number + 1))
+        self._add(changes, self._written_spans(changes))
 
     def add_whole(self, file: Path) -> None:
-        self._add(file, [Span(0, self._size // PAGE, self._last_number + 1, 0)])
+        self._add(file, [Span(0, self._size // PAGE, ORIGIN, 0)])
 
     def link_into(self, folder: Path, name: str) -> LayeredFile:
         """The latest version, which lasts as long as that new folder."""
@@ -90,18 +89,21 @@ class Layers:
 
     def _add(self, file: Path, changed: list[Span]) -> None:
         if self._has_unread_origin:
-            self._spans = self._written_spans(self._folder / str(ORIGIN), ORIGIN)
+            self._spans = self._written_spans(self._folder / str(ORIGIN))
             self._has_unread_origin = False
-        self._put_on_top(file, changed)
-        self._changed = changed
+        self._changed = self._put_on_top(file, changed)
         self._versions = (object(), self._versions[0])
         self._compact()
 
-    def _put_on_top(self, file: Path, spans: list[Span]) -> None:
-        file.rename(self._folder / str(self._last_number + 1))
-        self._last_number += 1
-        self._written[self._last_number] = sum(span.pages for span in spans)
+    def _put_on_top(self, file: Path, areas: list[Span]) -> list[Span]:
+        """Make the file the newest layer. Returns those areas, with it as their source."""
+        number = self._last_number + 1
+        file.rename(self._folder / str(number))
+        self._last_number = number
+        spans = [area._replace(source=number) for area in areas]
+        self._written[number] = sum(span.pages for span in spans)
         self._spans = list(overlay(self._spans, spans))
+        return spans
 
     def _compact(self) -> None:
         """Keep the layers few, and within about twice the size of the pages in use."""
@@ -119,14 +121,13 @@ class Layers:
         if moved := [span for span in self._spans if span.source in spent]:
             merged = self._folder / "merged"
             _join(self._folder, moved, merged, self._size)
-            self._put_on_top(
-                merged, [span._replace(source=self._last_number + 1) for span in moved]
-            )
+            self._put_on_top(merged, moved)
         for number in spent:
             del self._written[number]
             (self._folder / str(number)).unlink()
 
-    def _written_spans(self, file: Path, number: int) -> list[Span]:
+    def _written_spans(self, file: Path) -> list[Span]:
+        """Their source is `ORIGIN`, until `_put_on_top` numbers them."""
         with file.open("rb") as opened:
             parts = list(sparse.written_parts(opened.fileno(), self._size))
         spans: list[Span] = []
@@ -135,15 +136,8 @@ class Layers:
             first = max(start // PAGE, spans[-1].end if spans else 0)
             end = -(-(start + size) // PAGE)
             if first < end:
-                spans.append(Span(first, end - first, number, first))
+                spans.append(Span(first, end - first, ORIGIN, first))
         return spans
-
-
-def by_source(spans: Iterable[Span]) -> dict[int, list[Span]]:
-    groups = defaultdict(list)
-    for span in spans:
-        groups[span.source].append(span)
-    return groups
 
 
 def _join(folder: Path, spans: list[Span], target: Path, size: int) -> None:

@@ -1,10 +1,12 @@
 """Where the pages of a file are. A list of spans is in order, and none overlaps another."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+# The encoder, which imports nothing of ours, has the same size.
 PAGE = 4096
 
 _START = attrgetter("start")
@@ -44,6 +46,13 @@ def overlay(lower: Iterable[Span], upper: Iterable[Span]) -> Iterator[Span]:
 def within(spans: list[Span], areas: Iterable[Span]) -> list[Span]:
     """The parts of the spans that those areas cover."""
     return [part for area in areas for part in _between(spans, area.start, area.end)]
+
+
+def by_source(spans: Iterable[Span]) -> dict[int, list[Span]]:
+    groups = defaultdict(list)
+    for span in spans:
+        groups[span.source].append(span)
+    return groups
 
 
 def _between(spans: list[Span], start: int, end: int) -> list[Span]:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agent_sandbox._backends.layers import ORIGIN, LayeredFile, by_source
-from agent_sandbox._backends.spans import Span, overlay, within
+from agent_sandbox._backends.layers import ORIGIN, LayeredFile
+from agent_sandbox._backends.spans import Span, by_source, overlay, within
 from agent_sandbox._checkpoints.encoder import EXTENT, PAGE, ZEROS
 from agent_sandbox._checkpoints.page_trees import Entry, Source
 

@@ -52,7 +52,7 @@ class SupervisedProcess:
         """Stop or continue the kernel whose limits are enforced."""
         self._send(SetFrozen(frozen=frozen))
 
-    def private_bytes(self) -> int:
+    def unbacked_bytes(self) -> int:
         """The memory of the process itself that no file backs."""
         from agent_sandbox._supervisor import procfs
 

@@ -179,7 +179,7 @@ class FirecrackerMachine(
         await self.process.send_signal(signal.SIGCONT)
 
     def private_mb(self) -> int:
-        return self.process.private_bytes() // MIB
+        return self.process.unbacked_bytes() // MIB
 
     def can_inflate(self) -> bool:
         mappings = self.process.count_mappings()
