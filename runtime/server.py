@@ -34,6 +34,8 @@ from .processes import Processes, are_the_only_threads, has_other_processes
 RequestT = TypeVar("RequestT", bound=messages.Request[Any])
 Handler = Callable[[Stream, RequestT], Awaitable[None]]
 _MAX_PROBLEM_LENGTH = 4096
+# A warm guest gets these before any sandbox has taken it. None of them runs the code's processes.
+_SENT_WHILE_WARM = (messages.Configure, messages.CheckIdle)
 
 
 class Server:
@@ -41,6 +43,7 @@ class Server:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
         self._noexec_is_partial = False
+        self._pending_process_limit: int | None = None
         if PRIVILEGED and not own_kernel:
             forbid_user_namespaces()
         self._network = Network(channel)
@@ -83,7 +86,6 @@ class Server:
 
         add(messages.Ping, _ping)
         add(messages.Preload, self._preload)
-        add(messages.WarmUp, self._warm_up)
         add(messages.WarmUpInterpreter, self._warm_up_interpreter)
         add(messages.Configure, self._configure)
         add(messages.Reconfigure, self._reconfigure)
@@ -127,6 +129,8 @@ class Server:
         with stream, suppress(StreamClosed, ChannelBroken):
             try:
                 request = await stream.receive_message(ToGuest)
+                if not isinstance(request, _SENT_WHILE_WARM):
+                    self._limit_processes()
                 await self._handlers[type(request)](stream, request)
             except (StreamClosed, ChannelBroken):
                 raise
@@ -139,10 +143,6 @@ class Server:
     async def _preload(self, stream: Stream, request: messages.Preload) -> None:
         problem = await self.preload(request.modules)
         stream.write_reply(request, messages.Preloaded(problem=problem))
-
-    async def _warm_up(self, stream: Stream, request: messages.WarmUp) -> None:
-        self._interpreters.configure({})
-        stream.write_reply(request, Done())
 
     async def _warm_up_interpreter(
         self, stream: Stream, request: messages.WarmUpInterpreter
@@ -162,12 +162,19 @@ class Server:
         changed_variables |= self._apply_settings(request.settings)
         if request.inputs is not None:
             await self._volumes.mount(request.inputs)
-        self._processes.limit(request.max_processes)
+        self._pending_process_limit = request.max_processes
+        # gVisor cannot raise the interpreter's limit again, so it waits until it is final.
+        if not request.is_ahead:
+            self._limit_processes()
         if request.allow_programs is not None:
             self._restrict_programs(request.allow_programs)
         self._reporter.transcripts = Transcripts(request.transcript_bytes)
         self._interpreters.configure(changed_variables)
         stream.write_reply(request, Configured(noexec_is_partial=self._noexec_is_partial))
+
+    def _limit_processes(self) -> None:
+        self._processes.limit(self._pending_process_limit)
+        self._pending_process_limit = None
 
     async def _reconfigure(self, stream: Stream, request: messages.Reconfigure) -> None:
         changed_variables = self._apply_settings(request.settings)

@@ -31,6 +31,7 @@ from agent_sandbox._protocol.messages import (
     CheckIdle,
     CheckJobs,
     CheckMemory,
+    Configure,
     Connect,
     Done,
     Failure,
@@ -80,6 +81,8 @@ class Guest:
         """Called when `lost` or `is_paused` has changed."""
         self.on_use: Callable[[], object] = lambda: None
         """Called before it is sent a request, paused or snapshotted."""
+        self.configured_with: Configure | None = None
+        """What it was sent while it was warm, if that can stand in for its sandbox's request."""
         self.added_input_bytes = 0
         self.is_paused = False
         self._relieving_memory: asyncio.Task[Done] | None = None

@@ -109,12 +109,8 @@ class Preload(Request[Preloaded]):
     modules: list[str]
 
 
-class WarmUp(Request[Done]):
-    """Run the code that `Configure` will need, so that its pages are in memory by then."""
-
-
 class WarmUpInterpreter(Request[Done]):
-    """Like `WarmUp`, for the next `RunCode`. It changes nothing that the code can see."""
+    """Bring in the pages that the next `RunCode` needs. The code can see no change."""
 
 
 class Volume(Message):
@@ -156,6 +152,8 @@ class Configure(Request[Configured]):
     transcript_bytes: int
     has_workspace: bool = False
     uses_apt: bool = False
+    is_ahead: bool = False
+    """Another `Configure` may follow. These settings hold if a different request comes first."""
 
 
 class Reconfigure(Request[Configured]):

@@ -1,42 +1,31 @@
 """The first request to a restored guest, which makes it one particular sandbox."""
 
-import os
-import time
 from pathlib import Path
 
-from agent_sandbox._backends.base import MAX_PROCESSES_WITH_ROOT
 from agent_sandbox._cache.cache import writing_cache
 from agent_sandbox._client.guest import Guest
 from agent_sandbox._config.options import SandboxConfig
 from agent_sandbox._gateway.gateway import Gateway
-from agent_sandbox._policy import MIB, installs
-from agent_sandbox._protocol.messages import Configure, Configured, GuestSettings, Reconfigure
+from agent_sandbox._protocol.messages import Configured, GuestSettings, Reconfigure
+from agent_sandbox._templates.configuring import configure_request, guest_settings, is_applied
 from agent_sandbox._warnings import warn_once
-
-_MAX_TRANSCRIPT_BYTES = 64 * MIB
 
 
 async def configure(
     guest: Guest, config: SandboxConfig, gateway: Gateway, inputs: Path | None
 ) -> None:
     """For a guest in which no code has run."""
-    policy = config.policy
     volume = None
     if inputs is not None:
         with writing_cache():
             volume = await guest.machine.attach_inputs(inputs)
-    programs = None if policy.allow_programs is None else list(policy.allow_programs)
-    max_processes = MAX_PROCESSES_WITH_ROOT if policy.allow_root else policy.max_processes
-    request = Configure(
-        settings=await _guest_settings(config, gateway),
-        inputs=volume,
-        allow_programs=programs,
-        max_processes=guest.machine.guest_process_limit(max_processes),
-        transcript_bytes=min(policy.memory_mb * MIB // 16, _MAX_TRANSCRIPT_BYTES),
-        has_workspace=config.workspace is not None,
-        uses_apt=bool(installs.entries_for("apt", policy.allow_install)),
+    settings = await _guest_settings(config, gateway)
+    has_workspace = config.workspace is not None
+    request = configure_request(
+        guest, config.policy, settings, inputs=volume, has_workspace=has_workspace
     )
-    _warn_of_gaps(await guest.ask(request))
+    if not is_applied(guest, request):
+        _warn_of_gaps(await guest.ask(request))
 
 
 async def reconfigure(guest: Guest, config: SandboxConfig, gateway: Gateway) -> None:
@@ -46,12 +35,7 @@ async def reconfigure(guest: Guest, config: SandboxConfig, gateway: Gateway) -> 
 
 
 async def _guest_settings(config: SandboxConfig, gateway: Gateway) -> GuestSettings:
-    return GuestSettings(
-        network=await gateway.guest_settings(),
-        env=config.env | gateway.environment,
-        time=time.time(),
-        entropy=os.urandom(64).hex(),
-    )
+    return guest_settings(config.env | gateway.environment, await gateway.guest_settings())
 
 
 def _warn_of_gaps(reply: Configured) -> None:

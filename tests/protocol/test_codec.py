@@ -30,7 +30,6 @@ SAMPLES = [
     m.Ping(),
     m.Preload(modules=["numpy"]),
     m.Preloaded(problem="it died"),
-    m.WarmUp(),
     m.WarmUpInterpreter(),
     m.Configure(settings=SETTINGS, inputs=VOLUME, allow_programs=["ls"], max_processes=None, transcript_bytes=9),
     m.Configured(noexec_is_partial=False),
