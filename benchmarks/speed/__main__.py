@@ -24,6 +24,7 @@ GROUPS = (
     "tools",
     "transfers",
     "crowd",
+    "floors",
     "imports",
     "gateway",
     "stores",

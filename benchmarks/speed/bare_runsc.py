@@ -48,11 +48,12 @@ def piped(command: list[str | Path], folder: Path) -> Iterator[Piped]:
 
 
 class BareRunsc:
-    def __init__(self, image: Image, scratch: Path) -> None:
+    def __init__(self, image: Image, scratch: Path, setup: str = "") -> None:
+        """`setup` is code that runs before the loop, and so before the snapshot."""
         self._launcher = backend_named("gvisor").prepare(image)
         self._scratch = scratch
         imports = "".join(f"import {name}\n" for name in self._launcher.preload)
-        self._python = ["/usr/local/bin/python", "-c", imports + _LOOP]
+        self._python = ["/usr/local/bin/python", "-c", imports + setup + _LOOP]
         self._snapshot = f"--image-path={tempfile.mkdtemp(dir=scratch)}"
         with self._guest(self._python, "run") as guest:
             guest.evaluate("1")
