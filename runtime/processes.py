@@ -62,6 +62,7 @@ class Processes:
         self._forks_slowly = forks_slowly
         self._spawner: Spawner | None = None
         self._exec_count = 0
+        self._soft_limit: int | None = None
         self.environment = dict(ENVIRONMENT)
         self.hidden_interpreters: dict[str, str] = {}
         """The new path of each interpreter that `allow_programs` has hidden."""
@@ -118,14 +119,21 @@ class Processes:
         self._children[pid] = Child(pid, asyncio.get_running_loop().create_future())
         return self._children[pid]
 
-    def limit(self, max_processes: int | None) -> None:
+    def limit(self, max_processes: int | None, *, is_soft: bool = False) -> None:
+        """Under gVisor, only a soft limit can be raised again. The code could raise it too."""
         if max_processes is None:
             # A cgroup enforces the limit. RLIMIT_NPROC would count the host user's processes too.
             return
-        if not PRIVILEGED:
-            max_processes += 1  # This program is one of the user's processes.
+        # Without privileges, this program is one of the user's processes.
+        soft = max_processes if PRIVILEGED else max_processes + 1
+        hard = resource.getrlimit(resource.RLIMIT_NPROC)[1] if is_soft else soft
         for pid in (0, *self._children):
-            resource.prlimit(pid, resource.RLIMIT_NPROC, (max_processes, max_processes))
+            resource.prlimit(pid, resource.RLIMIT_NPROC, (soft, hard))
+        self._soft_limit = max_processes if is_soft else None
+
+    def harden_limit(self) -> None:
+        if self._soft_limit is not None:
+            self.limit(self._soft_limit)
 
     async def kill_marked(self, mark: int, *, except_pid: int | None = None) -> None:
         """End every process of one call, parents first.

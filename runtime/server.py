@@ -43,7 +43,6 @@ class Server:
         self._own_kernel = own_kernel
         self._loop = asyncio.get_running_loop()
         self._noexec_is_partial = False
-        self._pending_process_limit: int | None = None
         if PRIVILEGED and not own_kernel:
             forbid_user_namespaces()
         self._network = Network(channel)
@@ -130,7 +129,7 @@ class Server:
             try:
                 request = await stream.receive_message(ToGuest)
                 if not isinstance(request, _SENT_WHILE_WARM):
-                    self._limit_processes()
+                    self._processes.harden_limit()
                 await self._handlers[type(request)](stream, request)
             except (StreamClosed, ChannelBroken):
                 raise
@@ -162,19 +161,14 @@ class Server:
         changed_variables |= self._apply_settings(request.settings)
         if request.inputs is not None:
             await self._volumes.mount(request.inputs)
-        self._pending_process_limit = request.max_processes
-        # gVisor cannot raise the interpreter's limit again, so it waits until it is final.
-        if not request.is_ahead:
-            self._limit_processes()
+        self._processes.limit(request.max_processes, is_soft=request.is_ahead)
         if request.allow_programs is not None:
             self._restrict_programs(request.allow_programs)
         self._reporter.transcripts = Transcripts(request.transcript_bytes)
         self._interpreters.configure(changed_variables)
+        if request.is_ahead:
+            await self._interpreters.wait_for_python()
         stream.write_reply(request, Configured(noexec_is_partial=self._noexec_is_partial))
-
-    def _limit_processes(self) -> None:
-        self._processes.limit(self._pending_process_limit)
-        self._pending_process_limit = None
 
     async def _reconfigure(self, stream: Stream, request: messages.Reconfigure) -> None:
         changed_variables = self._apply_settings(request.settings)

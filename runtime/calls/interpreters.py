@@ -62,6 +62,9 @@ class Interpreters:
         else:
             python.send(driver_messages.Configure(environment))
 
+    async def wait_for_python(self) -> None:
+        await self._ready_driver("python", _OUR_STDERR)
+
     async def reconfigure(self, environment: dict[str, str]) -> None:
         """This does not wait for the drivers' replies, because their next requests do."""
         async with self._lock:
