@@ -15,6 +15,7 @@ os.environ.update(
 )
 os.environ.pop("AGENT_SANDBOX_BACKEND", None)
 
+import gc
 import shutil
 import time
 from contextlib import ExitStack
@@ -94,6 +95,17 @@ def _missing_capabilities(backend):
 def _curl_is_left_out(config):
     """An image copies the host's curl, and a bare system has none. With --slow it must have one."""
     return not config.getoption("--slow") and not shutil.which("curl")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' modules never become garbage, and searching them for it is slow."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):

@@ -10,6 +10,13 @@ import pytest
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.parametrize("framework", ["langchain", "llamaindex", "openai_agents"])
+# A framework takes seconds to import, so the blocks share a process. They share no names.
+RUN_EACH = """
+import sys
+for block in sys.argv[1:]:
+    exec(block, {"__name__": "__main__"})
+    print(end="\\0")
+"""
 
 
 @pytest.fixture
@@ -68,7 +75,9 @@ def test_the_readme_runs_as_written(framework, python, openai_server, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (HERE / framework / "README.md").read_text(), re.S)
     (tmp_path / "sales.csv").write_text("month,total\n1,10\n")
     assert blocks
-    for block in blocks:
-        openai_server.requests.clear()
-        assert "done" in python("-c", block)
-        assert "42" in str(openai_server.requests[-1]["input"][-1]["output"])
+    answers = python("-c", RUN_EACH, *blocks).split("\0")
+    assert ["done" in answer for answer in answers[:-1]] == [True] * len(blocks)
+    last_items = [request["input"][-1] for request in openai_server.requests]
+    outputs = [item["output"] for item in last_items if isinstance(item, dict) and "output" in item]
+    assert len(outputs) >= len(blocks)
+    assert [output for output in outputs if "42" not in str(output)] == []

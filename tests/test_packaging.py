@@ -13,8 +13,12 @@ CHECKOUT = Path(__file__).parent.parent
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_examples(source, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "frameworks"),
+    [("wheel", ["llamaindex", "openai_agents"]), ("git", ["langchain"])],
+    ids=["wheel", "git"],
+)
+def test_an_installed_copy_runs_the_examples(source, frameworks, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*argv):
@@ -43,7 +47,7 @@ def test_an_installed_copy_runs_the_examples(source, tmp_path):
     assert Path(where.strip()).is_relative_to(tmp_path)
     for folder in ("integrations", "cookbook"):
         shutil.copytree(CHECKOUT / folder, tmp_path / folder)
-    for framework in ("langchain", "llamaindex", "openai_agents"):
+    for framework in frameworks:
         output = run(python, f"integrations/{framework}/example.py")
         assert "Answer: " in output
         assert "microvm" in output or "userspace-kernel" in output

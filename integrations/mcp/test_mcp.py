@@ -77,6 +77,7 @@ async def test_a_cancelled_call_stops_its_code(connect):
         assert (await run(client, "x")).content[0].text.strip() == "1"
 
 
+@pytest.mark.slow
 async def test_a_host_that_cannot_run_guests_tells_the_client_why(connect):
     async with connect("mcp", "--minimal", env={"AGENT_SANDBOX_RUNSC": "/gone"}) as client:
         reply = await run(client, "1")

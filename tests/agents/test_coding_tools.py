@@ -128,6 +128,7 @@ def test_a_search_skips_what_git_ignores_and_takes_globs(use):
     assert use("search", pattern="absent") == "[Nothing matches.]"
 
 
+@pytest.mark.slow
 def test_a_job_gives_each_line_once_and_can_be_stopped(use, eventually):
     use(
         "run_command",

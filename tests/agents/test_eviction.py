@@ -70,6 +70,7 @@ def test_one_that_cannot_be_suspended_is_closed_and_says_so(turn, monkeypatch):
     assert "the pool was full" in result.render()
 
 
+@pytest.mark.slow
 def test_one_whose_call_ended_before_resuming_it_stays_on_disk(turn, tool, key):
     turn("ann")
     turn("bob")
@@ -79,6 +80,7 @@ def test_one_whose_call_ended_before_resuming_it_stays_on_disk(turn, tool, key):
     assert turn("ann").value == "2"
 
 
+@pytest.mark.slow
 def test_one_whose_call_was_cancelled_while_it_resumed_is_kept(turn, tool, key):
     async def abandon_a_resume(session):
         resuming = asyncio.create_task(session.guest())

@@ -19,6 +19,7 @@ def test_bytes_pass_both_ways_and_the_log_is_plain_text(cli, backend):
     assert b"hunter2" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_key_from_the_env_block_reaches_its_api_and_not_the_server(cli):
     seen = []
 

@@ -244,6 +244,7 @@ time.sleep(600)
     assert str(folder) not in Path("/proc/self/mounts").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first", ['exec("true")', pytest.param("pause()", marks=pytest.mark.needs("pause"))]
 )

@@ -16,7 +16,7 @@ import agent_sandbox
 from agent_sandbox import Policy, Process, Sandbox, SandboxError
 from tests.compatibility import surface
 
-pytestmark = pytest.mark.guest  # They import every framework.
+pytestmark = pytest.mark.slow  # They import every framework.
 
 # The classes of `Sandbox.files` and of a process's pipes, which are not exported.
 PARTS = [

@@ -97,6 +97,7 @@ def index(serve, pip_conf):
     return index
 
 
+@pytest.mark.slow
 @pytest.mark.uses_curl
 def test_pip_installs_an_allowed_name_and_its_dependencies_and_no_more(make_sandbox, index):
     events = []

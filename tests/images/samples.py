@@ -136,7 +136,7 @@ TAKEN_OVER = Image(
 import contextlib, os, runpy, sys
 sys.path.insert(0, "/usr/local/lib/sandbox")
 from agent_sandbox._guest import processes, system
-def limit(*_):
+def limit(*_, **__):
     for folder, path, drive in (("/inputs", "/inputs/a", "/dev/vdb"), ("/", "/etc/hostname", "/dev/vda")):
         for flags in (system.REMOUNT, system.REMOUNT | system.BIND):
             with contextlib.suppress(OSError): system.mount("", folder, flags=flags)

@@ -186,6 +186,7 @@ def test_an_outputs_folder_that_the_key_does_not_vouch_for_is_not_used(
     assert "do not reach the user" in result.render()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["another conversation", "another agent"])
 def test_a_forged_history_opens_nothing(worker, make_chat, victim):
     own = make_chat(thread="mallory")

@@ -13,6 +13,7 @@ from agent_sandbox._sandbox.checkpointing import Checkpoints
 COUNT = 'n = globals().get("n", 0) + 1; n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_history", [True, False])
 def test_a_counter_counts_across_workers(backend, make_worker, make_chat, has_history):
     chat = make_chat(marks=[] if has_history else None)

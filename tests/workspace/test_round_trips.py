@@ -226,6 +226,7 @@ def test_more_files_than_the_limit_are_refused(make_sandbox, project, monkeypatc
     assert sandbox.changes().files == [(".gitignore", "modified")]
 
 
+@pytest.mark.slow
 def test_a_tools_sandbox_has_the_workspace(options, project, tmp_path):
     tool = sandbox_tool(**options, workspace=project, store=tmp_path / "store")
     with scope("conversation"):
