@@ -120,7 +120,7 @@ class Processes:
         return self._children[pid]
 
     def limit(self, max_processes: int | None, *, is_soft: bool = False) -> None:
-        """Under gVisor, only a soft limit can be raised again. The code could raise it too."""
+        """The code could raise a soft limit, so `harden_limit` must come before any of it runs."""
         if max_processes is None:
             # A cgroup enforces the limit. RLIMIT_NPROC would count the host user's processes too.
             return

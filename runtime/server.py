@@ -35,7 +35,7 @@ RequestT = TypeVar("RequestT", bound=messages.Request[Any])
 Handler = Callable[[Stream, RequestT], Awaitable[None]]
 _MAX_PROBLEM_LENGTH = 4096
 # A warm guest gets these before any sandbox has taken it. None of them runs the code's processes.
-_SENT_WHILE_WARM = (messages.Configure, messages.CheckIdle)
+_SENT_WHILE_WARM = (messages.Configure, messages.CheckIdle, messages.RelieveMemory)
 
 
 class Server:
@@ -161,7 +161,9 @@ class Server:
         changed_variables |= self._apply_settings(request.settings)
         if request.inputs is not None:
             await self._volumes.mount(request.inputs)
-        self._processes.limit(request.max_processes, is_soft=request.is_ahead)
+        # gVisor cannot raise a hard limit for the interpreter, as the next request may need.
+        is_soft = request.is_ahead and not self._own_kernel
+        self._processes.limit(request.max_processes, is_soft=is_soft)
         if request.allow_programs is not None:
             self._restrict_programs(request.allow_programs)
         self._reporter.transcripts = Transcripts(request.transcript_bytes)

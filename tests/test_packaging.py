@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("source", "frameworks"),
-    [("wheel", ["llamaindex", "openai_agents"]), ("git", ["langchain"])],
+    [("wheel", ["langchain", "llamaindex", "openai_agents"]), ("git", ["langchain"])],
     ids=["wheel", "git"],
 )
 def test_an_installed_copy_runs_the_examples(source, frameworks, tmp_path):

@@ -1,4 +1,4 @@
-"""The first request to a restored guest, which makes it one particular sandbox."""
+"""Gives a restored guest the settings that make it one particular sandbox."""
 
 from pathlib import Path
 

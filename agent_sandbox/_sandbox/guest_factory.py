@@ -12,10 +12,9 @@ from agent_sandbox._gateway.gateway import Gateway
 from agent_sandbox._policy import Isolation
 from agent_sandbox._sandbox.configure import configure, reconfigure
 from agent_sandbox._templates.failures import (
-    START_FAILURES,
     BootFailed,
     cannot_start,
-    explain_start_failure,
+    close_on_failure,
     with_retries,
 )
 from agent_sandbox._templates.selection import TemplateKey
@@ -57,7 +56,7 @@ class GuestFactory:
             template, guest = await self._source(key)
             guest.channel.on_stream = self._gateway.accept
             request = configure(guest, self._config, self._gateway, self._inputs.folder)
-            await _close_on_failure(guest, request)
+            await close_on_failure(guest, request)
             return template, guest
 
         await self._inputs.stage_pending()
@@ -83,20 +82,7 @@ class GuestFactory:
         """Its processes run from the moment that it is restored, so its set-up has no retry."""
         guest = await snapshot.restore(self._gateway.accept)
         try:
-            await _close_on_failure(guest, reconfigure(guest, self._config, self._gateway))
+            await close_on_failure(guest, reconfigure(guest, self._config, self._gateway))
         except BootFailed as error:
             raise cannot_start(snapshot.template.backend, error) from None
         return guest
-
-
-async def _close_on_failure(guest: Guest, set_up: Awaitable[None]) -> None:
-    try:
-        await set_up
-    except START_FAILURES as error:
-        what = "a restored guest could not be set up"
-        cause = await explain_start_failure(error, guest.machine, what, has_worked_before=True)
-        await guest.close()
-        raise cause from None
-    except BaseException:
-        await guest.close()
-        raise

@@ -8,7 +8,7 @@ from typing import TypeVar
 from agent_sandbox._backends.base import Backend, Machine, MachineFailed
 from agent_sandbox._cache.cache import DamagedEntryError
 from agent_sandbox._client.deadlines import DeadlineMissed
-from agent_sandbox._client.guest import GuestRefused
+from agent_sandbox._client.guest import Guest, GuestRefused
 from agent_sandbox._errors import (
     RAISE_FILE_LIMIT,
     BackendUnavailableError,
@@ -65,6 +65,20 @@ async def explain_start_failure(
     # What the guest program itself refused, it would refuse again.
     is_transient = has_worked_before and not isinstance(error, GuestRefused)
     return BootFailed(summary, log, is_transient=is_transient)
+
+
+async def close_on_failure(guest: Guest, set_up: Awaitable[None]) -> None:
+    """Wait for a started guest's set-up. One of `START_FAILURES` is raised as its explanation."""
+    try:
+        await set_up
+    except START_FAILURES as error:
+        what = "a restored guest could not be set up"
+        cause = await explain_start_failure(error, guest.machine, what, has_worked_before=True)
+        await guest.close()
+        raise cause from None
+    except BaseException:
+        await guest.close()
+        raise
 
 
 def cannot_start(backend: Backend, error: Exception) -> BackendUnavailableError:

@@ -11,6 +11,7 @@ from agent_sandbox._client.guest import Guest
 from agent_sandbox._errors import SandboxError
 from agent_sandbox._policy import Policy
 from agent_sandbox._templates.configuring import configure_ahead
+from agent_sandbox._templates.failures import close_on_failure
 from agent_sandbox._templates.selection import TemplateKey, restore, template_for
 from agent_sandbox._templates.template import CACHE_DELETED, Template, run_trivial_calls
 
@@ -103,7 +104,7 @@ class WarmPool:
                 if wait_for_gap:
                     await self._wait_for_gap()
                 template, guest = await restore(group.key)
-                await _warm_up(template, guest)
+                await close_on_failure(guest, _warm_up(template, guest))
                 guest.freeze_when_idle()
                 group.ready.append((template, guest))
         except SandboxError as error:
@@ -119,11 +120,7 @@ class WarmPool:
 
 async def _warm_up(template: Template, guest: Guest) -> None:
     """A restored guest faults in each page at its first use, which a warm one can do early."""
-    try:
-        await run_trivial_calls(guest, Policy(), _WARM_UP_CALLS)
-        # This comes last, since it also has the interpreter forget those calls.
-        if template.snapshot is not None:
-            await configure_ahead(template, guest)
-    except BaseException:
-        await guest.close()
-        raise
+    await run_trivial_calls(guest, Policy(), _WARM_UP_CALLS)
+    # This comes last, since it also has the interpreter forget those calls.
+    if template.snapshot is not None:
+        await configure_ahead(template, guest)

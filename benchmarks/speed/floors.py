@@ -24,7 +24,8 @@ _GUEST_PROGRAM = """
 sys.modules.update(ssl=None, bz2=None, lzma=None)
 import agent_sandbox._guest.server
 """
-_FORK = "if os.fork(): os.wait()\n"
+# A collection after the fork would copy the pages that the two processes share.
+_FORK = "import gc\ngc.collect()\ngc.freeze()\nif os.fork(): os.wait()\n"
 
 
 def _without_the_guest_program(scratch):
@@ -65,7 +66,7 @@ def _idle_memory(scratch, setup):
 def _with_a_forked_interpreter(scratch):
     bare = _idle_memory(scratch, "")
     for what, setup in {
-        "forked from the guest program's imports": _GUEST_PROGRAM + _FORK + _DRIVER,
+        "forked after the guest program's imports": _GUEST_PROGRAM + _DRIVER + _FORK,
         "with no guest program": _DRIVER,
     }.items():
         memory = _idle_memory(scratch, _PATH + setup)

@@ -53,7 +53,6 @@ def test_each_task_has_its_own_sandbox_from_the_tool(options, model, invoke, pla
     nothing_left()
 
 
-@pytest.mark.slow
 def test_each_task_has_its_own_sandbox_from_the_backend(
     options, model, invoke, plans, nothing_left
 ):

@@ -204,7 +204,6 @@ def test_a_stream_that_is_left_early_closes_its_sandbox(options, make_agent, pla
     nothing_left()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suspend_after", [120, None])
 def test_a_parent_is_evicted_for_its_children_and_keeps_its_state_or_is_told(
     options, make_agent, plans, monkeypatch, suspend_after

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -16,7 +15,6 @@ def test_the_tools_work_in_order_in_one_sandbox_for_each_agent(
     check(invoke(make_agent(*sandbox_tools(**options)), plan))
 
 
-@pytest.mark.slow
 def test_a_person_sees_a_write_and_may_edit_it(worker, make_agent, invoke, two_writes):
     def agent():
         return make_agent(*sandbox_tools(**worker(), gate=gate), checkpointer=saver)

@@ -239,7 +239,6 @@ def test_without_a_checkpointer_nobody_is_asked(options, make_agent, paying, pai
     assert paid == []
 
 
-@pytest.mark.slow
 def test_each_interrupt_of_a_tool_or_its_sub_agent_gets_its_own_answer(
     options, model, make_agent, paying, paid, invoke, plans
 ):

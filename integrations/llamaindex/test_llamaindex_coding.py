@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from workflows.events import HumanResponseEvent, InputRequiredEvent
 
 from agent_sandbox.integrations.llamaindex import sandbox_tools
@@ -15,7 +14,6 @@ async def test_the_tools_work_in_order_in_one_sandbox_for_each_agent(
     check(str(await make_agent(*sandbox_tools(**options)).run(user_msg=plan)))
 
 
-@pytest.mark.slow
 async def test_a_person_decides_about_each_write(options, make_agent, two_writes):
     plan, gate = two_writes
     handler = make_agent(*sandbox_tools(**options, gate=gate)).run(user_msg=plan)

@@ -64,7 +64,6 @@ def edit(code):
     return {"type": "edit", "edited_action": {"name": "run_code", "args": {"code": code}}}
 
 
-@pytest.mark.slow
 async def test_any_worker_goes_on_and_an_older_context_branches(
     backend, worker, store, make_agent, say
 ):

@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 from agents import Runner
 
 from agent_sandbox import Allow, Deny
@@ -21,7 +20,6 @@ def test_the_tools_work_in_order_in_one_sandbox_for_each_agent(
     check(run(make_agent(*tools), plan).final_output)
 
 
-@pytest.mark.slow
 async def test_a_person_decides_about_each_write(worker, make_agent, two_writes):
     plan, gate = two_writes
     agent = make_agent(*sandbox_tools(**worker(), gate=gate))

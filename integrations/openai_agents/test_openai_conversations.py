@@ -72,7 +72,6 @@ async def test_the_session_is_found_from_a_generator_and_without_task_spans(
     assert [part async for part in stream(run_config=config)] == [["2"]]
 
 
-@pytest.mark.slow
 async def test_two_workers_take_turns_and_an_edit_rewinds(backend, worker, store, make_agent, say):
     one, two = (make_agent(sandbox_tool(**worker())) for _ in range(2))
     session = SQLiteSession("ann")

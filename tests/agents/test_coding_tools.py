@@ -44,6 +44,7 @@ def test_the_tools_share_one_sandbox(backend, use):
     assert use("job_output", job=1, wait=40) == "a: b.py\n[Job 1 has ended with exit code 3.]"
 
 
+@pytest.mark.slow
 def test_a_long_file_is_read_in_whole_lines_within_the_budget(make_tools):
     use = make_tools(max_tokens=200)
     use("run_command", command="yes same | head -n 300 > a")
@@ -82,6 +83,7 @@ def test_an_edit_keeps_every_other_byte_and_the_mode(use, before, after):
     )
 
 
+@pytest.mark.slow
 def test_a_mistake_changes_nothing_and_says_what_to_do(use):
     use("run_command", command=r"printf 'a  b\nc\nc\n' > f; mkfifo p; printf '\0' > z; mkdir d")
     edit = {"path": "f", "new_text": ""}
@@ -112,6 +114,7 @@ def test_a_write_of_any_length_passes_through_no_shell(use):
     assert use("run_command", command="wc -c < big") == "2100000"
 
 
+@pytest.mark.slow
 def test_a_search_skips_what_git_ignores_and_takes_globs(use):
     script = """mkdir -p src/deep out .git node_modules; echo out > .gitignore
     for f in a.py src/b.py src/c.ts src/deep/d.py out/e.py .git/f node_modules/g; do echo hit > $f; done"""

@@ -61,6 +61,7 @@ def test_an_interrupted_suspension_is_tried_again(turn, monkeypatch, outcome):
     assert (result.value, result.state_lost) == ("2", False)
 
 
+@pytest.mark.slow
 def test_one_that_cannot_be_suspended_is_closed_and_says_so(turn, monkeypatch):
     turn("ann")
     replace_the_next_suspension(monkeypatch, fail)

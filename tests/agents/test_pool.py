@@ -83,6 +83,7 @@ def test_a_tool_that_finds_the_pool_full_tells_the_model(make_tool, monkeypatch)
     assert reply.failed and "No sandbox is free" in reply.text
 
 
+@pytest.mark.slow
 def test_a_conversation_between_turns_is_evicted_before_an_agent_in_mid_run(make_tool, agent, key):
     with Pool(warm=0, max_live=2, suspend_after=None) as pool:
         tool = make_tool(pool=pool)

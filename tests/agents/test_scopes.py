@@ -28,6 +28,7 @@ def test_a_call_with_no_agent_and_no_scope_gets_a_sandbox_for_itself(tool, pool)
     assert pool.stats().live == 0
 
 
+@pytest.mark.slow
 def test_per_call_shares_nothing_and_per_scope_shares_on_purpose(make_tool, agent):
     each = make_tool(per="call")
     shared = make_tool(per="scope")

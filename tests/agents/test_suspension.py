@@ -86,6 +86,7 @@ def test_one_that_waits_for_its_audit_is_not_idle(pool, eventually, kind):
     assert sandbox.run_code("x, open('a').read()").value == "(1, 'kept')"
 
 
+@pytest.mark.slow
 def test_past_the_quota_a_sandbox_stays_in_memory(monkeypatch, eventually, caplog):
     monkeypatch.setenv("AGENT_SANDBOX_SUSPEND_GB", "0.25001")
     with Pool(warm=0, suspend_after=0.1) as pool:
@@ -151,6 +152,7 @@ def test_while_the_host_is_short_of_something_it_stays_on_disk(suspended, monkey
     assert (result.value, result.state_lost) == ("1", False)
 
 
+@pytest.mark.slow
 def test_its_lifetime_runs_on_while_it_is_on_disk(pool, eventually):
     sandbox = pool.acquire(**SMALL | {"policy": Policy(memory_mb=256, max_lifetime=300)})
     eventually(lambda: pool.stats() == ON_DISK)
@@ -158,6 +160,7 @@ def test_its_lifetime_runs_on_while_it_is_on_disk(pool, eventually):
     assert "max_lifetime" in sandbox.run_code("1").render()
 
 
+@pytest.mark.slow
 def test_at_max_live_an_idle_one_is_evicted_and_keeps_its_state(make_tool, agent):
     with Pool(warm=0, max_live=1) as pool:
         tool = make_tool(pool=pool)

@@ -63,7 +63,6 @@ def test_an_image_that_a_provider_would_refuse_is_left_out(make):
     assert not reply.images and "cannot be shown" in reply.text
 
 
-@pytest.mark.slow
 def test_the_reply_holds_its_budget(make_tool):
     reply = make_tool(max_tokens=100).reply({"code": "print(*range(50_000))"})
     assert 50 < count_tokens(reply.text) <= 100
@@ -145,7 +144,6 @@ def test_the_description_names_an_http_client_if_none_is_listed(packages, networ
     assert ("use urllib" in text) == told
 
 
-@pytest.mark.slow
 def test_what_a_small_model_really_got_wrong_earns_a_hint(make_tool):
     tool = make_tool()
     for code, language, advice in [

@@ -138,6 +138,7 @@ def test_a_background_process_and_its_forward_are_recorded(audited, log):
     assert (spawned["exit_code"], forwarded["host_port"]) == (3, port)
 
 
+@pytest.mark.slow
 def test_each_limit_that_is_reached_is_named(audited, log, tmp_path):
     sandbox = audited(log, limits={"max_output_bytes": 100, "max_outputs_mb": 0}, outputs=tmp_path)
     sandbox.run_code("while True: pass", timeout=0.2)
@@ -183,6 +184,7 @@ def test_an_event_from_the_background_goes_to_the_call_under_way(audited):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.guest
 def test_a_sandbox_that_is_left_open_ends_with_its_process(log):
     program = f"from agent_sandbox import *; s = Sandbox(Policy(memory_mb=256), image=Image.minimal(), backend='gvisor', audit={str(log.path)!r}); s.run_code('1')"

@@ -49,6 +49,7 @@ def test_auto_gives_each_backends_reason_when_none_works(tmp_path):
     assert "\ngVisor cannot start: AGENT_SANDBOX_RUNSC" in output
 
 
+@pytest.mark.slow
 @pytest.mark.guest
 def test_auto_says_in_one_line_why_it_fell_to_gvisor(tmp_path):
     done = attempt("auto", FIRECRACKER=tmp_path / "gone")

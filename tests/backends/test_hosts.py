@@ -155,6 +155,7 @@ def test_a_really_masked_proc_is_named_for_a_gvisor_that_minds(tmp_path):
     assert "docs/hosts.md#in-a-container. Or use gVisor 20260622.0" in output
 
 
+@pytest.mark.slow
 @pytest.mark.guest
 def test_the_gvisor_in_use_starts_under_a_masked_proc():
     masked = in_namespaces("mount --bind /dev/null /proc/uptime")

@@ -80,6 +80,7 @@ def test_a_warm_guest_is_frozen_too(frozen, eventually):
         assert pool.acquire(**SMALL).run_code("6 * 7").value == "42"
 
 
+@pytest.mark.slow
 def test_forks_still_share_a_snapshot_across_a_freeze(frozen, eventually):
     with Sandbox(**SMALL) as sandbox:
         sandbox.fork().close()
@@ -108,6 +109,7 @@ def test_a_thread_or_process_that_sleeps_wakes_on_its_own(code):
                 assert connection.recv(9) == b"GET /late"
 
 
+@pytest.mark.slow
 def test_a_frozen_guest_ends_even_if_owner_and_supervisor_are_both_killed(frozen, eventually):
     program = """
 import time

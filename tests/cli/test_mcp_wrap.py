@@ -39,6 +39,7 @@ def test_a_key_from_the_env_block_reaches_its_api_and_not_the_server(cli):
     assert done.stdout.startswith(b"sandbox-secret-")
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_the_end_of_input_ends_with_its_client(cli, running_guests):
     process = cli.start("mcp-wrap", "bash", "-c", "echo up; sleep 1000")
     assert process.stdout.readline() == b"up\n"
@@ -49,6 +50,7 @@ def test_a_server_that_ignores_the_end_of_input_ends_with_its_client(cli, runnin
     assert not os.path.exists(f"/proc/{guest}")
 
 
+@pytest.mark.slow
 def test_a_signal_ends_it_while_its_output_is_stuck(cli):
     process = cli.start("mcp-wrap", "bash", "-c", "seq 1000000; sleep 1000")
     assert process.stdout.readline() == b"1\n"

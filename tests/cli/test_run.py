@@ -50,7 +50,6 @@ def test_json_is_the_result_and_nothing_else(cli):
     assert (result.stdout, result.value, done.stderr) == ("hi\n", "['1', '2', None]", b"")
 
 
-@pytest.mark.slow
 def test_a_slow_reader_loses_nothing_beyond_the_output_limit(cli):
     cli.policy("max_output_bytes = 1000")
     process = cli.start("run", "--language", "bash", "-c", "seq 500000")

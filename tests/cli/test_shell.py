@@ -61,6 +61,7 @@ def test_the_shell_has_a_real_terminal(cli, backend, tmp_path):
     assert (tmp_path / "out/status").read_text() == "130\n"
 
 
+@pytest.mark.slow
 def test_curses_works_and_the_clipboard_is_out_of_reach(cli):
     with Terminal(cli) as terminal:
         colours = "import curses; curses.setupterm(); print('colours', curses.tigetnum('colors'))"
@@ -69,6 +70,7 @@ def test_curses_works_and_the_clipboard_is_out_of_reach(cli):
         assert b"\x1b]" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["command", "guest"])
 def test_the_terminal_is_restored_when_it_is_killed(cli, victim, running_guests):
     with Terminal(cli) as terminal:

@@ -91,7 +91,6 @@ def test_a_command_that_runs_out_of_memory_leaves_the_interpreter_alone(sandbox)
     assert sandbox.run_code("x").value == "1"
 
 
-@pytest.mark.slow
 @pytest.mark.contract
 def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, lacks):
     sandbox = make_sandbox(disk_mb=8)
@@ -108,7 +107,6 @@ def test_the_writable_folders_together_hold_no_more_than_disk_mb(make_sandbox, l
         assert sandbox.run_code(f"rm {folder}/b", language="bash").ok
 
 
-@pytest.mark.slow
 def test_filling_the_disk_is_an_error_in_the_guest(make_sandbox, lacks):
     sandbox = make_sandbox(disk_mb=128)
     result = sandbox.exec("head -c 200M /dev/zero >full")

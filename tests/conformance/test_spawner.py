@@ -21,7 +21,6 @@ def test_the_code_cannot_signal_a_waiting_spawner(shared, spawner_of):
     assert spawner_of(shared) == pid
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["KILL", "STOP"])
 def test_commands_go_on_after_root_has_signalled_the_spawner(make_sandbox, spawner_of, name):
     sandbox = make_sandbox(allow_root=True)

@@ -378,7 +378,6 @@ def test_closing_a_sandbox_closes_its_connections(make_sandbox, serve, eventuall
     eventually(lambda: not any(os.path.islink(f"/proc/self/fd/{fd}") for fd in opened))
 
 
-@pytest.mark.slow
 @pytest.mark.only_on("gvisor")
 def test_a_client_made_on_one_worker_trusts_the_gateway_of_the_next(small, web, tmp_path):
     options = small | {"policy": Policy(memory_mb=256, network=NETWORK), "store": tmp_path}

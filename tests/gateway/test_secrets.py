@@ -153,6 +153,7 @@ def test_the_usual_escapes_do_not_hide_it(echo):
     assert Mask(spellings("a/b+c&d")).whole(echo.encode()) == b"*" * len(echo)
 
 
+@pytest.mark.slow
 @pytest.mark.needs("snapshots")
 def test_it_is_nowhere_in_the_guests_environment_files_memory_or_save(agent, web, tmp_path):
     marker = os.urandom(12).hex()

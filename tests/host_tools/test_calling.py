@@ -81,6 +81,7 @@ def test_the_clock_stands_still_while_a_tool_runs_and_not_otherwise(make_sandbox
     assert sandbox.run_code("kept, add(1)").value == "(2, 2)"
 
 
+@pytest.mark.slow
 def test_other_processes_and_languages_find_the_tools(make_sandbox):
     sandbox = make_sandbox(tools=[add], env={"PYTHONPATH": "/tmp/mine"})
     pooled = "import multiprocessing as m\nadd(0)\nwith m.Pool(2) as p: print(p.map(add, range(4)))"

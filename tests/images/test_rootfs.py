@@ -36,6 +36,7 @@ def test_nothing_of_the_hosts_home_etc_or_packages_gets_in():
     assert not [path for path in tree.rglob("*") if path.lstat().st_mode & 0o6000]
 
 
+@pytest.mark.slow
 def test_an_image_is_cached_by_its_content(tmp_path):
     (tmp_path / "a").write_text("1")
     image = Image(packages=(), files={"/opt/a": tmp_path / "a"})

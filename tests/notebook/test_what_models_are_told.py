@@ -91,6 +91,7 @@ def test_a_document_saved_outside_outputs_gets_one_note(make_sandbox, tmp_path):
     assert make_sandbox().run_code(save).notes == []
 
 
+@pytest.mark.slow
 def test_a_kill_for_memory_is_told_to_the_call_that_it_hit(make_sandbox):
     sandbox = make_sandbox(timeout=300)
     sandbox.files.write(
@@ -159,6 +160,7 @@ def test_a_script_that_fails_in_run_fails_the_call_with_its_own_frames(notebook)
     assert notebook.run_code("%run exits.py").exit_code == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["%run sleeps.py", "x = !sleep 600", "!sleep 600"])
 def test_a_timeout_in_a_magic_ends_the_cell(notebook, line):
     notebook.files.write("sleeps.py", "import time; time.sleep(600)")

@@ -35,6 +35,7 @@ def test_without_a_store_each_wrong_state_is_told(make_worker, chat):
     assert {result.checkpoint for result in results} == {None}
 
 
+@pytest.mark.slow
 def test_going_back_restores_that_state_and_keeps_the_other_branch(worker, chat):
     worker(chat, "rows = [1, 2, 3]")
     worker(chat, "rows.pop(); open('later', 'w').close()")

@@ -100,6 +100,7 @@ def test_what_is_ignored_goes_neither_way_and_home_is_outside(make_sandbox, proj
     assert sandbox.changes().files == []
 
 
+@pytest.mark.slow
 def test_a_conflict_applies_nothing_and_can_be_resolved(make_sandbox, project):
     sandbox = make_sandbox(workspace=project)
     assert sandbox.exec("echo 2 >a.py; touch b .envrc").ok
@@ -112,6 +113,7 @@ def test_a_conflict_applies_nothing_and_can_be_resolved(make_sandbox, project):
     assert sandbox.changes().files == [(".envrc", "added")]
 
 
+@pytest.mark.slow
 async def test_changes_outlive_their_sandbox(make_sandbox, project):
     sandbox = make_sandbox(workspace=project)
     await sandbox.files.aremove("a.py")
@@ -142,6 +144,7 @@ def test_the_base_follows_a_fork_a_save_and_a_checkpoint(make_sandbox, project, 
     assert sandbox.changes().files == [("a.py", "deleted")]
 
 
+@pytest.mark.slow
 def test_lost_work_does_not_pass_for_no_work(make_sandbox, project, eventually):
     sandbox = make_sandbox(workspace=project)
     sandbox.files.write("b", "")
@@ -155,6 +158,7 @@ def test_lost_work_does_not_pass_for_no_work(make_sandbox, project, eventually):
     assert sandbox.changes().files == []
 
 
+@pytest.mark.slow
 def test_an_apply_stands_if_the_guest_cannot_record_it(make_sandbox, project, caplog):
     sandbox = make_sandbox(workspace=project)
     sandbox.files.write("a.py", "2\n")
