@@ -86,5 +86,6 @@ def test_a_long_cache_path_with_spaces_works(backend, tmp_path):
         (home / section).mkdir(mode=0o700)
         for entry in filter(os.path.isdir, (_settings.home() / section).glob("*")):
             (home / section / entry.name).symlink_to(entry)
-    assert attempt(backend, HOME=home).stdout.split()[1] == "42"
+    # With a limit, pruning would measure every one of those entries anew.
+    assert attempt(backend, HOME=home, CACHE_GB="inf").stdout.split()[1] == "42"
     shutil.rmtree(home)

@@ -114,6 +114,7 @@ def test_the_code_can_reach_neither_the_link_nor_the_guest_programs_socket(share
     assert "\0link\0" not in shared.exec("cat /proc/[0-9]*/cmdline").stdout
 
 
+@pytest.mark.slow
 def test_a_restart_of_the_api_server_in_mid_call_loses_nothing(shared, kubernetes, eventually):
     """The server is down for longer than the call's time limit and the host's grace together."""
     content = os.urandom(12 << 20)
@@ -309,6 +310,7 @@ def test_doctor_explains_a_missing_runtime_class():
     assert "kubectl get runtimeclass" in said
 
 
+@pytest.mark.slow
 def test_doctor_explains_a_runtime_that_the_node_lacks(kubernetes):
     with applied(kubernetes, "node.k8s.io/v1", "RuntimeClass", "kata", handler="kata"):
         said = doctor(
