@@ -7,9 +7,11 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from measure import expect
 
 from agent_sandbox import Image
 from agent_sandbox._backends.registry import backend_named
@@ -30,6 +32,10 @@ class Piped:
     def evaluate(self, expression: str) -> str:
         self.input.sendall(expression.encode())
         return self.output.recv(4096).decode().strip()
+
+    def stop(self) -> None:
+        for pid in procfs.children(self.pid):
+            os.kill(pid, signal.SIGSTOP)
 
 
 @contextmanager
@@ -64,6 +70,18 @@ class BareRunsc:
 
     def restore(self):
         return self._guest(self._python, "restore", self._snapshot)
+
+    @contextmanager
+    def crowd(self, count: int) -> Iterator[list[Piped]]:
+        """Guests that have each answered once. All but the last are stopped, to spare the host."""
+        guests: list[Piped] = []
+        with ExitStack() as stack:
+            for _ in range(count):
+                if guests:
+                    guests[-1].stop()
+                guests.append(stack.enter_context(self.restore()))
+                expect(guests[-1].evaluate("1 + 1"), "2")
+            yield guests
 
     def run(self, *argv: str):
         return self._guest(list(argv), "run")

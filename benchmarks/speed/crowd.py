@@ -1,7 +1,6 @@
 """What 100 idle sandboxes cost on gVisor, in memory, threads, CPU time and a call's latency."""
 
 import os
-import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -34,18 +33,13 @@ def _share_of_a_core(pids):
 
 
 def _bare_crowd():
-    """Start as many, since they share runsc's pages. Each is stopped, or they would fill a host."""
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        runsc = BareRunsc(Image.minimal(), Path(scratch))
-        guests = []
-        for _ in range(_COUNT):
-            guest = stack.enter_context(runsc.restore())
-            guests.append(guest)
-            expect(guest.evaluate("1 + 1"), "2")
-            if len(guests) == _COUNT:
-                cpu = sum(_share_of_a_core(procfs.family(guest.pid)))
-            for pid in procfs.children(guest.pid):
-                os.kill(pid, signal.SIGSTOP)
+    """Start as many, since they share runsc's pages."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        BareRunsc(Image.minimal(), Path(scratch)).crowd(_COUNT) as guests,
+    ):
+        cpu = sum(_share_of_a_core(procfs.family(guests[-1].pid)))
+        guests[-1].stop()
         return Figure.of((pss_mb(guest.pid) for guest in guests), "MB"), cpu
 
 

@@ -3,10 +3,7 @@
 In one the host speaks straight to the interpreter. In the other the guest program forks it.
 """
 
-import os
-import signal
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from bare_runsc import BareRunsc
@@ -14,7 +11,6 @@ from calls import ipykernel, trivial_call
 from measure import Figure, Row, expect, interleaved, pss_mb, timed
 
 from agent_sandbox import Image, Sandbox
-from agent_sandbox._supervisor import procfs
 
 _COUNT = 100
 _PATH = "import os, sys\nsys.path.insert(0, '/usr/local/lib/sandbox')\n"
@@ -50,16 +46,8 @@ def _without_the_guest_program(scratch):
 
 
 def _idle_memory(scratch, setup):
-    """Each guest is stopped, or they would fill a host."""
-    runsc = BareRunsc(Image.minimal(), scratch, setup)
-    guests = []
-    with ExitStack() as stack:
-        for _ in range(_COUNT):
-            guest = stack.enter_context(runsc.restore())
-            guests.append(guest)
-            expect(guest.evaluate("1 + 1"), "2")
-            for pid in procfs.children(guest.pid):
-                os.kill(pid, signal.SIGSTOP)
+    with BareRunsc(Image.minimal(), scratch, setup).crowd(_COUNT) as guests:
+        guests[-1].stop()
         return Figure.of((pss_mb(guest.pid) for guest in guests), "MB")
 
 
